@@ -1,0 +1,25 @@
+"""Keeps icefall speech training runs alive and correct.
+
+The public names are `guard`, `setup_threads` and `SafetrainError`. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from safetrain.errors import SafetrainError
+
+if TYPE_CHECKING:
+    from safetrain.epoch.decorator import guard
+    from safetrain.launch.threads import setup_threads
+
+__version__ = "0.1.0"
+__all__ = ["SafetrainError", "guard", "setup_threads"]
+
+# Loaded on first use, so that the command line starts without torch.
+_LAZY = {"guard": "safetrain.epoch.decorator", "setup_threads": "safetrain.launch.threads"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'safetrain' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""What safetrain knows of icefall, and every use of torch's private API."""

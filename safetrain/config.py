@@ -1,0 +1,88 @@
+"""The settings, as the decorator and recipe.yaml take them. docs/configuration.md is tested against these types."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from safetrain.errors import UsageError
+from safetrain.text import one_line, suggest
+
+KeyPath = tuple[str, ...]
+
+
+def _as_list(value: Any) -> Any:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class GuardConfig(_Section):
+    on_bad_batch: Literal["skip", "salvage"] = "skip"
+    contiguous: bool = True
+    sanitize: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    max_consecutive_skips: int = Field(10, ge=0)
+    max_skips_per_200: int = Field(40, ge=0)
+    max_quarantined_share: float = Field(0.2, ge=0, le=1)
+    max_incident_mb: float = Field(4000, ge=0)
+
+
+class CheckpointConfig(_Section):
+    every_steps: int | None = Field(None, ge=1)
+    every_minutes: float | None = Field(10, gt=0)
+    keep: int = Field(3, ge=1)
+
+
+class RollbackConfig(_Section):
+    max_rollbacks: int = Field(3, ge=0)
+
+
+class RestartConfig(_Section):
+    max_restarts: int = Field(5, ge=0)
+    hang_timeout: float | None = Field(300, gt=0)
+
+
+class Settings(_Section):
+    guard: GuardConfig = GuardConfig.model_validate({})
+    checkpoint: CheckpointConfig = CheckpointConfig.model_validate({})
+    rollback: RollbackConfig = RollbackConfig.model_validate({})
+    restart: RestartConfig = RestartConfig.model_validate({})
+
+    def chosen(self) -> dict[str, dict[str, Any]]:
+        """Only what the user set, as plain values."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+    def overridden_by(self, other: Mapping[str, Mapping[str, Any]]) -> "Settings":
+        mine = self.chosen()
+        return parse_settings({name: {**mine.get(name, {}), **other.get(name, {})} for name in KEYS})
+
+
+KEYS = {name: tuple(type(section).model_fields) for name, section in Settings()}
+
+
+def parse_settings(values: Mapping[str, Any], where: Callable[[KeyPath], str] = lambda path: "") -> Settings:
+    """Validate nested settings. `where` gives the prefix that locates a key for the user."""
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        path = tuple(str(part) for part in problem["loc"][:2])
+        name = one_line(".".join(path))
+        if problem["type"] == "extra_forbidden":
+            message = f"unknown key {name}.{unknown_key_hint(path)}"
+        elif problem["type"] == "model_type":
+            message = f"{name} should be a mapping with keys from: {', '.join(KEYS[path[0]])}"
+        else:
+            message = f"{name} is {one_line(repr(problem['input']), 80)}: {problem['msg'].replace('Input', 'it', 1)}"
+        raise UsageError(where(path) + message) from None
+
+
+def unknown_key_hint(path: KeyPath, top_level: tuple[str, ...] = tuple(KEYS)) -> str:
+    """The nearest key, the section where this key belongs, or all that would fit."""
+    siblings = KEYS[path[0]] if len(path) > 1 else top_level
+    home = [f"{section}.{path[-1]}" for section, keys in KEYS.items() if path[-1] in keys]
+    if home:
+        return f" Did you mean {home[0]}?"
+    return suggest(path[-1], siblings) or f" The keys here are: {', '.join(siblings)}."

@@ -1,0 +1,1 @@
+"""Batch layouts, and the rules for a bad cut that blame and check share."""

@@ -1,0 +1,1 @@
+"""A small icefall-style recipe and its corpus."""

@@ -1,0 +1,1 @@
+"""Tools that explain a run, a file, a corpus or a machine."""

@@ -1,0 +1,1 @@
+"""The decorator: attaches to a loop, resumes it and rolls it back."""

@@ -1,0 +1,31 @@
+"""The exceptions that end a run or a command. Each carries its exit code."""
+
+
+class SafetrainError(Exception):
+    """The root of everything that safetrain raises. Its text is written for the user."""
+
+    exit_code = 3
+
+
+class UsageError(SafetrainError, ValueError):
+    """Bad usage, configuration or input file."""
+
+    exit_code = 2
+
+
+class GaveUp(SafetrainError, RuntimeError):
+    """A fault that no remedy cures. Restarting would only repeat it."""
+
+
+class NeedsRestart(SafetrainError, RuntimeError):
+    """This process cannot go on, but a fresh one could."""
+
+
+class PeerLost(NeedsRestart):
+    """Another rank failed. The cause is in that rank's report, not here."""
+
+
+class Preempted(SafetrainError):
+    """A signal asked the run to stop, and it did."""
+
+    exit_code = 75

@@ -1,0 +1,58 @@
+"""Writing files so that a kill or a full disk loses nothing that was there."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path` once the block has ended well and the data is on disk.
+
+    The temporary name is fixed, so the next write of `path` clears what a kill left behind. It matches none of
+    icefall's checkpoint patterns. One process at a time may write a given path.
+    """
+    target = Path(os.path.realpath(path))
+    temporary = target.with_name(f".{target.name}.partial")
+    try:
+        with open(temporary, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(OSError):
+            shutil.copymode(target, temporary)
+        os.replace(temporary, target)
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+    with contextlib.suppress(OSError):  # some network file systems cannot sync a folder
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def append(path: Path, text: str, header: str = "") -> None:
+    """Add whole lines to a file, after ending any line that a kill cut short. A new file starts with `header`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "a+b") as file:
+        if file.seek(0, os.SEEK_END) == 0:
+            text = header + text
+        else:
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":
+                text = "\n" + text
+        file.write(text.encode("utf-8", "backslashreplace"))
+
+
+def unused_name(path: Path) -> Path:
+    """`path`, or the first of `path-2`, `path-3`, ... that does not exist. A suffix stays at the end."""
+    candidate, number = path, 1
+    while candidate.exists():
+        number += 1
+        candidate = path.with_name(f"{path.stem}-{number}{path.suffix}")
+    return candidate

@@ -1,0 +1,1 @@
+"""The launcher: the elastic agent, worker start-up, threads and devices."""

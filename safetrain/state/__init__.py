@@ -1,0 +1,1 @@
+"""Snapshots, checkpoints, incidents and their health."""

@@ -1,0 +1,1 @@
+"""One guarded step: fetch, forward, backward, and the votes between them."""
