@@ -16,6 +16,8 @@ class UsageError(SafetrainError, ValueError):
 class GaveUp(SafetrainError, RuntimeError):
     """A fault that no remedy cures. Restarting would only repeat it."""
 
+    recorded = False  # in events.jsonl
+
 
 class NeedsRestart(SafetrainError, RuntimeError):
     """This process cannot go on, but a fresh one could."""

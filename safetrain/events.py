@@ -17,6 +17,7 @@ Event = dict[str, Any]
 _NOUNS = {
     "skip": "skipped step",
     "salvage": "salvaged step",
+    "scan_skip": "skipped OOM-scan batch",
     "valid_skip": "skipped validation batch",
     "sanitize": "sanitized step",
     "rollback": "rollback",

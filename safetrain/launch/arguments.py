@@ -34,7 +34,9 @@ def render(args: Sequence[Argument]) -> list[str]:
 def render_for(args: Sequence[Argument], parser: argparse.ArgumentParser) -> list[str]:
     """The command line in the spelling and shape that `parser` declares."""
     options = {
-        flag.lstrip("-").replace("_", "-"): (flag, action) for action in parser._actions for flag in action.option_strings
+        flag.lstrip("-").replace("_", "-"): (flag, action)
+        for action in parser._actions
+        for flag in action.option_strings
     }
     words = []
     for arg in args:

@@ -1,10 +1,13 @@
 """Finding non-finite numbers in nested state."""
 
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import torch
+
+_INFINITE_BY_DESIGN = re.compile(r"(mask|priors?|min_val|max_val)$")
 
 
 def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -37,6 +40,12 @@ def non_finite(value: Any, name: str = "") -> list[str]:
     return [key for key, tensor in float_tensors(value, name) if not is_finite(tensor)]
 
 
-def poisoned(value: Any, name: str = "") -> list[str]:
-    """Like `non_finite`, for model state: a mask or log-prior buffer may hold -inf beside finite numbers."""
-    return [key for key, tensor in float_tensors(value, name) if not math.isfinite(tensor.detach().max())]
+def poisoned(state: Any, name: str = "", exempt: Container[str] = ()) -> list[str]:
+    """Like `non_finite`, for a model or an optimizer, where some tensors hold infinities by design."""
+    return [
+        key
+        for key, tensor in float_tensors(state, name)
+        if not is_finite(tensor)
+        and not key.endswith("model_norms")  # ScaledAdam's history of norms, of which it takes the median
+        and (key.partition(".")[2] not in exempt and not _INFINITE_BY_DESIGN.search(key) or bool(tensor.isnan().any()))
+    ]

@@ -1,0 +1,125 @@
+"""DistributedDataParallel's private side: when it communicates, and how to leave a failed step cleanly."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from safetrain.errors import NeedsRestart, UsageError
+from safetrain.patching import Patches
+
+_NEEDED = ("require_forward_param_sync", "_check_sync_bufs_pre_fwd", "_sync_buffers", "_has_rebuilt_buckets")
+_NEEDED_FOR_BACKWARD = ("_reset_state", "_get_zeros_like_grad_buckets", "_run_comm_hook", "_get_local_used_map")
+
+
+class Replica:
+    """One rank's model. Without DDP, every method does nothing."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._ddp: Any = model if isinstance(model, DistributedDataParallel) else None
+        self._expected = False  # a forward has told DDP to reduce the next backward
+        self._launched_before = 0
+        self.backward_gap: str | None = None  # why a failed backward cannot be skipped
+        self.has_own_collectives = False
+        if self._ddp is None:
+            return
+        missing = [name for name in _NEEDED if not hasattr(self._ddp, name)]
+        if missing:
+            raise UsageError(
+                f"torch {torch.__version__} has no DistributedDataParallel.{missing[0]}, which safetrain needs to keep "
+                "ranks in step. Upgrade safetrain, or use a torch listed in its docs/recipes.md."
+            )
+        missing = [name for name in _NEEDED_FOR_BACKWARD if not hasattr(self._ddp.reducer, name)]
+        missing += [name for name in ["_get_sequence_number_for_group"] if not hasattr(self._ddp.process_group, name)]
+        self.has_own_collectives = any(isinstance(part, torch.nn.SyncBatchNorm) for part in model.modules())
+        if missing:
+            self.backward_gap = f"torch {torch.__version__} has no {missing[0]}"
+        elif self._ddp.static_graph or self.has_own_collectives:
+            self.backward_gap = "the model uses static_graph or SyncBatchNorm"
+
+    @property
+    def reduces(self) -> bool:
+        """Whether the coming backward pass is all-reduced."""
+        return self._expected
+
+    @property
+    def syncs_buffers(self) -> bool:
+        """Whether the next forward pass starts with a broadcast of the buffers."""
+        return self._ddp is not None and bool(self._ddp._check_sync_bufs_pre_fwd())
+
+    def forward_communicates(self) -> bool:
+        """Whether the next forward pass may block on the other ranks. All ranks give the same answer."""
+        ddp = self._ddp
+        return ddp is not None and (self.syncs_buffers or not (ddp.find_unused_parameters or ddp._has_rebuilt_buckets))
+
+    def forward_done(self) -> None:
+        if self._ddp is not None and torch.is_grad_enabled():
+            self._expected = self._ddp.require_backward_grad_sync
+
+    @property
+    def buffers_due(self) -> bool:
+        """DDP's note that buffers have changed since the last broadcast. It is part of what a skip rewinds."""
+        return self._ddp is not None and self._ddp.require_forward_param_sync
+
+    @buffers_due.setter
+    def buffers_due(self, value: bool) -> None:
+        if self._ddp is not None:
+            self._ddp.require_forward_param_sync = value
+
+    def match_buffer_sync(self) -> None:
+        """Take part in the broadcast that the other ranks make in a validation batch which this rank never ran."""
+        if self.syncs_buffers:
+            self._ddp._sync_buffers()
+            self.buffers_due = False
+
+    def before_backward(self) -> None:
+        if self._expected and not self.backward_gap:
+            self._launched_before = self._ddp.process_group._get_sequence_number_for_group()
+
+    def finish_reduction(self) -> None:
+        """After a failed backward, send zeros for every collective that the other ranks still wait on."""
+        if not self._expected:
+            return
+        if self.backward_gap:
+            raise NeedsRestart(f"a backward pass failed under DDP and cannot be skipped, because {self.backward_gap}")
+        ddp = self._ddp
+        launched = ddp.process_group._get_sequence_number_for_group() - self._launched_before
+        buckets = ddp.reducer._get_zeros_like_grad_buckets()
+        pending = [ddp.reducer._run_comm_hook(bucket) for bucket in buckets[launched:]]
+        if ddp.find_unused_parameters and launched <= len(buckets):
+            used = ddp.reducer._get_local_used_map()
+            pending.append(ddp.process_group.allreduce([torch.zeros_like(used)]))
+        for work in pending:
+            work.wait()
+
+    def reset(self) -> None:
+        """Forget a backward pass that some rank failed. Every rank must call it, after `finish_reduction`."""
+        ddp = self._ddp
+        if self._expected and not self.backward_gap:
+            # Buckets that were launched before the failure may still be in use.
+            dist.barrier(ddp.process_group, device_ids=ddp.device_ids if _is_nccl(ddp.process_group) else None)
+            ddp.reducer._reset_state()
+            ddp._has_rebuilt_buckets = False
+        self.step_done()
+
+    def step_done(self) -> None:
+        self._expected = False
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Make calls of the model reach the module directly, so that they start no collective."""
+        with Patches() as patches:
+            if self._ddp is not None:
+                patches.set(self._ddp, "forward", self._ddp.module)
+            yield
+
+
+def _is_nccl(group: Any) -> bool:
+    return "nccl" in dist.get_backend(group)
+
+
+def unwrap(model: torch.nn.Module) -> torch.nn.Module:
+    return model.module if isinstance(model, DistributedDataParallel) else model

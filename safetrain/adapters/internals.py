@@ -1,0 +1,69 @@
+"""Torch's private and version-dependent API, apart from DDP's and elastic's."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, dataloader
+
+TORCH = tuple(int(part) for part in torch.__version__.split("+")[0].split(".")[:2])
+
+Autocast = tuple[tuple[str, torch.dtype], ...]
+
+
+def total_norm(tensors: Sequence[torch.Tensor]) -> float:
+    """The 2-norm of all `tensors` together, with one host-device sync."""
+    if not tensors:
+        return 0.0
+    dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
+    norms = torch._foreach_norm(dense) if hasattr(torch, "_foreach_norm") else [tensor.norm() for tensor in dense]
+    return float(torch.stack(norms).float().norm())
+
+
+def scale_tensor(scaler: Any) -> torch.Tensor | None:
+    """An enabled scaler's scale, without the sync that `get_scale` costs. None before its first use."""
+    return getattr(scaler, "_scale", None) if scaler is not None and scaler.is_enabled() else None
+
+
+def abandon_scaler_step(scaler: Any) -> None:
+    """Let the scaler forget a `step` or `unscale_` whose `update` will never come."""
+    if scale_tensor(scaler) is not None:
+        scaler.update(float(scaler.get_scale()))
+
+
+def autocast_state() -> Autocast:
+    """The device types with autocast on, and their dtypes."""
+    if TORCH >= (2, 4):
+        kinds = [kind for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)]
+        return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds)
+    cuda = [("cuda", torch.get_autocast_gpu_dtype())] if torch.is_autocast_enabled() else []
+    return tuple(cuda + ([("cpu", torch.get_autocast_cpu_dtype())] if torch.is_autocast_cpu_enabled() else []))
+
+
+@contextlib.contextmanager
+def autocast(state: Autocast) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for kind, dtype in state:
+            stack.enter_context(torch.autocast(kind, dtype=dtype))
+        yield
+
+
+def buffer_slots(module: torch.nn.Module) -> list[tuple[str, dict[str, Any], str]]:
+    """Each buffer's full name, and the dict and key that hold it, since a module may replace its buffer."""
+    return [
+        (f"{prefix}.{name}" if prefix else name, part._buffers, name)
+        for prefix, part in module.named_modules()
+        if isinstance(part._buffers, dict)
+        for name in part._buffers
+    ]
+
+
+def is_dataset_error(iterator: Any, error: BaseException) -> bool:
+    """Whether a DataLoader's own iterator got `error` from a map-style dataset, and so can go on after it."""
+    if not isinstance(iterator, dataloader._BaseDataLoaderIter) or isinstance(iterator._dataset, IterableDataset):
+        return False
+    frame = error.__traceback__
+    while frame is not None and frame.tb_frame.f_code.co_name not in ("fetch", "reraise"):
+        frame = frame.tb_next
+    return frame is not None

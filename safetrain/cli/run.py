@@ -1,0 +1,48 @@
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+
+@click.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": False})
+@click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a key of the recipe.")
+@click.option("--resume-from", type=Path, metavar="FILE", help="A resume point, or icefall's checkpoint or bad model.")
+@click.option("--trust", is_flag=True, help="Let a checkpoint run code while it is loaded.")
+@click.option("--nnodes", type=click.IntRange(1), default=1, help="Machines in the run.")
+@click.option("--nproc-per-node", "--nproc_per_node", type=click.IntRange(1), help="Ranks on each machine.")
+@click.option(
+    "--node-rank", "--node_rank", type=click.IntRange(0), help="This machine's rank, for a static rendezvous."
+)
+@click.option("--rdzv-endpoint", "--rdzv_endpoint", metavar="HOST:PORT", help="Where the machines meet.")
+@click.option("--rdzv-backend", "--rdzv_backend", type=click.Choice(["c10d", "static"]), help="How they meet.")
+@click.option("--rdzv-id", "--rdzv_id", default="safetrain", help="A name that the machines of one run share.")
+@click.option(
+    "--local-addr", "--local_addr", metavar="HOST", help="This machine's address, if its name does not resolve."
+)
+@click.argument("target", metavar="RECIPE.yaml|SCRIPT.py", type=Path)
+@click.argument("script_args", metavar="[SCRIPT ARGUMENTS]", nargs=-1, type=click.UNPROCESSED)
+def command(
+    overrides: tuple[str, ...],
+    resume_from: Path | None,
+    trust: bool,
+    target: Path,
+    script_args: tuple[str, ...],
+    **cluster: Any,
+) -> None:
+    """Train under the guard, or resume.
+
+    Options go before the recipe. What follows it goes to the script.
+    """
+    from safetrain.diagnose import environment
+    from safetrain.launch import launcher
+    from safetrain.launch.cluster import Cluster
+    from safetrain.launch.recipe import load_recipe
+
+    extra = script_args[1:] if script_args[:1] == ("--",) else script_args
+    recipe = load_recipe(target, overrides, extra)
+    for finding in environment.quick_checks(recipe):
+        launcher.say(f"{finding.text} {finding.remedy}")
+    words = [word for override in overrides for word in ("--set", override)]
+    again = shlex.join(["safetrain", "run", *words, str(target), *extra])
+    launcher.launch(recipe, launcher.Options(resume_from, trust, Cluster(**cluster), again))

@@ -1,0 +1,43 @@
+"""`quarantine.txt`: the cuts that salvage leaves out. One id a line; a tab starts its reason."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from safetrain import files
+from safetrain.errors import UsageError
+from safetrain.faults import Culprit
+from safetrain.text import one_line
+
+VERSION = 1
+_HEADER = f"# safetrain quarantine, version {VERSION}: a cut id, a tab, the reason. Delete a line to free its cut.\n"
+# What lhotse appends to the copies that fill the last batch of a distributed epoch.
+_COPY = re.compile(r"(_dup\d+)+$")
+
+
+def original_id(cut_id: str) -> str:
+    return _COPY.sub("", cut_id) if "_dup" in cut_id else cut_id
+
+
+def read(path: Path) -> set[str]:
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        return set()
+    try:
+        lines = re.split(
+            r"\r\n|\r|\n", data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        )
+    except UnicodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+    version = re.match(r"# safetrain quarantine, version (\d+)", lines[0])
+    if version and int(version[1]) > VERSION:
+        raise UsageError(f"{path} has version {version[1]}, and this safetrain reads version {VERSION}. Upgrade it.")
+    return {name for line in lines if not line.startswith("# ") and (name := line.partition("\t")[0].strip())}
+
+
+def add(path: Path, culprits: Iterable[Culprit]) -> None:
+    """An id that no line could hold is left out. Its cut is still salvaged when it comes up."""
+    names = {original_id(culprit.id): culprit.reason for culprit in culprits}
+    lines = [f"{name}\t{one_line(reason)}\n" for name, reason in names.items() if not re.search(r"[\t\r\n]", name)]
+    files.append(path, "".join(lines), _HEADER)

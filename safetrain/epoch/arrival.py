@@ -1,0 +1,92 @@
+"""Bringing a freshly started script to the point that it resumes from.
+
+The script runs its epoch loop from the top. Epochs before the point's return at once, with every save held, so
+nothing depends on a `--start-epoch` flag or on an epoch file that may be gone.
+"""
+
+import math
+from typing import Any
+
+from safetrain.adapters.loop import Loop
+from safetrain.epoch import rollback
+from safetrain.epoch.epoch import Epoch
+from safetrain.epoch.resume import Plan
+from safetrain.epoch.run import Run
+from safetrain.errors import UsageError
+from safetrain.state import saving
+
+
+def is_behind(run: Run, loop: Loop, number: int) -> bool:
+    """Whether epoch `number` comes before the point's own, and is to be passed through."""
+    plan = run.plan
+    if plan.checkpoint is None or number >= plan.meta["epoch"]:
+        return False
+    if loop.has_engine:
+        raise UsageError("safetrain cannot resume a DeepSpeed run. Use the recipe's own flags.")
+    saving.state.held_since = -math.inf
+    return True
+
+
+def arrive(run: Run, loop: Loop, epoch: Epoch) -> bool:
+    """Restore the planned point, if there is one. True if that point is the end of this epoch."""
+    plan = run.plan
+    checkpoint, path = plan.checkpoint, plan.path
+    if checkpoint is None or path is None:
+        for note in plan.notes:
+            run.reporter.say(note)
+        plan.notes = []
+        return False
+    meta = plan.meta
+    if epoch.number != meta["epoch"]:
+        raise UsageError(f"{path} is from epoch {meta['epoch']}, but the script starts at epoch {epoch.number}")
+    notes = plan.notes + epoch.keeper.restore(checkpoint, path)
+    if plan.continues:
+        run.rollbacks = list(meta["rollbacks"])
+    if run.voters.rank == 0:
+        notes += _clear_the_way(run, plan)
+    if meta["done"]:
+        # A kill may have come between this point and the recipe's own save of the epoch, which is then made now.
+        saving.state.held_since = path.stat().st_mtime if plan.continues else -math.inf
+        if "version" not in meta:
+            # icefall's file is from after whatever the script does to the scheduler between the epoch and its save.
+            run.after_save = lambda: epoch.keeper.restore(checkpoint, path)
+        where = f"the end of epoch {meta['epoch']}"
+    else:
+        ratio = _position_ratio(meta["setup"], run.setup, notes)
+        for name, saved in epoch.keeper.own_part(checkpoint)["feeds"].items():
+            if name in epoch.feeds:
+                scaled = {**saved, "position": int(saved["position"] * ratio), "digest": None} if ratio else saved
+                epoch.feeds[name].saved = scaled
+        index = int(meta["index"] * ratio) if ratio else meta["index"]
+        epoch.go_on_from(checkpoint, index)
+        if plan.continues and not ratio:
+            epoch.keeper.not_before_next_due()
+        where = f"batch {index} of epoch {meta['epoch']}"
+    text = "\n  ".join([f"resuming from {path}: step {meta['step']}, {where}", *notes])
+    run.reporter.report("resume", text, epoch=meta["epoch"], step=meta["step"], file=str(path), notes=notes)
+    plan.checkpoint, plan.notes = None, []
+    return bool(meta["done"])
+
+
+def _clear_the_way(run: Run, plan: Plan) -> list[str]:
+    """Move what lies ahead of the point but will not be written again in the same form."""
+    if plan.continues:
+        place = (plan.meta["epoch"], plan.meta["step"], plan.meta["done"])
+        moved_to = run.points.supersede([entry for entry in run.points.entries() if entry[:3] > place])
+        return [f"the unusable points are now in {moved_to}"] if moved_to else []
+    moved = rollback.set_aside_later_checkpoints(run, plan.meta["step"], f"after-step-{plan.meta['step']}")
+    return [f"{len(moved)} later checkpoint-N.pt files are now in {run.folder.set_aside}"] if moved else []
+
+
+def _position_ratio(old: dict[str, Any], new: dict[str, Any], notes: list[str]) -> float:
+    """How many new steps hold the audio of one old step, or 0 if nothing has changed."""
+    changed = [key for key in new if old.get(key) and new[key] and old[key] != new[key]]
+    if not changed:
+        return 0
+    ratio = math.prod(old[key] / new[key] for key in changed)
+    changes = " and ".join(f"--{key.replace('_', '-')} changed from {old[key]:g} to {new[key]:g}" for key in changed)
+    notes.append(
+        f"{changes}. The new value wins, and the position is multiplied by {ratio:.3g} to keep the share of the "
+        "epoch that is done. Some cuts may be repeated or missed in this epoch"
+    )
+    return ratio

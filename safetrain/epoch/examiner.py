@@ -1,0 +1,108 @@
+"""What the faulty rank finds out about its failed step, and keeps of it."""
+
+import contextlib
+import math
+import os
+import sys
+import time
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from safetrain.adapters import internals
+from safetrain.adapters.loop import COUNTERS, Loop, tokenizer_of
+from safetrain.data import layouts
+from safetrain.data.blame import Blame
+from safetrain.data.rules import Rules
+from safetrain.epoch.run import Run
+from safetrain.faults import Fault
+from safetrain.state import incidents, rng
+from safetrain.step.passes import Call
+from safetrain.step.protocol import Failure
+from safetrain.versions import versions
+
+_FRUITLESS = 2  # after this many failures in a row with no culprit, bisecting is a waste
+
+
+def examine(run: Run, loop: Loop, epoch: int, failure: Failure, fault: Fault) -> None:
+    """Fill in `fault`, and save the incident."""
+    fetched = failure.fetched
+    fault.rank, fault.device = run.voters.rank, run.device
+    fault.cut_ids, fault.size = fetched.cut_ids(), layouts.size(fetched.batch)
+    if fault.cause == "crash":
+        return
+    if tokenize := tokenizer_of(loop.arguments):
+        with contextlib.suppress(Exception):
+            fault.size["tokens"] = sum(len(tokenize(text)) for text in layouts.texts(fetched.batch))
+    if fault.cause == "oom" and loop.device.type == "cuda":
+        torch.cuda.empty_cache()
+    if fault.phase != "fetch" and fault.cause not in ("oom", "dropped"):
+        fault.poisoned = run.poisoned(loop)
+    parts = None if fault.poisoned or fault.shared else failure.feed.parts(fetched)
+    if parts is not None:
+        rules = Rules(tokenize, subsampling=int(loop.params.get("subsampling_factor", 1)))
+        fruitless = sum(not earlier.culprits for _, earlier in run.budget.streak)
+        fault.culprits = Blame(fault, parts, rules, failure.trial).culprits(bisect=fruitless < _FRUITLESS)
+        named = {culprit.id for culprit in fault.culprits}
+        fault.salvageable = bool(named) and not named.issuperset(parts.ids)
+        if "lhotse" in sys.modules:  # loader workers that are forked later must not share this process's handles
+            sys.modules["lhotse"].close_cached_file_handles()
+    path = _save(run, loop, epoch, failure, fault)
+    fault.incident = path and str(path)
+
+
+def _save(run: Run, loop: Loop, epoch: int, failure: Failure, fault: Fault) -> Any:
+    scale = internals.scale_tensor(loop.scaler)
+    entries = run.points.entries() if run.line_is_ours else []
+    main = getattr(sys.modules.get("__main__"), "__file__", None)
+    facts = {
+        "time": round(time.time(), 3),
+        "epoch": epoch,
+        "step": failure.number,
+        "world_size": run.voters.world_size,
+        **{key: value for key, value in asdict(fault).items() if key not in ("original", "incident", "severity")},
+        "device_name": torch.cuda.get_device_name(loop.device) if loop.device.type == "cuda" else "cpu",
+        "versions": versions(),
+        "resume_point": str(entries[-1].path) if entries else None,
+        "grad_scale": None if scale is None else float(scale),
+        "autocast": failure.call and [[kind, str(dtype)] for kind, dtype in failure.call.autocast],
+        "call": failure.call and _describe_call(failure.call, loop),
+        "guard": run.settings.guard.model_dump(mode="json", include={"contiguous", "sanitize"}),
+        "recipe": {
+            "script": os.path.abspath(main or loop.source.code.co_filename),
+            "argv": sys.argv[1:],
+            "workdir": os.getcwd(),
+            "pythonpath": os.environ.get("PYTHONPATH", ""),
+        },
+    }
+    state = {
+        "rng": rng.portable(failure.rng),
+        "rng_before_fetch": rng.portable(failure.fetched.rng_before),
+        "model": run.model_state.export(),
+        "counters": {key: value for key, value in loop.params.items() if COUNTERS.fullmatch(key)},
+    }
+    contents = {incidents.STATE: state}
+    if failure.fetched.batch is not None:
+        contents[incidents.BATCH] = failure.fetched.batch
+    weights = {"model": loop.module.state_dict(), "cur_epoch": epoch, "batch_idx_train": failure.number}
+    name = f"step-{failure.number}-rank-{fault.rank}"
+    return run.incidents.save(name, facts, contents, weights, failure.fetched.cuts)
+
+
+def _describe_call(call: Call, loop: Loop) -> list[list[Any]] | None:
+    """Where each argument of the loss function came from, so that replay can make the same call."""
+    if not call.repeatable:
+        return None
+    described: list[list[Any]] = []
+    for name, value in call.arguments.items():
+        passed_on = [key for key, argument in loop.arguments.items() if argument is value]
+        if name in call.from_batch:
+            described.append([name, "batch", list(call.from_batch[name])])
+        elif isinstance(value, (type(None), bool, int, str)) or (isinstance(value, float) and math.isfinite(value)):
+            described.append([name, "value", value])
+        elif passed_on:
+            described.append([name, "argument", passed_on[0]])
+        else:
+            return None
+    return described

@@ -1,0 +1,144 @@
+"""Taking a resume point of a live run, and putting a run back to one. Every method is a collective call."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from safetrain import flight
+from safetrain.adapters import checkpoints, rates
+from safetrain.adapters.loop import COUNTERS, Loop
+from safetrain.divergence import Divergence
+from safetrain.epoch.run import Run
+from safetrain.errors import UsageError
+from safetrain.faults import describe
+from safetrain.state import health, points, rng, saving, snapshot
+from safetrain.state.points import KEY
+from safetrain.step.feed import Feed
+from safetrain.step.protocol import Unwind
+from safetrain.text import one_line, some
+
+
+class Keeper:
+    def __init__(self, run: Run, loop: Loop, epoch: int, feeds: dict[str, Feed]) -> None:
+        self._run, self._loop, self._epoch, self._feeds = run, loop, epoch, feeds
+        self._config = config = run.settings.checkpoint
+        wanted = config.every_steps or config.every_minutes or run.settings.rollback.max_rollbacks
+        self.enabled = bool(wanted) and not loop.has_engine and not loop.params.get("print_diagnostics")
+        self.owed = True  # an epoch starts with a point, and so does the stretch after a rollback
+        self._saved_step = loop.step
+        self._saved_at = time.monotonic()
+
+    def due(self) -> bool:
+        """By this rank's clock. One rank's wish is enough."""
+        config, step = self._config, self._loop.step
+        return self.enabled and bool(
+            self.owed
+            or (config.every_steps and step // config.every_steps > self._saved_step // config.every_steps)
+            or (config.every_minutes and time.monotonic() - self._saved_at >= 60 * config.every_minutes)
+        )
+
+    def not_before_next_due(self) -> None:
+        self.owed, self._saved_step, self._saved_at = False, self._loop.step, time.monotonic()
+
+    def save(self, index: int, generators: rng.State, loop_rng: dict[str, Any], fetching: Feed | None) -> Path | None:
+        """Save the state from before the fetch that `fetching` has just made, or with None the end of the epoch.
+
+        Raises `Unwind` if the state is poisoned. Returns None if the disk refused it.
+        """
+        run = self._run
+        with flight.during("saving"):
+            own = {
+                "rng": rng.portable(generators),
+                "loop_rng": loop_rng,
+                "model": run.model_state.export(),
+                "feeds": {name: feed.export(before_last=feed is fetching) for name, feed in self._feeds.items()},
+            }
+            ranks = run.voters.gather(own)
+            path, bad, problem = run.voters.gather(self._write(index, ranks, fetching is None))[0]
+        run.line_is_ours = run.line_is_ours or not bad
+        self.not_before_next_due()
+        if bad:
+            message = f"NaN or inf in {some(bad, 3)}"
+            raise Unwind(Divergence("weights", message, run.watch.last_good(self._loop.step - 1)))
+        if problem:
+            text = f"could not save a resume point at step {self._loop.step}; the earlier ones are intact: {problem}"
+            run.reporter.report("save_failed", text, epoch=self._epoch, step=self._loop.step)
+        return path
+
+    def _write(self, index: int, ranks: list[dict[str, Any]], done: bool) -> tuple[Path | None, list[str], str | None]:
+        run, loop = self._run, self._loop
+        if run.voters.rank != 0:
+            return None, [], None
+        gradients = [parameter.grad for parameter in loop.parameters]
+        counters = {key: _number(value) for key, value in loop.params.items() if COUNTERS.fullmatch(key)}
+        point = {name: value.state_dict() for name, value in {"model": loop.module, **loop.stateful()}.items()}
+        point.update(counters, cur_epoch=self._epoch)
+        point[KEY] = {
+            "version": points.VERSION,
+            "epoch": self._epoch,
+            "step": loop.step,
+            "done": done,
+            "index": index,
+            "counters": counters,
+            "setup": run.setup,
+            "origin": run.plan.origin,
+            "ranks": ranks,
+            "gradients": gradients if any(gradient is not None for gradient in gradients) else None,
+            "watch": run.watch.state_dict(),
+            "rollbacks": run.rollbacks,
+            "exempt": run.exempt,
+        }
+        bad = saving.find_poison(point)
+        bad += [name for own in ranks[1:] for name in health.poisoned(own["model"]["buffers"], "model", run.exempt)]
+        if bad:
+            return None, bad, None
+        try:
+            if not run.line_is_ours and (moved := run.points.supersede(run.points.entries())):
+                run.reporter.say(f"this run does not go on from the newest resume point; the old ones are in {moved}")
+            return run.points.write(point, self._config.keep), [], None
+        except OSError as error:
+            return None, [], describe(error)
+
+    def restore(self, checkpoint: dict[str, Any], path: Path) -> list[str]:
+        """Load all but the data position and the generators. Returns notes on what the file lacked."""
+        run, loop, meta = self._run, self._loop, checkpoint[KEY]
+        notes = []
+        name = "model"
+        try:
+            loop.module.load_state_dict(checkpoints.weights_of(checkpoint))
+            for name, live in loop.stateful().items():
+                state = checkpoint.get(name)
+                if name == "model_avg" and state is None:
+                    state = checkpoints.weights_of(checkpoint)
+                    notes.append("repaired: model_avg was missing, and starts again from the model")
+                elif name == "model_avg" and "version" in meta:
+                    # The recipe's first save turns it from float64 into float32 for good.
+                    live.to(next(tensor.dtype for _, tensor in health.float_tensors(state)))
+                if state:
+                    live.load_state_dict(state)
+                elif name in loop.optimizers:
+                    notes.append(f"the file has no {name} state, so that starts afresh")
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise UsageError(
+                f"the {name} in {path} does not fit this script's: {one_line(error, 400)} "
+                "Use the flags that it was trained with, or another --exp-dir."
+            ) from None
+        loop.params.update(meta["counters"])
+        if "model" in (own := self.own_part(checkpoint)):
+            run.model_state.load(own["model"], loop.device)
+        snapshot.set_gradients(loop.parameters, meta.get("gradients"))
+        rates.set_factor(loop, rates.factor(loop))
+        run.watch.load_state_dict(meta.get("watch", {}))
+        run.budget.clear()
+        self._saved_step = loop.step
+        return notes
+
+    def own_part(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """This rank's part. A rank that the saved run did not have takes rank 0's, without its generators."""
+        ranks, rank = checkpoint[KEY]["ranks"], self._run.voters.rank
+        return ranks[rank] if rank < len(ranks) else {key: value for key, value in ranks[0].items() if key != "rng"}
+
+
+def _number(value: Any) -> Any:
+    """Some loops keep a NumPy number or a tensor in params."""
+    return value.item() if hasattr(value, "item") else value

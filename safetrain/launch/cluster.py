@@ -1,0 +1,69 @@
+"""Which machines take part in a run, and how they find each other. The names are torchrun's."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from safetrain.errors import UsageError
+
+MAX_WORKERS = 256
+_LOOPBACK_NAMES = ("localhost", "127.", "[::1]")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    nnodes: int = 1
+    nproc_per_node: int | None = None
+    node_rank: int | None = None
+    rdzv_endpoint: str | None = None
+    rdzv_backend: str | None = None
+    rdzv_id: str = "safetrain"
+    local_addr: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.nnodes == 1:
+            return
+        if not self.rdzv_endpoint:
+            raise UsageError("--nnodes needs --rdzv-endpoint HOST:PORT, the same on every machine")
+        if self._backend == "static" and not (self.node_rank is not None and self.node_rank < self.nnodes):
+            raise UsageError(f"the static rendezvous needs a --node-rank from 0 to {self.nnodes - 1} on each machine")
+
+    @property
+    def _backend(self) -> str:
+        return self.rdzv_backend or ("c10d" if self.node_rank is None else "static")
+
+    @property
+    def on_loopback(self) -> bool:
+        return self.nnodes == 1 or str(self.rdzv_endpoint).startswith(_LOOPBACK_NAMES)
+
+    @property
+    def address(self) -> str | None:
+        return "127.0.0.1" if self.on_loopback else self.local_addr
+
+    def workers(self, world_size: int | None) -> int:
+        """Ranks on this machine. The script's `--world-size` counts those of all machines."""
+        workers = self.nproc_per_node or (self.nnodes if world_size is None else world_size) // self.nnodes
+        if world_size is not None and workers * self.nnodes != world_size:
+            each = f"--nproc-per-node {workers}" if self.nproc_per_node else "an equal number of ranks"
+            raise UsageError(
+                f"--world-size {world_size} counts all ranks, so it must be --nnodes {self.nnodes} times {each}"
+            )
+        if not 1 <= workers <= MAX_WORKERS:
+            raise UsageError(f"--world-size gives {workers} ranks on this machine, and must give 1 to {MAX_WORKERS}")
+        return workers
+
+    def rendezvous(self) -> Any:
+        from safetrain.adapters import elastic
+
+        if self.nnodes == 1:
+            return elastic.lone_rendezvous()
+        try:
+            return elastic.rendezvous(
+                self._backend,
+                str(self.rdzv_endpoint),
+                self.rdzv_id,
+                nodes=self.nnodes,
+                node_rank=self.node_rank,
+                address=self.address,
+            )
+        except Exception as error:
+            raise UsageError(f"no rendezvous at {self.rdzv_endpoint}: {error}") from None

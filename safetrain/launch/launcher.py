@@ -1,0 +1,225 @@
+"""`safetrain run`: from a recipe to an exit code."""
+
+import contextlib
+import logging
+import os
+import shlex
+import signal
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetrain import events, evidence, files, locks
+from safetrain.errors import GaveUp, Preempted, UsageError
+from safetrain.folder import Folder
+from safetrain.launch import orders as mail
+from safetrain.launch import postmortem, threads
+from safetrain.launch.cluster import Cluster
+from safetrain.launch.orders import Mailbox, Orders
+from safetrain.launch.recipe import Recipe
+from safetrain.launch.watchdog import Remains
+from safetrain.launch.worker import STOP_SIGNALS
+from safetrain.patching import Patches
+from safetrain.text import printable
+
+# The working folder leaves the path, so that a file there cannot shadow a module. safetrain may be uninstalled.
+_BOOT = (
+    "import sys; sys.path[:] = [*filter(None, sys.path), bytes.fromhex('{}').decode()]; "
+    "from safetrain.launch.worker import main; main()"
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    resume_from: Path | None = None
+    trust: bool = False
+    cluster: Cluster = Cluster()
+    command: str = "safetrain run RECIPE.yaml"  # for messages, without any --resume-from
+
+
+def say(message: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"safetrain: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def launch(recipe: Recipe, options: Options) -> None:
+    """Train to the end, or raise the `SafetrainError` that says why not. It must be called on the main thread."""
+    if options.resume_from is not None and not options.resume_from.is_file():
+        raise UsageError(f"--resume-from: {options.resume_from} is not a file")
+    workers = options.cluster.workers(_whole_number(recipe, "world-size"))
+    orders = _orders(recipe, options)
+    with Patches() as patches:
+        supervisor = _Supervisor(recipe, patches)
+        for number in STOP_SIGNALS:
+            patches.callback(signal.signal, number, signal.signal(number, supervisor.on_signal))
+        mailbox = Mailbox(Path(patches.enter_context(tempfile.TemporaryDirectory(prefix="safetrain-"))))
+        try:
+            while True:
+                _supervise(recipe, options.cluster, workers, mailbox, orders, supervisor)
+                verdict = supervisor.verdict
+                if verdict.ending != "resize" or verdict.first is None:
+                    break
+                if orders.fixed_size:
+                    raise UsageError(
+                        f"the script starts {verdict.first.details['workers']} ranks, not the number given"
+                    )
+                workers, orders.fixed_size = verdict.first.details["workers"], True
+        except KeyboardInterrupt:
+            raise Preempted("quit at once. The same command goes on from the last resume point.") from None
+        supervisor.conclude()
+
+
+def _whole_number(recipe: Recipe, name: str) -> int | None:
+    text = recipe.flag(name)
+    if text is not None and not (text.isascii() and text.isdigit()):
+        where = next((arg.where for arg in recipe.args if arg.name == name), "")
+        raise UsageError(f"{where}--{name} is {text!r}, and must be a whole number")
+    return None if text is None else int(text)
+
+
+def _orders(recipe: Recipe, options: Options) -> Orders:
+    starts = {name: _whole_number(recipe, name) for name in ("start-epoch", "start-batch")}
+    return Orders(
+        script=str(recipe.script),
+        workdir=str(recipe.workdir),
+        args=list(recipe.args),
+        extra=recipe.extra,
+        settings=recipe.settings.chosen(),
+        resume_from=options.resume_from and str(options.resume_from.absolute()),
+        trust=options.trust,
+        start_flags={name: str(value) for name, value in starts.items() if value or (value == 0 and "epoch" in name)},
+        command=options.command,
+        launcher=locks.this_process(),
+        launcher_pid=os.getpid(),
+        fixed_size=options.cluster.nproc_per_node is not None or options.cluster.nnodes > 1,
+    )
+
+
+def _supervise(
+    recipe: Recipe, cluster: Cluster, workers: int, mailbox: Mailbox, orders: Orders, supervisor: "_Supervisor"
+) -> None:
+    threads.load_standard_modules()
+    from torch.distributed.elastic.agent.server import WorkerSpec
+
+    from safetrain.launch.agent import Agent
+
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)
+    environment = {**recipe.environment(), mail.VARIABLE: str(mailbox.root)}
+    if workers > 1:
+        environment.setdefault("OMP_NUM_THREADS", "1")
+    if cluster.on_loopback:
+        environment.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    with Patches() as patches:
+        for name, value in environment.items():
+            patches.put(os.environ, name, value)
+        handler = cluster.rendezvous()
+        spec = WorkerSpec(
+            role="safetrain",
+            local_world_size=workers,
+            rdzv_handler=handler,
+            entrypoint=sys.executable,
+            args=("-u", "-c", _BOOT.format(str(Path(__file__).parents[2]).encode().hex())),
+            local_addr=cluster.address,
+        )
+        Agent(spec, mailbox, orders, supervisor, cluster.on_loopback).supervise()
+
+
+class _Supervisor:
+    def __init__(self, recipe: Recipe, patches: Patches) -> None:
+        self.stop_requested = False
+        self.hang_timeout = recipe.settings.restart.hang_timeout
+        self.verdict = postmortem.Verdict("finished")
+        self._restarts = postmortem.Restarts(recipe.settings.restart)
+        self._max_restarts = recipe.settings.restart.max_restarts
+        self._patches = patches
+        self._began = time.time()
+        self._folder: Folder | None = None
+        self._setup: dict[str, Any] = {}
+        self._attempted = False
+
+    def on_signal(self, number: int, frame: Any) -> None:
+        if not self._attempted or (self.stop_requested and number == signal.SIGINT):
+            raise KeyboardInterrupt
+        if not self.stop_requested:
+            again = ". Press Ctrl-C again to quit at once" if number == signal.SIGINT else ""
+            os.write(2, f"safetrain: {signal.Signals(number).name}: saving after this step{again}\n".encode())
+        self.stop_requested = True
+
+    def started(self) -> None:
+        self._attempted = True
+
+    def look(self, mailbox: Mailbox) -> None:
+        """The workers name the experiment folder, since some scripts hard-code it."""
+        if self._folder is None and (posted := mail.collect(mailbox.path(0, "folder"))):
+            self._folder, self._setup = Folder(posted["exp_dir"]), posted["setup"]
+            if posted["rank"] == 0:
+                self._patches.enter_context(locks.claim(self._folder, locks.LAUNCHER))
+
+    def try_again(self, remains: list[Remains], *, speaks: bool) -> bool:
+        self.verdict = verdict = postmortem.judge(remains, self.hang_timeout)
+        first = verdict.first
+        assert first is not None
+        if verdict.ending in ("crash", "hang"):
+            refusal = self._restarts.refusal(remains)
+            if speaks and (path := self._keep_stacks(remains, first)):
+                verdict.message += f"\n  stacks and tracebacks are in {path}"
+                verdict.fields["incident"] = str(path)
+            verdict.message += "".join(f"\n  {finding}" for finding in self._findings(verdict))
+            if refusal is None:
+                say(f"{verdict.message}\n  restarting all ranks ({self._restarts.used} of {self._max_restarts})")
+                self._record("restart", verdict, speaks)
+                return True
+            verdict.message = f"gave up, because {refusal}. Last, {verdict.message}"
+        if verdict.ending in ("crash", "hang", "bug") or (
+            verdict.ending == "gave_up" and not first.details["recorded"]
+        ):
+            self._record("stop", verdict, speaks)
+        return False
+
+    def _findings(self, verdict: postmortem.Verdict) -> list[str]:
+        earlier = evidence.crashes(events.read(self._folder)) if self._folder else []
+        return evidence.findings([*earlier, {"kind": "restart", **verdict.fields}])
+
+    def _record(self, kind: str, verdict: postmortem.Verdict, speaks: bool) -> None:
+        if speaks and self._folder is not None and verdict.first is not None:
+            epoch, step = verdict.first.cargo.get("epoch"), verdict.first.cargo.get("step")
+            fields = {**verdict.fields, "message": verdict.message, "setup": self._setup}
+            events.record(self._folder, kind, epoch=epoch, step=step, **fields)
+
+    def _keep_stacks(self, remains: list[Remains], first: Remains) -> Path | None:
+        texts = {each.rank: each.stacks + each.details.get("traceback", "") for each in remains}
+        if self._folder is None or not any(texts.values()):
+            return None
+        path = files.unused_name(self._folder.root / "crashes" / f"step-{first.cargo.get('step', 0)}.txt")
+        with contextlib.suppress(OSError):
+            files.append(path, "".join(f"==== rank {rank}\n{text}\n" for rank, text in texts.items() if text))
+            return path
+        return None
+
+    def conclude(self) -> None:
+        verdict, folder = self.verdict, self._folder
+        if verdict.ending == "usage":
+            raise UsageError(verdict.message)
+        kinds = (
+            [event["kind"] for event in events.read(folder) if event.get("time", 0) >= self._began] if folder else []
+        )
+        summary = events.summarize(kinds)
+        if folder is not None and kinds:
+            summary += f". More: safetrain report {shlex.quote(str(folder.exp_dir))}"
+        if verdict.ending == "preempted":
+            raise Preempted(
+                verdict.message or "stopped by a signal. The same command goes on from the last resume point."
+            )
+        if verdict.ending != "finished":
+            raise GaveUp(f"{verdict.message}\nsafetrain: stopped after {summary}")
+        details = verdict.first.details if verdict.first else {}
+        if details.get("resumed") and not details["epochs"] and not self._restarts.used:
+            say("this experiment is already finished. Raise --num-epochs to go on.")
+        elif folder is None:
+            say("the script ended without calling train_one_epoch, so nothing was guarded")
+        else:
+            say(f"finished with {summary}")

@@ -1,0 +1,66 @@
+"""The files through which a launcher and its workers talk. They live in a private temporary folder."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+VARIABLE = "SAFETRAIN_MAILBOX"
+
+Ending = Literal["finished", "resize", "usage", "preempted", "gave_up", "bug", "crash", "hang", "peer", "killed"]
+
+
+@dataclass
+class Orders:
+    """What every worker of one attempt is to do."""
+
+    script: str
+    workdir: str
+    args: list[Any]
+    extra: list[str]
+    settings: dict[str, dict[str, Any]]
+    resume_from: str | None
+    trust: bool
+    start_flags: dict[str, str]
+    command: str
+    launcher: str
+    launcher_pid: int
+    fixed_size: bool  # the number of workers was given, and the script's own default may not change it
+    store_host: str = ""
+    store_port: int = 0
+
+
+@dataclass
+class Outcome:
+    """How a worker ended, in its own words. A worker that was killed leaves none."""
+
+    ending: Ending
+    message: str = ""
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+class Mailbox:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.orders = root / "orders.json"
+
+    def path(self, local_rank: int, kind: Literal["flight", "stderr", "stacks", "outcome", "folder"]) -> Path:
+        return self.root / f"{local_rank}.{kind}"
+
+    def clear(self) -> None:
+        for path in self.root.glob("[0-9]*.*"):
+            path.unlink()
+
+
+def post(path: Path, value: Any) -> None:
+    temporary = path.with_suffix(".new")
+    temporary.write_text(json.dumps(value if isinstance(value, dict) else asdict(value)))
+    os.replace(temporary, path)
+
+
+def collect(path: Path) -> dict[str, Any] | None:
+    try:
+        return json.loads(path.read_text())
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,120 @@
+"""`incidents/`: all that is needed to run a failed step again, within a disk budget."""
+
+import contextlib
+import json
+import logging
+import os
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from safetrain import files
+from safetrain.errors import UsageError
+from safetrain.folder import Folder
+from safetrain.state import health, saving
+
+VERSION = 1
+FACTS, BATCH, STATE, WEIGHTS, CUTS = "incident.json", "batch.pt", "state.pt", "weights.pt", "cuts.jsonl.gz"
+MAX_COUNT = 200
+_HEADROOM = 8  # model sizes of disk that are left for the recipe's next checkpoint
+_WEIGHTS_GRACE, _WEIGHTS_SHARE = 10.0, 0.02  # seconds, and the share of the run, that saving weights may take
+
+
+class Incidents:
+    """The first incident is often the cause of the others, so it outlasts them. The rest go oldest first."""
+
+    def __init__(self, folder: Folder, max_mb: float) -> None:
+        self._root = folder.incidents
+        self._budget = max_mb * 1e6
+        self._began = time.monotonic()
+        self._spent = 0.0
+
+    def save(self, name: str, facts: dict[str, Any], contents: dict[str, Any], weights: Any, cuts: Any) -> Path | None:
+        """Write what fits and what the disk takes. A failure is logged, and is never raised."""
+        if not self._budget:
+            return None
+        path = files.unused_name(self._root / name)
+        facts = {"version": VERSION, **facts, "left_out": []}
+        if self._spent <= _WEIGHTS_GRACE + _WEIGHTS_SHARE * (time.monotonic() - self._began):
+            contents = {**contents, WEIGHTS: weights}
+        else:
+            facts["left_out"].append(f"{WEIGHTS}: incidents came too fast")
+        try:
+            path.mkdir(parents=True)
+            (path / "traceback.txt").write_text(
+                facts["traceback"] or facts["message"] + "\n", errors="backslashreplace"
+            )
+            for file_name, value in contents.items():
+                if problem := self._save_file(path / file_name, value, reserve=_HEADROOM * _estimate(weights)):
+                    facts["left_out"].append(f"{file_name}: {problem}")
+            if cuts is not None:
+                with contextlib.suppress(Exception):  # cuts that hold their data in memory have no JSON form
+                    cuts.to_file(path / CUTS)
+            with files.replacing(path / FACTS) as file:
+                file.write(json.dumps(facts, indent=1, default=str).encode())
+            self._make_room(0, path)
+        except OSError as error:
+            logging.getLogger("safetrain").warning("safetrain: could not save the incident %s: %s", path, error)
+            shutil.rmtree(path, ignore_errors=True)
+            return None
+        return path
+
+    def _save_file(self, path: Path, value: Any, reserve: int) -> str | None:
+        size, began = _estimate(value), time.monotonic()
+        if not self._make_room(size, path.parent, whole_incidents=path.name != WEIGHTS):
+            return "over guard.max_incident_mb"
+        if shutil.disk_usage(path.parent).free < size + reserve:
+            return "the disk is nearly full"
+        try:
+            saving.write(value, path)
+        except Exception as error:  # a full disk, or a batch that cannot be pickled
+            return str(error)
+        self._spent += (time.monotonic() - began) * (path.name == WEIGHTS)
+        return None
+
+    def _make_room(self, needed: int, newest: Path, *, whole_incidents: bool = True) -> bool:
+        """Other ranks may be deleting too, so whatever is listed may be gone."""
+        if needed + _size(newest) > self._budget:
+            return False
+        older = sorted((path for path in self._root.iterdir() if path != newest), key=_born)
+        victims = older[1:] + older[:1]
+        while len(victims) >= MAX_COUNT:
+            shutil.rmtree(victims.pop(0), ignore_errors=True)
+        excess = needed + sum(map(_size, [*victims, newest])) - self._budget
+        for path in [victim / WEIGHTS for victim in victims] + (victims if whole_incidents else []):
+            if excess > 0:
+                excess -= _size(path)
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+        return excess <= 0
+
+
+def _estimate(value: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for _, tensor in health.float_tensors(value))
+
+
+def _size(path: Path) -> int:
+    try:
+        return sum(entry.stat().st_size for entry in os.scandir(path)) if path.is_dir() else path.stat().st_size
+    except OSError:
+        return 0
+
+
+def _born(path: Path) -> int:
+    for candidate in (path / "traceback.txt", path):
+        with contextlib.suppress(OSError):
+            return candidate.stat().st_mtime_ns
+    return 0
+
+
+def read_facts(path: Path) -> dict[str, Any]:
+    try:
+        facts = json.loads((path / FACTS).read_bytes())
+        version = int(facts["version"])
+    except OSError as error:
+        raise UsageError(f"{path} is not an incident folder: {FACTS}: {error.strerror}") from None
+    except (ValueError, TypeError, KeyError):
+        raise UsageError(f"{path / FACTS} is damaged") from None
+    if version > VERSION:
+        raise UsageError(f"{path} has version {version}, and this safetrain reads version {VERSION}. Upgrade it.")
+    return facts

@@ -1,0 +1,100 @@
+"""Loading checkpoints and batches that may come from anyone, without running code from them."""
+
+import collections
+import pickle
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import torch
+
+from safetrain.adapters.internals import TORCH
+from safetrain.errors import UsageError
+from safetrain.state import health
+from safetrain.text import one_line, some
+
+_MAX_ELEMENTS = 1 << 34  # a tensor with zero strides can claim any size in a few bytes
+
+
+class Inert:
+    """Stands in for a lhotse object or a NumPy array. It has the data and no methods, so it cannot load audio."""
+
+    def __new__(cls, *args: Any) -> "Inert":
+        instance = super().__new__(cls)
+        vars(instance)["_args"] = args
+        return instance
+
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, dict):
+            vars(self).update({key: value for key, value in state.items() if isinstance(key, str)})
+
+    def __getattr__(self, name: str) -> Any:
+        custom = vars(self).get("custom")
+        if isinstance(custom, dict) and not name.startswith("_") and name in custom:
+            return custom[name]
+        raise AttributeError(name)
+
+
+def _numpy_scalar(dtype: Inert, data: bytes) -> Any:
+    kind = np.dtype(str(vars(dtype)["_args"][0]))
+    return np.frombuffer(data, kind)[0].item() if kind.kind in "biuf" else None
+
+
+_ALLOWED: dict[str, Any] = {
+    **{f"pathlib{part}.{name}": PurePosixPath for part in ("", "._local") for name in ("PosixPath", "WindowsPath")},
+    **{f"numpy.{core}.multiarray.scalar": _numpy_scalar for core in ("core", "_core")},
+    **{f"numpy.{core}.multiarray._reconstruct": Inert for core in ("core", "_core")},
+    "numpy.dtype": Inert,
+    "numpy.ndarray": Inert,
+    "torch.torch_version.TorchVersion": str,
+    "icefall.utils.AttributeDict": collections.OrderedDict,
+    "argparse.Namespace": Inert,
+}
+
+
+def load(path: Path, *, trust: bool = False, own: bool = False) -> Any:
+    """`own` is for a file of the running experiment, which the recipe itself would unpickle. `trust` runs anything."""
+    safe = TORCH >= (2, 6)
+    if not path.is_file():
+        raise UsageError(f"{path} {'is a folder, not a file' if path.is_dir() else 'does not exist'}")
+    if not (safe or trust or own):
+        raise UsageError(
+            f"torch {torch.__version__} cannot load {path} without the risk of running code from it. "
+            "Add --trust if you know where it came from, or use torch 2.6 or newer."
+        )
+    try:
+        if not zipfile.is_zipfile(path) and not trust:
+            raise UsageError(f"{path} is truncated, or was not written by torch.save")
+        value = torch.load(path, "cpu", weights_only=False) if trust or not safe else _load_restricted(path)
+        if any(tensor.numel() > _MAX_ELEMENTS for _, tensor in health.float_tensors(value)):
+            raise UsageError(f"{path} claims a tensor of more than 2^34 elements")
+    except UsageError:
+        raise
+    except pickle.UnpicklingError as error:
+        detail = str(error).partition("WeightsUnpickler error:")[2].partition("Check the doc")[0] or error
+        raise UsageError(f"{path} holds more than plain data ({one_line(detail, 120)}). {_TRUST}") from None
+    except Exception as error:
+        raise UsageError(f"{path} is damaged or not a torch file: {one_line(error, 120)}") from None
+    return value
+
+
+_TRUST = "If you know where it came from, add --trust, which lets it run code."
+
+
+def _load_restricted(path: Path) -> Any:
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    allowed: dict[str, Any] = {name: Inert if name.startswith("lhotse.") else _ALLOWED.get(name) for name in names}
+    refused = [name for name, stand_in in allowed.items() if stand_in is None]
+    if refused:
+        raise UsageError(f"{path} would run {one_line(some(refused, 3))}, which no icefall file needs. {_TRUST}")
+    with torch.serialization.safe_globals([(stand_in, name) for name, stand_in in allowed.items()]):
+        return torch.load(path, "cpu", weights_only=True)
+
+
+def load_mapping(path: Path, *, trust: bool = False, own: bool = False) -> dict[str, Any]:
+    value = load(path, trust=trust, own=own)
+    if not isinstance(value, Mapping) or not isinstance(value.get("model"), Mapping):
+        raise UsageError(f"{path} is not a checkpoint: it has no `model`")
+    return dict(value)

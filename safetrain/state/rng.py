@@ -1,0 +1,70 @@
+"""Every random number generator that a step draws from."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+State = dict[str, Any]
+
+
+class Generators:
+    """Python's, NumPy's and torch's global generators, and the private ones of the watched datasets' transforms."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._cuda = device if device.type == "cuda" else None
+        self._private: dict[str, tuple[Any, str]] = {}
+
+    def watch(self, name: str, dataset: Any) -> None:
+        """Include the generators of a dataset that runs in this process. lhotse makes some on first use."""
+        owners = [dataset]
+        for group in ("cut_transforms", "input_transforms"):
+            transforms = getattr(dataset, group, None)
+            owners += transforms if isinstance(transforms, (list, tuple)) else []
+        for number, owner in enumerate(owners):
+            for key, value in getattr(owner, "__dict__", {}).items():
+                if type(value) is random.Random or (value is None and key in ("rng", "random")):
+                    self._private[f"{name}.{number}.{key}"] = owner, key
+
+    def capture(self) -> State:
+        private = {name: getattr(owner, key) for name, (owner, key) in self._private.items()}
+        return {
+            "python": random.getstate(),
+            "numpy": np.random.get_state(),
+            "torch": torch.get_rng_state(),
+            "cuda": None if self._cuda is None else torch.cuda.get_rng_state(self._cuda),
+            "private": {
+                name: value and value.getstate()
+                for name, value in private.items()
+                if value is None or type(value) is random.Random
+            },
+        }
+
+    def restore(self, state: State) -> None:
+        """Takes what `capture` or `portable` gave."""
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(state["torch"])
+        if self._cuda is not None and state["cuda"] is not None:
+            torch.cuda.set_rng_state(state["cuda"], self._cuda)
+        for name, saved in state["private"].items():
+            if name in self._private:
+                owner, key = self._private[name]
+                if saved is None or getattr(owner, key) is None:
+                    setattr(owner, key, saved and random.Random())
+                if saved is not None:
+                    getattr(owner, key).setstate(saved)
+
+
+def portable(state: State) -> State:
+    """`state` in types that `torch.load(weights_only=True)` accepts."""
+    name, keys, *rest = state["numpy"]
+    return {**state, "numpy": (name, np.asarray(keys).tolist(), *rest)}
+
+
+def same(first: State, second: State) -> bool:
+    def plain(state: State) -> State:
+        return {key: value.tolist() if torch.is_tensor(value) else value for key, value in portable(state).items()}
+
+    return plain(first) == plain(second)

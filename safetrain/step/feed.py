@@ -1,0 +1,190 @@
+"""One rank's stream of batches from one loader, with its position. Nothing here talks to other ranks."""
+
+import contextlib
+import copy
+from collections.abc import Collection, Iterator, MutableMapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from safetrain import faults, flight
+from safetrain.adapters import internals
+from safetrain.data import layouts
+from safetrain.data.parts import CutParts, Parts, RowParts
+from safetrain.data.quarantine import original_id
+from safetrain.faults import Fault
+from safetrain.state import rng
+from safetrain.step import loading
+
+_CRASHED = "this batch was in flight at two crashes"
+
+
+@dataclass
+class Fetched:
+    """The result of one fetch. With neither a batch nor a fault, all its cuts were in quarantine or `ended` is set."""
+
+    batch: Any = None
+    fault: Fault | None = None
+    cuts: Any = None
+    ended: bool = False
+    rng_before: Any = None
+    rng_after: Any = None
+
+    def cut_ids(self) -> list[str]:
+        if self.cuts is not None:
+            return [cut.id for cut in self.cuts]
+        return [name for name in layouts.row_ids(self.batch) if name is not None]
+
+
+class Feed:
+    def __init__(
+        self,
+        name: str,
+        loader: Any,
+        generators: rng.Generators,
+        banned: Collection[str] = (),
+    ) -> None:
+        self.name = name
+        self.loader = loader
+        self.position = 0  # batches consumed, skipped ones included
+        self.digest = 0
+        self.mark = (0, 0)  # position and digest before the last fetch
+        self.rng_at_start: rng.State | None = None
+        self.exhausted = False
+        self.saved: dict[str, Any] | None = None  # what `export` gave in an earlier process
+        self.data_changed = False  # the batches before the saved position are not those that were trained
+        self.shunned: Collection[int] = ()  # positions that are not even loaded
+        self._generators = generators
+        self._banned = banned
+        self._twin = loading.twin_of(loader)
+        self._iterator: Iterator[Any] | None = None
+        self._held: Fetched | None = None
+        self._fresh = False
+        if self._twin and not loader.num_workers:
+            generators.watch(name, loader.dataset)
+
+    @property
+    def started(self) -> bool:
+        return self._iterator is not None
+
+    def export(self, *, before_last: bool) -> dict[str, Any]:
+        if self.saved is not None:
+            return self.saved
+        position, digest = self.mark if before_last or self._held else (self.position, self.digest)
+        return {"position": position, "digest": digest, "rng": self.rng_at_start and rng.portable(self.rng_at_start)}
+
+    def start(self) -> None:
+        """Begin a pass, at the `saved` position if there is one.
+
+        A DataLoader over a map-style dataset gets there without loading anything.
+        """
+        saved, self.saved = self.saved or {}, None
+        position = saved.get("position", 0)
+        if saved.get("rng"):
+            self._generators.restore(saved["rng"])  # a sampler may shuffle with it, and it seeds the workers
+        self.rng_at_start = self._generators.capture()
+        self.position, self.digest, self.exhausted, self._fresh = position, 0, False, True
+        with flight.during("sampling"):
+            if self._twin:
+                sampler = self._twin.sampler
+                sampler.start, sampler.banned, sampler.shunned = position, self._banned, self.shunned
+                self._iterator = iter(self._twin.loader)
+                self.digest = sampler.catch_up()
+                self.data_changed = saved.get("digest") not in (None, self.digest)
+            else:
+                self._iterator = iter(self.loader)
+                for _ in loading.counted(iter(self._load_plain, None), position) if position else ():
+                    pass
+
+    def close(self) -> None:
+        self._iterator = self._held = None
+
+    def take(self) -> Fetched:
+        """The next batch. Errors come back as its fault; only a dataset's own can be skipped."""
+        if self._held is not None:
+            held, self._held = self._held, None
+            self._generators.restore(held.rng_after)
+            return held
+        before = self._generators.capture()
+        flight.beat("sampling" if self._fresh else "fetch")
+        self.mark = self.position, self.digest
+        try:
+            fetched = self._take_twin() if self._twin else self._take_plain()
+        except BaseException as error:
+            if faults.context_is_dead(error):
+                raise
+            fetched = Fetched(fault=faults.from_exception(error, "fetch", skippable=False))
+        self._fresh = False
+        self.exhausted = fetched.ended
+        if not fetched.ended:
+            if self.position in self.shunned:
+                fetched = Fetched(fault=Fault("crash", "fetch", _CRASHED), cuts=fetched.cuts)
+            self.position += 1
+        fetched.rng_before, fetched.rng_after = before, self._generators.capture()
+        return fetched
+
+    def put_back(self, fetched: Fetched) -> None:
+        self._held = fetched
+
+    def _take_twin(self) -> Fetched:
+        assert self._twin is not None and self._iterator is not None
+        loaded = next(self._iterator, None)
+        if loaded is None:
+            return Fetched(ended=True)
+        choice = self._twin.sampler.choices.pop(loaded.position)
+        self.digest = choice.digest
+        fetched = Fetched(_own_copy(loaded.batch), loaded.fault, choice.cuts)
+        return fetched if choice.cuts is not None else self._without_banned_rows(fetched)
+
+    def _take_plain(self) -> Fetched:
+        fetched = self._load_plain()
+        if fetched is None:
+            return Fetched(ended=True)
+        fetched.fault = fetched.fault or loading.check_inputs(fetched.batch)
+        return self._without_banned_rows(fetched)
+
+    def _load_plain(self) -> Fetched | None:
+        assert self._iterator is not None
+        try:
+            return Fetched(_own_copy(next(self._iterator)))
+        except StopIteration:
+            return None
+        except Exception as error:
+            if not internals.is_dataset_error(self._iterator, error):
+                raise
+            return Fetched(fault=faults.from_exception(error, "fetch"))
+
+    def _without_banned_rows(self, fetched: Fetched) -> Fetched:
+        if not self._banned or fetched.batch is None:
+            return fetched
+        ids = layouts.row_ids(fetched.batch)
+        rows = [row for row, name in enumerate(ids) if name is None or original_id(name) not in self._banned]
+        if len(rows) == len(ids):
+            return fetched
+        batch = layouts.select_rows(fetched.batch, rows) if rows else None
+        return Fetched(batch, loading.check_inputs(batch))
+
+    def parts(self, fetched: Fetched) -> Parts | None:
+        if fetched.cuts is not None:
+            return CutParts(fetched.cuts, self.loader.dataset, self.loader.collate_fn)
+        return RowParts(fetched.batch) if layouts.count_rows(fetched.batch) else None
+
+    def without(self, fetched: Fetched, ids: Collection[str]) -> Fetched:
+        """`fetched` as it would have come had those cuts been in quarantine, random draws included."""
+        parts = self.parts(fetched)
+        assert parts is not None
+        kept = [part for part, name in enumerate(parts.ids) if name not in ids]
+        self._generators.restore(fetched.rng_before)
+        batch, fault = loading.load_safely(lambda: parts.batch(kept))
+        result = replace(fetched, batch=batch, fault=fault)
+        if fetched.cuts is not None:
+            result.cuts = type(fetched.cuts).from_cuts([cut for cut in fetched.cuts if cut.id not in ids])
+            if not self.loader.num_workers:
+                result.rng_after = self._generators.capture()
+        return result
+
+
+def _own_copy(batch: Any) -> Any:
+    """A redo overwrites the loop's batch in place, which must not reach a loader that yields it again."""
+    with contextlib.suppress(TypeError):
+        return copy.copy(batch) if isinstance(batch, (MutableMapping, list)) else batch
+    return batch

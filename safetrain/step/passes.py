@@ -1,0 +1,210 @@
+"""Running one forward or backward pass on one rank, and saying what was wrong with it. No votes are cast here."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from safetrain import faults
+from safetrain.adapters import internals
+from safetrain.adapters.ddp import Replica
+from safetrain.adapters.loop import Loop
+from safetrain.config import GuardConfig
+from safetrain.data.blame import Outcome
+from safetrain.data.rules import Finding
+from safetrain.faults import Fault
+from safetrain.patching import Patches
+from safetrain.state import health
+from safetrain.step import contiguity, fence, results
+from safetrain.step.sanitize import Sanitizer
+from safetrain.text import some
+
+
+class Call:
+    """A call of the loss function, which can be made again on another batch if its arguments show the batch."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], batch: Any) -> None:
+        self.function = function
+        self.autocast = internals.autocast_state()
+        self.arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+        self.from_batch: dict[int | str, tuple[Any, ...]] = {}  # () is the whole batch, (key,) one entry of it
+        entries = batch.items() if isinstance(batch, Mapping) else enumerate(batch) if _is_sequence(batch) else ()
+        places = {id(value): (key,) for key, value in entries if isinstance(value, (torch.Tensor, list, dict))}
+        derived = False
+        for name, value in self.arguments.items():
+            if value is batch or id(value) in places:
+                self.from_batch[name] = () if value is batch else places[id(value)]
+            elif isinstance(value, torch.Tensor):
+                derived = True  # the loop computed it, perhaps from the batch
+        self.repeatable = bool(self.from_batch) and not derived
+
+    def __call__(self, batch: Any = None) -> Any:
+        given = dict(self.arguments)
+        if batch is not None:
+            given.update({name: batch[place[0]] if place else batch for name, place in self.from_batch.items()})
+        args = [value for name, value in given.items() if isinstance(name, int)]
+        return self.function(*args, **{name: value for name, value in given.items() if isinstance(name, str)})
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, (list, tuple))
+
+
+@dataclass
+class Forward:
+    result: Any = None
+    fault: Fault | None = None
+    entered: bool = False  # the model was called
+    loss: float = math.nan
+    scale: float = math.nan
+
+
+class Passes:
+    def __init__(self, loop: Loop, replica: Replica, config: GuardConfig) -> None:
+        self.active = False  # inside a guarded pass
+        self.sanitizer = Sanitizer(loop.module, config.sanitize)
+        self._loop = loop
+        self._replica = replica
+        self._config = config
+        self._training = False
+        self._pending: list[tuple[str, torch.Tensor]] = []
+        self._trainable = [parameter for parameter in loop.parameters if parameter.requires_grad]
+
+    def install(self, patches: Patches) -> None:
+        fence.install(patches, self)
+        self.sanitizer.install(patches, lambda: self.active)
+        if self._config.contiguous:
+            contiguity.install(patches, lambda: self.active and self._training)
+
+    def check_later(self, what: str, tensor: torch.Tensor) -> None:
+        """Check `tensor` for NaN and +inf together with the loss, at no sync of its own."""
+        self._pending.append((what, fence.peak(tensor)))
+
+    def forward(self, run: Callable[[], Any], *, training: bool, gate: Callable[[], None] | None = None) -> Forward:
+        """`gate` is called before each call of the model that might block on other ranks."""
+        outcome = Forward()
+        inside = False
+        model_forward = self._loop.model.forward
+
+        def watched_forward(*args: Any, **kwargs: Any) -> Any:
+            nonlocal inside
+            if gate is not None and self._replica.forward_communicates():
+                gate()
+            outcome.entered = inside = True
+            output = model_forward(*args, **kwargs)
+            inside = False
+            if gate is not None:
+                self._replica.forward_done()
+            for _, tensor in health.float_tensors(output):
+                if tensor.numel() > 1:  # a scalar is a loss, and is judged as one
+                    self.check_later("the network output", tensor)
+            return output
+
+        self.active, self._training, self._pending = True, training, []
+        try:
+            with Patches() as patches:
+                patches.set(self._loop.model, "forward", watched_forward)
+                result = run()
+            outcome.fault = self._judge(result, outcome, training)
+            outcome.result = result
+        except Vetoed:
+            raise
+        except BaseException as error:
+            outcome.fault = _fault(error, "forward")
+            outcome.fault.in_model = inside
+        finally:
+            self.active, self._pending = False, []
+        return outcome
+
+    def _judge(self, result: Any, outcome: Forward, training: bool) -> Fault | None:
+        scalars = [tensor for tensor in results.tensors(result) if tensor.numel() == 1 and tensor.is_floating_point()]
+        losses = [tensor for tensor in scalars if tensor.requires_grad or not training]
+        scale = internals.scale_tensor(self._loop.scaler)
+        wanted = [*(peak for _, peak in self._pending), *losses, *([] if scale is None else [scale])]
+        if not wanted:
+            return None
+        # One read of the device for all of them.
+        values = torch.stack([value.detach().reshape(()).to(self._loop.device).double() for value in wanted]).tolist()
+        outcome.scale = math.nan if scale is None else values.pop()
+        for (what, _), value in zip(self._pending, values, strict=False):
+            if not value < math.inf:
+                return Fault("output", "forward", f"{what} has NaN or +inf")
+        for value in values[len(self._pending) :]:
+            if not math.isfinite(value):
+                return Fault("loss", "forward", f"loss is {value}")
+        outcome.loss = values[len(self._pending)] if losses else math.nan
+        return None
+
+    def backward(self, outputs: list[Any], gradients: dict[int, torch.Tensor]) -> Fault | None:
+        """Run the real backward pass of the results in `outputs`, and empty that list to free the graph."""
+        self.active, self._training = True, True
+        try:
+            torch.autograd.backward(*_roots(outputs, gradients))
+        except BaseException as error:
+            return _fault(error, "backward")
+        finally:
+            self.active = False
+            outputs.clear()
+        return None
+
+    def check_gradients(self) -> tuple[float, Fault | None]:
+        """The norm of the gradients, and a fault if one of them is not finite."""
+        norm = internals.total_norm([grad for parameter in self._trainable if (grad := parameter.grad) is not None])
+        if math.isfinite(norm):
+            return norm, None
+        return norm, _gradient_fault({name: value.grad for name, value in self._loop.module.named_parameters()})
+
+    def trial(self, call: Call, batch: Any, gradients: dict[int, torch.Tensor] | None) -> Outcome:
+        """Run `call` on this rank alone, and backward too if `gradients` are given. The caller rewinds the state."""
+        findings: list[Finding] = []
+        with Patches() as patches, self._replica.alone(), internals.autocast(call.autocast), torch.enable_grad():
+            fence.observe_lengths(patches, findings)
+            forward = self.forward(lambda: call(batch), training=True)
+        fault = forward.fault
+        if fault is None and gradients is not None:
+            self.active = True
+            try:
+                # Unlike backward, this accumulates nothing and so fires none of DDP's hooks.
+                losses, incoming = _roots([forward.result], gradients)
+                found = torch.autograd.grad(losses, self._trainable, incoming, allow_unused=True)
+                names = {id(value): name for name, value in self._loop.module.named_parameters()}
+                named = {names[id(value)]: grad for value, grad in zip(self._trainable, found, strict=True)}
+                fault = None if self._loop.scaling else _gradient_fault(named)
+            except BaseException as error:
+                fault = _fault(error, "backward")
+            finally:
+                self.active = False
+        self.sanitizer.reset()
+        if fault is not None and fault.original is not None:
+            raise fault.original
+        return Outcome(fault, findings[0] if findings else None)
+
+
+class Vetoed(BaseException):
+    """Raised by a gate through the loss function, when another rank has failed before calling the model."""
+
+
+def _fault(error: BaseException, phase: faults.Phase) -> Fault:
+    if faults.context_is_dead(error) or faults.is_peer_echo(error):
+        raise error  # this process can no longer vote
+    fault = faults.from_exception(error, phase)
+    fault.in_model = phase == "backward"
+    return fault
+
+
+def _roots(outputs: list[Any], gradients: dict[int, torch.Tensor]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    real = [tensor for tensor in results.tensors(outputs) if tensor.requires_grad]
+    return [real[position] for position in sorted(gradients)], [gradients[position] for position in sorted(gradients)]
+
+
+def _gradient_fault(gradients: Mapping[str, torch.Tensor | None]) -> Fault | None:
+    names = health.non_finite({name: _dense(grad) for name, grad in gradients.items()})
+    if not names:
+        return None  # large enough to overflow the norm, but finite
+    return Fault("gradient", "backward", f"the gradient has NaN or inf in {some(names, 3)}", in_model=True)
+
+
+def _dense(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return tensor.coalesce().values() if tensor is not None and tensor.is_sparse else tensor

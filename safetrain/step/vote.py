@@ -1,0 +1,89 @@
+"""How ranks agree. Votes travel over a Gloo group of their own, so they cost no GPU sync and cannot cross DDP's."""
+
+import contextlib
+import datetime
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from safetrain import faults, flight
+from safetrain.errors import PeerLost
+
+T = TypeVar("T")
+
+
+class Ballot(NamedTuple):
+    """One rank's vote, or the sum of all. Every vote has this shape, so ranks at different points still meet."""
+
+    faults: float = 0
+    fatal: float = 0
+    bad_gradients: float = 0  # which, after DDP's reduction, says nothing of their source
+    dropped: float = 0  # the loop went past its batch
+    left_loop: float = 0  # an exception took this rank out of the loop
+    passed: float = 0  # the batch held only quarantined cuts
+    ended: float = 0
+    closed: float = 0
+    news: float = 0
+    save: float = 0
+    stop: float = 0
+    loss: float = 0
+    frames: float = 0
+    scale: float = 0
+
+    @property
+    def bad(self) -> bool:
+        return bool(self.faults or self.bad_gradients or self.dropped or self.closed)
+
+
+class Voters:
+    """All ranks. Every rank must make the same calls in the same order, starting with this constructor."""
+
+    def __init__(self, *, alone: bool = False) -> None:
+        together = not alone and dist.is_available() and dist.is_initialized()
+        self.rank = dist.get_rank() if together else 0
+        self.world_size = dist.get_world_size() if together else 1
+        self._group: Any = dist.new_group(backend="gloo") if self.world_size > 1 else None
+        self._sums = torch.zeros(len(Ballot._fields), dtype=torch.float64, device="cpu")
+        self._view = self._sums.numpy()
+
+    def vote(self, ballot: Ballot) -> Ballot:
+        if self.world_size == 1:
+            return ballot
+        self._view[:] = ballot
+        with self._waiting():
+            dist.all_reduce(self._sums, group=self._group)
+        return Ballot(*self._view.tolist())
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, in rank order."""
+        values: list[Any] = [value] * self.world_size
+        if self.world_size > 1:
+            with self._waiting():
+                dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def linger(self) -> None:
+        """Wait a moment for the others, which are about to stop too."""
+        if self._group is not None:
+            with contextlib.suppress(RuntimeError):
+                dist.monitored_barrier(self._group, timeout=datetime.timedelta(seconds=5))
+
+    def leave(self) -> None:
+        """Close this rank's connections, so that the others' votes fail at once instead of waiting for it."""
+        if self._group is not None:
+            group, self._group = self._group, None
+            with contextlib.suppress(RuntimeError, ValueError, AssertionError):
+                dist.destroy_process_group(group)
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        flight.beat(waiting=True)
+        try:
+            yield
+        except RuntimeError as error:
+            if faults.restart_hint(error) and not faults.is_peer_echo(error):
+                raise  # torch reports a dead loader worker from a signal handler, wherever the process is
+            raise PeerLost(f"rank {self.rank} lost contact with another rank: {faults.describe(error)}") from None
+        flight.beat()
