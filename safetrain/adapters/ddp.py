@@ -113,7 +113,7 @@ class Replica:
         """Make calls of the model reach the module directly, so that they start no collective."""
         with Patches() as patches:
             if self._ddp is not None:
-                patches.set(self._ddp, "forward", self._ddp.module)
+                patches.set(self._ddp, "forward", self._ddp.module.__call__)
             yield
 
 

@@ -88,7 +88,7 @@ def _orders(recipe: Recipe, options: Options) -> Orders:
         args=list(recipe.args),
         extra=recipe.extra,
         settings=recipe.settings.chosen(),
-        resume_from=options.resume_from and str(options.resume_from.absolute()),
+        resume_from=str(options.resume_from.absolute()) if options.resume_from else None,
         trust=options.trust,
         start_flags={name: str(value) for name, value in starts.items() if value or (value == 0 and "epoch" in name)},
         command=options.command,

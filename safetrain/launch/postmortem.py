@@ -26,7 +26,7 @@ class Verdict:
 
 def judge(remains: list[Remains], hang_timeout: float | None) -> Verdict:
     endings = {each.ending for each in remains}
-    ending = next((ending for ending in _PRECEDENCE if ending in endings), "finished")
+    ending: Ending = next((ending for ending in _PRECEDENCE if ending in endings), "finished")
     candidates = [each for each in remains if each.ending == ending]
     first = min(candidates, key=_innocence)
     if ending not in ("bug", "crash", "hang", "peer", "killed"):

@@ -43,8 +43,10 @@ class Generators:
 
     def restore(self, state: State) -> None:
         """Takes what `capture` or `portable` gave."""
-        random.setstate(state["python"])
-        np.random.set_state(state["numpy"])
+        version, words, gauss = state["python"]
+        random.setstate((version, tuple(words.tolist()) if torch.is_tensor(words) else words, gauss))
+        name, keys, *rest = state["numpy"]
+        np.random.set_state((name, np.asarray(keys.numpy() if torch.is_tensor(keys) else keys, np.uint32), *rest))
         torch.set_rng_state(state["torch"])
         if self._cuda is not None and state["cuda"] is not None:
             torch.cuda.set_rng_state(state["cuda"], self._cuda)
@@ -60,11 +62,15 @@ class Generators:
 def portable(state: State) -> State:
     """`state` in types that `torch.load(weights_only=True)` accepts."""
     name, keys, *rest = state["numpy"]
-    return {**state, "numpy": (name, np.asarray(keys).tolist(), *rest)}
+    version, words, gauss = state["python"]
+    as_tensor = {"python": torch.from_numpy(np.array(words, np.int64)), "numpy": torch.from_numpy(keys.astype(np.int64))}
+    return {**state, "python": (version, as_tensor["python"], gauss), "numpy": (name, as_tensor["numpy"], *rest)}
 
 
 def same(first: State, second: State) -> bool:
-    def plain(state: State) -> State:
-        return {key: value.tolist() if torch.is_tensor(value) else value for key, value in portable(state).items()}
+    def plain(state: State) -> list[Any]:
+        name, keys, *rest = state["numpy"]
+        arrays = [keys, *(state[key].numpy() for key in ("torch", "cuda") if state[key] is not None)]
+        return [state["python"], state["private"], rest, *(array.tobytes() for array in arrays)]
 
     return plain(first) == plain(second)

@@ -103,7 +103,7 @@ class _Open:
     shown: Any  # the batch object that the loop holds
     first_rng_after: rng.State
     model: Snapshot | None = None
-    rng: rng.State | None = None
+    rng: dict[str, Any] | None = None
     buffers_due: bool = False
     calls: list[Call] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)

@@ -45,16 +45,26 @@ class Voters:
         self.rank = dist.get_rank() if together else 0
         self.world_size = dist.get_world_size() if together else 1
         self._group: Any = dist.new_group(backend="gloo") if self.world_size > 1 else None
-        self._sums = torch.zeros(len(Ballot._fields), dtype=torch.float64, device="cpu")
-        self._view = self._sums.numpy()
+        ballots = torch.zeros(self.world_size, len(Ballot._fields), dtype=torch.float64, device="cpu")
+        self._ballots = ballots.numpy()
+        self._rows = [[row] for row in ballots]
+        self._others = [rank for rank in range(self.world_size) if rank != self.rank]
 
     def vote(self, ballot: Ballot) -> Ballot:
+        """The sum of all ranks' ballots.
+
+        It is an all-reduce in one hop: each rank sends its ballot to every other. Gloo's own goes twice round a ring
+        and through a worker thread, which takes several times as long for so few numbers.
+        """
         if self.world_size == 1:
             return ballot
-        self._view[:] = ballot
+        self._ballots[self.rank] = ballot
         with self._waiting():
-            dist.all_reduce(self._sums, group=self._group)
-        return Ballot(*self._view.tolist())
+            pending = [self._group.recv(self._rows[other], other, 0) for other in self._others]
+            pending += [self._group.send(self._rows[self.rank], other, 0) for other in self._others]
+            for work in pending:
+                work.wait()
+        return Ballot(*self._ballots.sum(0).tolist())
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, in rank order."""

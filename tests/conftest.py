@@ -1,0 +1,27 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+torch.set_num_threads(1)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--icefall", action="store_true", help="run only the tests that need k2 and ICEFALL_ROOT")
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = config.getoption("--icefall")
+    if wanted and not os.path.isdir(os.path.join(os.environ.get("ICEFALL_ROOT", ""), "egs")):
+        raise pytest.UsageError("set ICEFALL_ROOT to an icefall checkout")
+    left_out = [item for item in items if bool(item.get_closest_marker("icefall")) != wanted]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if not config.getoption("--icefall"):
+        terminalreporter.write_line("Left out: the tests on icefall's own scripts. `make test-icefall` runs them.")
