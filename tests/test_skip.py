@@ -53,7 +53,8 @@ def check(tmp_path, world_size, cases, **flags):
     for outcomes in on_ranks(world_size, compare, tmp_path, cases, flags):
         for faults, (different, plain_trace, trace) in zip(cases, outcomes, strict=True):
             assert not different, f"{faults}: {different[:5]}"
-            assert "except" not in trace
+            # An error in the loop's own code is the one fault that takes the other ranks out through `except:`.
+            assert "except" not in trace or faults[0]["kind"] == "loop:error"
             # The loop saw the batch and the loss_info that were trained. Only a bad last batch adds a held step.
             assert [step for step in trace if step in plain_trace] == plain_trace, faults
     for number, faults in enumerate(cases):

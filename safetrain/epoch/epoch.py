@@ -11,16 +11,18 @@ from safetrain.adapters import protections, rates
 from safetrain.adapters.loop import DIVERGENCE_ERRORS, LOSS_FUNCTION, Loop
 from safetrain.data import layouts
 from safetrain.divergence import Divergence
-from safetrain.epoch import rollback
+from safetrain.epoch import examiner, rollback
 from safetrain.epoch.attach import Attachment
 from safetrain.epoch.keeper import Keeper
 from safetrain.epoch.responder import Responder, account
 from safetrain.epoch.run import Run
 from safetrain.errors import GaveUp, Preempted
+from safetrain.faults import Fault
 from safetrain.patching import Patches
 from safetrain.state import saving
 from safetrain.state.points import KEY
 from safetrain.step.feed import Feed, Fetched
+from safetrain.step.passes import Call
 from safetrain.step.protocol import Failure, Measures, Next, Unwind
 from safetrain.step.proxies import Batches, TrainLoader
 from safetrain.step.vote import Ballot
@@ -208,6 +210,15 @@ class Epoch:
         if poison:
             last_good = run.watch.last_good(self._loop.step - 1)
             raise Unwind(Divergence("weights", f"NaN or inf in {some(poison, 3)}", last_good))
+
+    def before_forward(self, feed: Feed, fetched: Fetched, call: Call) -> None:
+        """A crash leaves no time to save its batch. An exact resume comes by it again, with the same weights."""
+        run = self._run
+        crashes = run.crashes.get((self.number, feed.name, feed.mark[0])) if run.crashes else None
+        if crashes and crashes[0]["rank"] == run.voters.rank:
+            fault = Fault("crash", "forward", crashes.pop()["message"].splitlines()[0])
+            failure = Failure(feed, fetched, fault, call, None, run.generators.capture(), self.step.number)
+            examiner.keep_suspect(run, self._loop, self.number, failure, fault)
 
     def uneven(self, tally: Ballot) -> None:
         if tally.ended or tally.closed:

@@ -1,11 +1,13 @@
 """What the faulty rank finds out about its failed step, and keeps of it."""
 
 import contextlib
+import logging
 import math
 import os
 import sys
 import time
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,8 +30,7 @@ _FRUITLESS = 2  # after this many failures in a row with no culprit, bisecting i
 def examine(run: Run, loop: Loop, epoch: int, failure: Failure, fault: Fault) -> None:
     """Fill in `fault`, and save the incident."""
     fetched = failure.fetched
-    fault.rank, fault.device = run.voters.rank, run.device
-    fault.cut_ids, fault.size = fetched.cut_ids(), layouts.size(fetched.batch)
+    _locate(run, failure, fault)
     if fault.cause == "crash":
         return
     if tokenize := tokenizer_of(loop.arguments):
@@ -49,10 +50,23 @@ def examine(run: Run, loop: Loop, epoch: int, failure: Failure, fault: Fault) ->
         if "lhotse" in sys.modules:  # loader workers that are forked later must not share this process's handles
             sys.modules["lhotse"].close_cached_file_handles()
     path = _save(run, loop, epoch, failure, fault)
-    fault.incident = path and str(path)
+    fault.incident = str(path) if path else None
 
 
-def _save(run: Run, loop: Loop, epoch: int, failure: Failure, fault: Fault) -> Any:
+def keep_suspect(run: Run, loop: Loop, epoch: int, failure: Failure, fault: Fault) -> None:
+    """Save a step that has not failed in this process."""
+    _locate(run, failure, fault)
+    if path := _save(run, loop, epoch, failure, fault):
+        text = "safetrain: step %s was in flight at a crash; saved to %s for `safetrain replay`, and trying it again"
+        logging.getLogger("safetrain").warning(text, failure.number, path)
+
+
+def _locate(run: Run, failure: Failure, fault: Fault) -> None:
+    fault.rank, fault.device = run.voters.rank, run.device
+    fault.cut_ids, fault.size = failure.fetched.cut_ids(), layouts.size(failure.fetched.batch)
+
+
+def _save(run: Run, loop: Loop, epoch: int, failure: Failure, fault: Fault) -> Path | None:
     scale = internals.scale_tensor(loop.scaler)
     entries = run.points.entries() if run.line_is_ours else []
     main = getattr(sys.modules.get("__main__"), "__file__", None)

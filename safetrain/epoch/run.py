@@ -2,7 +2,7 @@
 
 import socket
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -61,7 +61,8 @@ class Run:
         self._sizes: deque[int] = deque(maxlen=200)
 
         self.banned = quarantine.read(self.folder.quarantine) if settings.guard.on_bad_batch == "salvage" else set()
-        self.shunned = _in_flight_twice(self.folder, self.setup) if launch else set()
+        self.crashes = _crashes_by_batch(self.folder, self.setup) if launch else {}
+        self.shunned = {place for place, crashes in self.crashes.items() if len(crashes) > 1}
         views = self.voters.gather((str(self.plan.path), self.shunned))
         if any(view != views[0] for view in views):
             raise UsageError(f"the ranks see different files in {self.folder.root}. It must be on a shared disk.")
@@ -94,11 +95,10 @@ def _device_name(device: torch.device, rank: int) -> str:
     return f"{socket.gethostname()}/{device if device.type != 'cpu' else f'cpu:{rank}'}"
 
 
-def _in_flight_twice(folder: Folder, setup: dict[str, Any]) -> set[tuple[int, str, int]]:
-    """The epoch, loader and position of each batch that was in flight at two crashes."""
-    crashes = Counter(
-        (batch["epoch"], batch["loader"], batch["position"])
-        for event in events.read(folder)
-        if (batch := event.get("batch")) and event.get("setup") == setup
-    )
-    return {place for place, times in crashes.items() if times > 1}
+def _crashes_by_batch(folder: Folder, setup: dict[str, Any]) -> dict[tuple[int, str, int], list[events.Event]]:
+    """Earlier crashes and hangs, by the epoch, loader and position of the batch that was in flight."""
+    crashes: dict[tuple[int, str, int], list[events.Event]] = {}
+    for event in events.read(folder):
+        if (batch := event.get("batch")) and event.get("setup") == setup:
+            crashes.setdefault((batch["epoch"], batch["loader"], batch["position"]), []).append(event)
+    return crashes

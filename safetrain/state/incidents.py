@@ -35,7 +35,7 @@ class Incidents:
         if not self._budget:
             return None
         path = files.unused_name(self._root / name)
-        facts = {"version": VERSION, **facts, "left_out": []}
+        facts = {"version": VERSION, **facts, "folder": str(path), "left_out": []}
         if self._spent <= _WEIGHTS_GRACE + _WEIGHTS_SHARE * (time.monotonic() - self._began):
             contents = {**contents, WEIGHTS: weights}
         else:

@@ -1,0 +1,18 @@
+import tempfile
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.option("--exp-dir", type=Path, metavar="DIR", help="Where to work. By default, a new temporary folder.")
+@click.option(
+    "--speech",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="A folder of Free Spoken Digit Dataset recordings, in place of synthesised audio.",
+)
+def command(exp_dir: Path | None, speech: Path | None) -> None:
+    """Train a small recipe on dirty data, plain and then guarded."""
+    from safetrain.demo import story
+
+    story.tell(exp_dir or Path(tempfile.mkdtemp(prefix="safetrain-demo-")), speech, click.echo)
