@@ -1,13 +1,37 @@
-"""Making sure that no process outlives the one that started it."""
+"""Starting child processes, and making sure that none outlives its parent."""
 
+import contextlib
 import ctypes
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def python_arguments(module: str) -> tuple[str, ...]:
+    """Arguments for the interpreter that call `module`'s `main`, from this very copy of safetrain.
+
+    Unlike `-m`, they keep the working folder off the path, where a `profile.py` would shadow the standard module.
+    The path is in hex because elastic substitutes `${...}` in arguments.
+    """
+    home = os.fsencode(Path(__file__).parents[1]).hex()
+    path = f"[*filter(None, sys.path), os.fsdecode(bytes.fromhex('{home}'))]"
+    return "-u", "-c", f"import os, sys; sys.path[:] = {path}; from {module} import main; main()"
+
+
+def kill_group(process: subprocess.Popen[bytes]) -> None:
+    """End a child that leads a process group, and all that it started."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+    with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver
+        process.wait(30)
 
 
 def die_with_parent(parent: int) -> None:

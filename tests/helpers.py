@@ -22,6 +22,7 @@ import safetrain
 from tests import toy
 
 TOY = Path(toy.__file__)
+FSDD = Path(os.environ.get("FSDD", TOY.parents[2] / "shared/fsdd")).absolute()
 DEADLINE = int(os.environ.get("SAFETRAIN_TEST_DEADLINE", 150))
 
 needs_cpu_scaler = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="no CPU GradScaler before torch 2.3")

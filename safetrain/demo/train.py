@@ -165,7 +165,7 @@ def run(rank: int, world_size: int, args: argparse.Namespace) -> None:
         os.environ.setdefault("MASTER_PORT", str(params.master_port))
         dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", rank=rank, world_size=world_size)
     (params.exp_dir / "log").mkdir(parents=True, exist_ok=True)
-    handlers = [logging.StreamHandler(), logging.FileHandler(params.exp_dir / "log" / f"log-train-{rank}")]
+    handlers: list[Any] = [logging.StreamHandler(), logging.FileHandler(params.exp_dir / "log" / f"log-train-{rank}")]
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", handlers=handlers, force=True)
     tb_writer = SummaryWriter(str(params.exp_dir / "tensorboard")) if rank == 0 else None
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetrain import events, evidence, files, locks
+from safetrain import events, evidence, files, locks, processes
 from safetrain.errors import GaveUp, Preempted, UsageError
 from safetrain.folder import Folder
 from safetrain.launch import orders as mail
@@ -24,12 +24,6 @@ from safetrain.launch.watchdog import Remains
 from safetrain.launch.worker import STOP_SIGNALS
 from safetrain.patching import Patches
 from safetrain.text import printable
-
-# The working folder leaves the path, so that a file there cannot shadow a module. safetrain may be uninstalled.
-_BOOT = (
-    "import sys; sys.path[:] = [*filter(None, sys.path), bytes.fromhex('{}').decode()]; "
-    "from safetrain.launch.worker import main; main()"
-)
 
 
 @dataclass(frozen=True)
@@ -111,7 +105,7 @@ def _supervise(
     if workers > 1:
         environment.setdefault("OMP_NUM_THREADS", "1")
     if cluster.on_loopback:
-        environment.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        environment.setdefault("GLOO_SOCKET_IFNAME", processes.LOOPBACK_INTERFACE)
         environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
     with Patches() as patches:
         for name, value in environment.items():
@@ -122,7 +116,7 @@ def _supervise(
             local_world_size=workers,
             rdzv_handler=handler,
             entrypoint=sys.executable,
-            args=("-u", "-c", _BOOT.format(str(Path(__file__).parents[2]).encode().hex())),
+            args=processes.python_arguments("safetrain.launch.worker"),
             local_addr=cluster.address,
         )
         Agent(spec, mailbox, orders, supervisor, cluster.on_loopback).supervise()

@@ -17,6 +17,7 @@ from safetrain import flight
 from safetrain.launch import orders as mail
 from safetrain.launch.orders import Ending, Mailbox, Outcome
 from safetrain.launch.worker import STACK_SIGNAL
+from safetrain.processes import kill_group
 
 _LOG_LINE = re.compile(r"\d{4}-\d\d-\d\d |\[[WIE]\d{4} |safetrain: |  ")
 _BUSY = 0.03  # of a core. A process that only waits uses less.
@@ -141,13 +142,9 @@ class Crew:
 
     def kill(self) -> None:
         """Each worker leads a process group, which holds its loader workers."""
+        self.send(signal.SIGSTOP)  # so that none lives to report the death of another
         for process in self._processes:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.kill()
-        for process in self._processes:
-            with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver
-                process.wait(30)
+            kill_group(process)
         self._processes = [process for process in self._processes if process.returncode is None]
 
     def _each(self) -> list[tuple[int, subprocess.Popen[bytes]]]:

@@ -45,8 +45,9 @@ class Generators:
         """Takes what `capture` or `portable` gave."""
         version, words, gauss = state["python"]
         random.setstate((version, tuple(words.tolist()) if torch.is_tensor(words) else words, gauss))
-        name, keys, *rest = state["numpy"]
-        np.random.set_state((name, np.asarray(keys.numpy() if torch.is_tensor(keys) else keys, np.uint32), *rest))
+        name, keys, position, has_gauss, gauss = state["numpy"]
+        keys = np.asarray(keys.numpy() if torch.is_tensor(keys) else keys, np.uint32)
+        np.random.set_state((name, keys, position, has_gauss, gauss))
         torch.set_rng_state(state["torch"])
         if self._cuda is not None and state["cuda"] is not None:
             torch.cuda.set_rng_state(state["cuda"], self._cuda)
@@ -63,7 +64,10 @@ def portable(state: State) -> State:
     """`state` in types that `torch.load(weights_only=True)` accepts."""
     name, keys, *rest = state["numpy"]
     version, words, gauss = state["python"]
-    as_tensor = {"python": torch.from_numpy(np.array(words, np.int64)), "numpy": torch.from_numpy(keys.astype(np.int64))}
+    as_tensor = {
+        "python": torch.from_numpy(np.array(words, np.int64)),
+        "numpy": torch.from_numpy(keys.astype(np.int64)),
+    }
     return {**state, "python": (version, as_tensor["python"], gauss), "numpy": (name, as_tensor["numpy"], *rest)}
 
 

@@ -196,6 +196,9 @@ def _fault(error: BaseException, phase: faults.Phase) -> Fault:
 
 def _roots(outputs: list[Any], gradients: dict[int, torch.Tensor]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     real = [tensor for tensor in results.tensors(outputs) if tensor.requires_grad]
+    if not gradients:  # a replay does not know which result the loop called backward on, and takes the first scalar
+        loss = next(tensor for tensor in real if tensor.numel() == 1)
+        return [loss], [torch.ones_like(loss)]
     return [real[position] for position in sorted(gradients)], [gradients[position] for position in sorted(gradients)]
 
 

@@ -1,0 +1,101 @@
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from safetrain.errors import UsageError
+from safetrain.text import count, one_line
+
+if TYPE_CHECKING:
+    from safetrain.diagnose.check import Result
+
+
+@click.command()
+@click.argument("targets", metavar="RECIPE.yaml | CUTS.jsonl.gz...", nargs=-1, required=True, type=Path)
+@click.option("--read", is_flag=True, help="Also read every feature file, or the audio of a cut that has none.")
+@click.option("--output", "-o", type=Path, metavar="FILE", help="Write the good cuts of one manifest to a new file.")
+@click.option("--bpe-model", type=Path, metavar="FILE", help="Count tokens with this SentencePiece model.")
+@click.option(
+    "--loss", type=click.Choice(["ctc", "transducer"]), help="Whose length rule applies. [the recipe's, or ctc]"
+)
+@click.option("--subsampling", type=click.IntRange(1), help="The encoder's factor. [the recipe's, or 4]")
+@click.option("--keep-outliers", is_flag=True, help="Do not count outliers as bad.")
+@click.option("--examples", type=click.IntRange(1), default=10, show_default=True, help="Cuts shown for each reason.")
+@click.option("--jobs", "-j", type=click.IntRange(1, 256), help="Processes. [the cores, up to 16]")
+def command(
+    targets: tuple[Path, ...],
+    read: bool,
+    output: Path | None,
+    bpe_model: Path | None,
+    loss: str | None,
+    subsampling: int | None,
+    keep_outliers: bool,
+    examples: int,
+    jobs: int | None,
+) -> None:
+    """Find bad cuts before training. Exits 1 if there are any."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if missing := [target for target in targets if not target.is_file()]:
+        raise UsageError(f"{missing[0]} is not a file")
+    from tqdm import tqdm
+
+    from safetrain.data.rules import Rules
+    from safetrain.diagnose import check, corpus
+    from safetrain.launch.recipe import load_recipe
+
+    if output is not None:
+        check.refuse_existing(output := output.absolute())
+    tokenize = corpus.sentencepiece(bpe_model) if bpe_model else None
+    paths, rules = list(targets), Rules()
+    if targets[0].suffix in (".yaml", ".yml"):
+        if len(targets) > 1:
+            raise UsageError("give one recipe, or any number of manifests")
+        recipe = load_recipe(targets[0])
+        paths, rules = corpus.of_recipe(recipe, _note)
+        os.chdir(recipe.workdir)  # where the manifests' relative paths start
+    if output is not None and len(paths) > 1:
+        raise UsageError(
+            f"--output would mix {len(paths)} manifests. Clean each by itself: {', '.join(map(str, paths))}"
+        )
+    rules = replace(
+        rules,
+        tokenize=tokenize or rules.tokenize,
+        ctc=rules.ctc if loss is None else loss == "ctc",
+        subsampling=subsampling or rules.subsampling,
+    )
+    size = sum(path.stat().st_size for path in paths)
+    interval = 0.2 if sys.stderr.isatty() else 10
+    with tqdm(total=size, unit="B", unit_scale=True, delay=1, mininterval=interval, leave=False) as bar:
+        jobs = jobs or min(os.cpu_count() or 1, 16)
+        result = check.scan(
+            paths, rules, read=read, jobs=jobs, outliers=not keep_outliers, examples=examples, progress=bar.update
+        )
+    _show(result)
+    if rules.tokenize is None:
+        click.echo("No tokenizer is known, so each word counted as one token. Give --bpe-model for the exact rules.")
+    if not read:
+        click.echo("No feature or audio file was opened. Add --read to find damaged ones.")
+    if output is not None:
+        click.echo(f"Wrote {count(check.write_cleaned(result, output), 'cut')} to {output}")
+    sys.exit(1 if result.reasons else 0)
+
+
+def _note(text: str) -> None:
+    click.echo(f"safetrain: {one_line(text, 600)}", err=True)
+
+
+def _show(result: "Result") -> None:
+    bad = sum(reason.cuts for reason in result.reasons.values())
+    where = ", ".join(path.name for path in result.paths)
+    click.echo(f"{count(result.cuts, 'cut')}, {result.seconds / 3600:.2f} hours, in {one_line(where, 400)}: {bad} bad")
+    for rule, reason in sorted(result.reasons.items(), key=lambda item: -item[1].cuts):
+        click.echo(f"\n{rule}: {reason.cuts}, {reason.seconds / 3600:.3g} hours")
+        for example in reason.examples:
+            cut = "" if example.cut_id is None else f"cut {one_line(example.cut_id)} "
+            click.echo(f"  {one_line(result.paths[example.file].name)}, line {example.line}: {cut}{example.reason}")
+        if reason.cuts > len(reason.examples):
+            click.echo(f"  and {reason.cuts - len(reason.examples)} more")
+    click.echo()

@@ -1,0 +1,44 @@
+from pathlib import Path
+
+import click
+
+from safetrain.errors import UsageError
+from safetrain.text import one_line
+
+_CULPRITS = 15
+
+
+@click.command()
+@click.argument("exp_dir", type=Path)
+@click.option("--html", "page_path", type=Path, metavar="FILE", help="Also write one self-contained page, with charts.")
+def command(exp_dir: Path, page_path: Path | None) -> None:
+    """Summarise a live or a finished run."""
+    from safetrain import files
+    from safetrain.diagnose import page
+    from safetrain.diagnose.report import build
+
+    report = build(exp_dir)
+    more = len(report.culprits) - _CULPRITS
+    sections = {
+        str(report.exp_dir): [f"{name}: {value}" for name, value in report.headline],
+        "Incidents": [
+            f"by {name}: {', '.join(f'{key} ({times})' for key, times in tally.most_common(12))}"
+            for name, tally in report.tables.items()
+            if tally
+        ],
+        "Culprit cuts": [f"{name} {reason} ({times}x)" for name, times, reason in report.culprits[:_CULPRITS]]
+        + ([f"and {more} more"] if more > 0 else []),
+        "What to do next": report.advice,
+        "For a bug report": report.paste.splitlines(),
+    }
+    for title, lines in sections.items():
+        if lines:
+            click.secho(one_line(title), bold=True)
+            click.echo("".join(f"  {one_line(line, 700)}\n" for line in lines))
+    if page_path is not None:
+        try:
+            with files.replacing(page_path) as file:
+                file.write(page.render(report).encode())
+        except OSError as error:
+            raise UsageError(f"cannot write {page_path}: {error.strerror}") from None
+        click.echo(f"Wrote {page_path}")

@@ -1,0 +1,115 @@
+"""`safetrain doctor`: is this machine fit to train?"""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from safetrain import processes
+from safetrain.diagnose import children, environment
+from safetrain.diagnose.children import Answer
+from safetrain.diagnose.environment import Finding
+from safetrain.launch.recipe import Recipe
+
+_SECONDS = 180
+_TOLERANCE = 1e-4  # float32 against float64, relative to the largest value; rounding stays far below it
+_SLOW_LINK = 5e8  # bytes a second
+_REPLACE = "Leave it out with CUDA_VISIBLE_DEVICES, and have it checked (nvidia-smi -q -d ECC; Xid lines in dmesg)."
+_INSTALL = {
+    "lhotse": "pip install lhotse",
+    "k2": "icefall's recipes need it. Install the k2 that was built for your torch and CUDA.",
+    "icefall": "Put its checkout on PYTHONPATH, or in the recipe's env.",
+}
+
+
+def examine(recipe: Recipe | None) -> Iterator[Finding]:
+    base = recipe.environment() if recipe else dict(os.environ)
+
+    def ask(probe: str, *args: Any, device: str | None = None) -> Answer:
+        env = children.gpu_environment(base, device) if device else dict(base)
+        env.update(CUDA_LAUNCH_BLOCKING="1", K2_SYNC_KERNELS="1") if probe == "k2_self_test" else None
+        env.setdefault("GLOO_SOCKET_IFNAME", processes.LOOPBACK_INTERFACE)
+        return children.ask(f"safetrain.diagnose.probes:{probe}", *args, env=env, seconds=_SECONDS)
+
+    yield from environment.check_space(recipe)
+    shadows = environment.check_shadows(recipe.script.parent if recipe else Path.cwd())
+    yield from shadows or [Finding("shadows", "ok", "No file shadows a standard module.")]
+    answer = ask("imports")
+    if answer.failure:
+        what = answer.value or "import torch"
+        yield Finding("versions", "problem", f"`{what}` failed: {answer.failure}", "Reinstall it to match your torch.")
+        return
+    found = answer.value
+    yield from _fit(found, recipe)
+    gpus = {f"cuda:{index}": name for index, name in enumerate(found["gpus"])}
+    if "k2" not in found["failures"]:
+        device = "cuda:0" if gpus and found["k2_cuda"] else "cpu"
+        yield judge_k2(ask("k2_self_test", device=device), device)
+    models = {"cpu": "cpu", **gpus}
+    yield from compare_devices({device: ask("arithmetic", device=device) for device in models}, models)
+    yield _judge_link(ask("all_reduce", len(gpus)))
+
+
+def _fit(found: dict[str, Any], recipe: Recipe | None) -> Iterator[Finding]:
+    known = {**found["versions"], **{key: value for key, value in environment.installed().items() if key == "k2"}}
+    if "icefall" not in found["failures"]:
+        known.setdefault("icefall", "found")
+    gpus = ", ".join(f"{number} x {name}" for name, number in Counter(found["gpus"]).items()) or "no GPU"
+    yield Finding("versions", "ok", f"{', '.join(f'{name} {version}' for name, version in known.items())}; {gpus}")
+    source = recipe.script.read_text(errors="replace") if recipe else ""
+    for name, failure in found["failures"].items():
+        needed = name == "lhotse" or f"import {name}" in source or f"from {name}" in source
+        harmless = not needed and (failure["absent"] or (name == "icefall" and "k2" in found["failures"]))
+        text = f"{name} is not installed." if failure["absent"] else f"{name} does not import: {failure['error']}"
+        yield Finding("versions", "note" if harmless else "problem", text, _INSTALL[name])
+    if found["gpus"] and found["k2_cuda"] is False:
+        yield Finding("versions", "problem", "k2 was built without CUDA.", _INSTALL["k2"])
+    yield from environment.check_versions(known)
+
+
+def judge_k2(answer: Answer, device: str) -> Finding:
+    if answer.failure is None:
+        return Finding("k2", "ok", f"Graph compilation, intersect_dense, pruned RNN-T and swoosh work on {device}.")
+    remedy = "Install a current k2 built for exactly your torch and CUDA. If that fails too, try another CUDA version."
+    return Finding("k2", "problem", f"k2 failed in {answer.value} on {device}: {answer.failure}", remedy)
+
+
+def compare_devices(answers: dict[str, Answer], models: dict[str, str]) -> list[Finding]:
+    """Devices of one model must agree bit for bit, with each other and with themselves."""
+    steady = {
+        device: answer.value["digests"][0]
+        for device, answer in answers.items()
+        if not answer.failure and len(set(answer.value["digests"])) == 1
+    }
+    findings = []
+    for device, answer in answers.items():
+        twins = Counter(digest for other, digest in steady.items() if models[other] == models[device])
+        if answer.failure:
+            problem = f"failed in {answer.value or 'its start'}: {answer.failure}"
+        elif device not in steady:
+            problem = f"gave {len(set(answer.value['digests']))} different results for the same work"
+        elif answer.value["error"] > _TOLERANCE:
+            problem = f"is off by {answer.value['error']:.2g} from the CPU's float64 result"
+        elif twins[steady[device]] < max(twins.values()):
+            problem = f"disagrees with the other {models[device]} devices"
+        elif len(twins) > 1 and 2 * twins[steady[device]] <= sum(twins.values()):
+            problem = f"and another {models[device]} disagree, with no majority to tell which is right"
+        else:
+            continue
+        remedy = "Test this machine's memory." if device == "cpu" else _REPLACE
+        findings.append(Finding("arithmetic", "problem", f"{device} {problem}. Suspect the hardware.", remedy))
+    text = f"Seeded matmuls and convolutions repeat exactly, and are right, on {', '.join(answers)}."
+    return findings or [Finding("arithmetic", "ok", text)]
+
+
+def _judge_link(answer: Answer) -> Finding:
+    remedy = "Try NCCL_P2P_DISABLE=1, and set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME. NCCL_DEBUG=INFO says more."
+    if answer.failure:
+        return Finding("all-reduce", "problem", f"An all-reduce over {answer.value} failed: {answer.failure}", remedy)
+    link = answer.value
+    text = "{megabytes:.0f} MB between {ranks} ranks over {backend} took {ms:.0f} ms.".format(
+        ms=link["seconds"] * 1e3, **link
+    )
+    slow = link["backend"] == "nccl" and link["megabytes"] * 1e6 / link["seconds"] < _SLOW_LINK
+    return Finding("all-reduce", "warning", text, remedy) if slow else Finding("all-reduce", "ok", text)

@@ -1,0 +1,99 @@
+"""`safetrain inspect`: what a checkpoint or a saved batch holds, as plain values."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from safetrain.adapters import checkpoints
+from safetrain.data import layouts, rules
+from safetrain.errors import UsageError
+from safetrain.faults import describe
+from safetrain.state import health, incidents, loading, points
+
+_WORST = 5
+
+
+def inspect(path: Path, *, trust: bool) -> dict[str, Any]:
+    """The result has `kind` and a boolean `healthy`. An incident folder stands for its batch."""
+    path = path / incidents.BATCH if (path / incidents.FACTS).is_file() else path
+    value = loading.load(path, trust=trust)
+    try:
+        if isinstance(value, Mapping) and isinstance(value.get("model"), Mapping) and layouts.count_rows(value) == 0:
+            return {"file": str(path), **_checkpoint(dict(value), path)}
+        if is_batch(value):
+            return {"file": str(path), **_batch(value)}
+    except UsageError:
+        raise
+    except Exception as error:  # the file is anybody's, and may have any shape
+        raise UsageError(f"{path} is not laid out like a checkpoint or a batch: {describe(error)}") from None
+    raise UsageError(f"{path} is a torch file, but neither a checkpoint nor a batch")
+
+
+def is_batch(value: Any) -> bool:
+    keys = ("inputs", "supervisions", "features", "feature", "audio")
+    known = any(key in value for key in keys) if isinstance(value, Mapping) else isinstance(value, (list, tuple))
+    return known and layouts.count_rows(value) > 0
+
+
+def _number(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value if isinstance(value, (int, float)) else None
+
+
+def _checkpoint(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
+    points.check_version(checkpoint, path)
+    meta = checkpoint.get(points.KEY, {})
+    parts = {key: value for key, value in checkpoint.items() if str(key).startswith(("model", "optim")) and value}
+    parts = {key: value for key, value in parts.items() if isinstance(value, Mapping)}
+    bad = [name for key, part in parts.items() for name in health.poisoned(part, key, meta.get("exempt", ()))]
+    tensors = [
+        _measure(name, tensor) for key, part in parts.items() for name, tensor in health.float_tensors(part, key)
+    ]
+    # Among finite tensors, only the weights' size says anything.
+    tensors = [each for each in tensors if each["non_finite"] or each["name"].startswith("model.")]
+    tensors.sort(key=lambda each: (not each["non_finite"], not each["name"].startswith("model."), -each["max_abs"]))
+    scale = checkpoints.grad_scale(checkpoint)
+    repairs = [note.removeprefix("repaired: ") for note in checkpoints.repair(checkpoint)]
+    return {
+        "kind": "checkpoint",
+        "healthy": not bad,
+        "format": f"safetrain resume point, version {meta['version']}" if meta else "icefall",
+        "step": _number(checkpoint.get("batch_idx_train")),
+        "epoch": _number(checkpoint.get("cur_epoch")),
+        "grad_scale": _number(scale),
+        "parts": list(parts),
+        "non_finite": bad,
+        "repairs_on_resume": repairs,
+        "worst_tensors": tensors[:_WORST],
+    }
+
+
+def _measure(name: str, tensor: torch.Tensor) -> dict[str, Any]:
+    finite = tensor.isfinite()
+    peak = float(tensor.detach().abs().masked_fill(~finite, 0).max())
+    return {"name": name, "shape": list(tensor.shape), "non_finite": int((~finite).sum()), "max_abs": peak}
+
+
+def _batch(batch: Any) -> dict[str, Any]:
+    ids, texts, frames = layouts.row_ids(batch), layouts.row_texts(batch), layouts.row_frames(batch)
+    per_row = {name: tensor for name, tensor in health.float_tensors(batch) if tensor.ndim and len(tensor) == len(ids)}
+    rows = []
+    for row, cut_id in enumerate(ids):
+        findings = [rules.judge_values(tensor[row], name) for name, tensor in per_row.items()]
+        findings.append(rules.Rules().judge_text(texts[row], frames[row]) if layouts.texts(batch) else None)
+        problems = [finding.reason for finding in findings if finding]
+        rows.append({"row": row, "cut_id": cut_id, "frames": frames[row], "texts": texts[row], "problems": problems})
+    suspects = [each["row"] for each in rows if each["problems"]]
+    return {
+        "kind": "batch",
+        "healthy": not suspects and not health.non_finite(batch),
+        "shapes": {name: list(leaf.shape) for name, leaf in health.leaves(batch) if isinstance(leaf, torch.Tensor)},
+        "cut_ids": [cut_id for cut_id in ids if cut_id is not None],
+        "suspect_rows": suspects,
+        "rows": rows,
+    }

@@ -1,0 +1,72 @@
+"""Reading cut manifests line by line, so that a broken line has a number and does not end the scan."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from lhotse.cut import Cut
+from lhotse.serialization import decode_json_line, deserialize_item
+
+from safetrain.errors import UsageError
+
+MAX_LINE = 64 << 20
+_BLOCK = 1 << 20
+_BOM = b"\xef\xbb\xbf"
+
+
+class Chunk(NamedTuple):
+    first: int  # the number of its first line
+    data: bytes  # whole lines
+    offset: int  # how far into the file on disk the reading is
+    broken: str | None = None  # why the line numbered `first` could not be read
+
+    def lines(self) -> Iterator[tuple[int, bytes]]:
+        """Those that are not blank. A BOM may start any line of a file that was made with `cat`."""
+        for number, line in enumerate(self.data.split(b"\n"), self.first):
+            if line := line.removeprefix(_BOM).strip():
+                yield number, line
+
+
+def chunks(path: Path, size: int = _BLOCK) -> Iterator[Chunk]:
+    """A file is gzipped if it starts like one, whatever its name."""
+    try:
+        raw = open(path, "rb")  # noqa: SIM115
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    with raw:
+        stream: IO[bytes] | gzip.GzipFile = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        number, rest = 1, b""
+        while True:
+            broken = None
+            try:
+                block = stream.read1(size)  # type: ignore[union-attr]
+            except (EOFError, OSError, zlib.error) as error:
+                block, broken = b"", f"the file is cut short or damaged from here on: {error}"
+            if number == 1 and not rest and block[:2] in (b"\xff\xfe", b"\xfe\xff"):
+                raise UsageError(f"{path} is UTF-16, which lhotse cannot read. Save it as UTF-8.")
+            rest += block
+            if block and len(rest) < size:
+                continue
+            end = rest.rfind(b"\n") + 1 if block or broken else len(rest)
+            if end:
+                yield Chunk(number, rest[:end], raw.tell())
+                number, rest = number + rest.count(b"\n", 0, end), rest[end:]
+            if len(rest) > MAX_LINE:
+                raise UsageError(f"{path}, line {number}: longer than 64 MiB. A manifest has one cut a line.")
+            if broken:
+                yield Chunk(number, b"", raw.tell(), broken)
+            if not block:
+                return
+
+
+def parse(line: bytes) -> Any:
+    """Raises whatever lhotse raises, and ValueError for a manifest entry that is no cut."""
+    data = decode_json_line(line.decode())
+    if not isinstance(data, dict):
+        raise ValueError("it is not a JSON object")
+    item = deserialize_item(data)
+    if not isinstance(item, Cut):
+        raise ValueError(f"it holds a {type(item).__name__}, not a cut")
+    return item

@@ -1,0 +1,87 @@
+"""Running a recipe in this process up to its first epoch, to get its model and tokenizer without training."""
+
+import contextlib
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from safetrain.adapters.loop import EPOCH_FUNCTION, LOAD_FUNCTION, SCAN_FUNCTION, Loop
+from safetrain.errors import UsageError
+from safetrain.faults import describe
+from safetrain.launch import devices, script, threads
+from safetrain.launch.recipe import Recipe
+from safetrain.patching import Patches, do_nothing
+
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
+
+
+class _Reached(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def rebuilt(recipe: Recipe) -> Iterator[Loop]:
+    """One rank, no checkpoint loaded, and a scratch folder in place of the experiment's. Once for each process."""
+    with Patches() as patches:
+        scratch = Path(patches.enter_context(tempfile.TemporaryDirectory(prefix="safetrain-")))
+        _enter(recipe, patches)
+        forced = {"world_size": 1, "exp_dir": scratch, "tensorboard": False}
+        script.supply_arguments(patches, recipe.script, recipe.args, recipe.extra, forced)
+        try:
+            script.run_script(recipe.script, lambda namespace: _attach(namespace, scratch))
+        except _Reached as reached:
+            loop = reached.args[0]
+        except UsageError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise UsageError(f"{recipe.script} failed before its first epoch: {describe(error)}") from None
+        else:
+            raise UsageError(f"{recipe.script} ended without calling {EPOCH_FUNCTION}")
+        yield loop
+
+
+def _enter(recipe: Recipe, patches: Patches) -> None:
+    threads.make_repeats_harmless()
+    environment = recipe.environment()
+    for name, value in environment.items():
+        if name != "CUDA_VISIBLE_DEVICES":  # the caller has chosen the device
+            patches.put(os.environ, name, value)
+    for name in _RANK_VARIABLES:
+        os.environ.pop(name, None)
+    sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
+    patches.callback(os.chdir, os.getcwd())
+    os.chdir(recipe.workdir)
+    patches.callback(logging.disable, logging.NOTSET)
+    logging.disable(logging.CRITICAL)
+    patches.enter_context(contextlib.redirect_stdout(sys.stderr))
+    if not torch.cuda.is_available():
+        devices.use_cpu(patches)
+
+
+def _attach(namespace: script.Namespace, scratch: Path) -> None:
+    def reach(function: Callable[..., Any]) -> Callable[..., Any]:
+        def reached(*args: Any, **kwargs: Any) -> None:
+            raise _Reached(Loop(function, args, kwargs))
+
+        return reached
+
+    def in_scratch(get_params: Callable[..., Any]) -> Callable[..., Any]:
+        def get_params_in_scratch(*args: Any, **kwargs: Any) -> Any:
+            params = get_params(*args, **kwargs)
+            if "exp_dir" in params:  # some recipes hard-code it
+                params["exp_dir"] = scratch
+            return params
+
+        return get_params_in_scratch
+
+    wrappers = {EPOCH_FUNCTION: reach, "get_params": in_scratch}
+    for name, wrap in wrappers.items():
+        if name in namespace and getattr(namespace[name], "__module__", None) != __name__:
+            namespace[name] = wrap(namespace[name])
+    namespace.update({name: do_nothing for name in (LOAD_FUNCTION, SCAN_FUNCTION) if name in namespace})

@@ -1,0 +1,102 @@
+"""`safetrain replay`: finding the files of a failed step, and the devices to run it on."""
+
+import contextlib
+import os
+import re
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from safetrain.config import Settings
+from safetrain.diagnose import children, verdict
+from safetrain.diagnose.verdict import Case, Observed
+from safetrain.errors import GaveUp, UsageError
+from safetrain.launch.recipe import Recipe, load_recipe
+from safetrain.state import incidents
+
+_BLOCKING = {"CUDA_LAUNCH_BLOCKING": "1", "K2_SYNC_KERNELS": "1"}
+_USAGE = "give an incident folder, or a recipe with a bad-model-R.pt and a batch-*.pt"
+
+
+def replay(paths: Sequence[Path], device: str | None, *, trust: bool) -> dict[str, Any]:
+    case = _case(paths, trust)
+    if case.batch is None:
+        return verdict.judge(case, [])
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    host, _, own = str(case.facts.get("device")).rpartition("/")
+    device = "cuda:0" if device == "cuda" else device
+    first = device or (own if host == socket.gethostname() and own in gpus else [*gpus, "cpu"][0])
+    if first not in [*gpus, "cpu"]:
+        raise UsageError(f"--device {first} is not here. This machine has: {', '.join([*gpus, 'cpu'])}")
+    runs = [_observe(case, first)]
+    if first != "cpu" and runs[0].failed and verdict.judge(case, runs)["verdict"] not in ("memory", "precision"):
+        runs.append(_observe(case, next(other for other in [*gpus, "cpu"] if other != first)))
+    return verdict.judge(case, runs)
+
+
+def _observe(case: Case, device: str) -> Observed:
+    environment = {**children.gpu_environment(case.recipe.environment(), device), **_BLOCKING}
+    answer = children.ask("safetrain.diagnose.rerun:observe", case, device, env=environment)
+    if answer.value is None or (answer.failure and not answer.crashed):
+        raise GaveUp(f"the replay could not run on {device}: {answer.failure}")
+    answer.value.crash = answer.value.crash or answer.failure
+    return answer.value
+
+
+def _case(paths: Sequence[Path], trust: bool) -> Case:
+    if missing := [path for path in paths if not path.exists()]:
+        raise UsageError(f"{missing[0]} does not exist")
+    recipes = [path for path in paths if path.suffix in (".yaml", ".yml")]
+    others = [path.absolute() for path in paths if path not in recipes]
+    recipe = load_recipe(recipes[0]) if len(recipes) == 1 else None
+    if len(recipes) <= 1 and len(others) == 1 and others[0].is_dir():
+        return _incident(others[0], recipe, trust)
+    if recipe is None or len(others) != 2:
+        raise UsageError(_USAGE)
+    weights, batch = sorted(others, key=lambda path: path.name.startswith("batch"))
+    return Case(recipe, batch, weights, trust=trust)
+
+
+def _incident(folder: Path, recipe: Recipe | None, trust: bool) -> Case:
+    facts = incidents.read_facts(folder)
+    own = _was_written_here(folder, facts)
+
+    def kept(name: str) -> Path | None:
+        return folder / name if (folder / name).is_file() else None
+
+    weights = kept(incidents.WEIGHTS)
+    point = Path(str(facts.get("resume_point")))
+    fallback = point if own and point.is_file() else None
+    recipe = recipe or _recorded_recipe(folder, facts, allowed=own or trust or kept(incidents.BATCH) is None)
+    return Case(
+        recipe, kept(incidents.BATCH), weights or fallback, kept(incidents.STATE), facts, bool(weights), trust, own
+    )
+
+
+def _was_written_here(folder: Path, facts: dict[str, Any]) -> bool:
+    """Whether the folder that the incident names as its own holds this very incident."""
+    home = Path(str(facts.get("folder")))
+    with contextlib.suppress(OSError):
+        if home.is_absolute() and not re.match(r"/+(proc|dev)/", os.path.normpath(home)):
+            return (home / incidents.FACTS).read_bytes() == (folder / incidents.FACTS).read_bytes()
+    return False
+
+
+def _recorded_recipe(folder: Path, facts: dict[str, Any], *, allowed: bool) -> Recipe:
+    try:
+        recorded = facts["recipe"]
+        script, workdir = Path(recorded["script"]), Path(recorded["workdir"])
+        env, argv = {"PYTHONPATH": str(recorded["pythonpath"])}, [str(word) for word in recorded["argv"]]
+    except (KeyError, TypeError):
+        raise UsageError(f"{folder / incidents.FACTS} is damaged") from None
+    if not allowed:
+        raise UsageError(
+            f"{folder} comes from elsewhere, and names a script to run: {script}. "
+            "Add your own RECIPE.yaml to the command, or --trust."
+        )
+    if (folder / incidents.BATCH).exists() and not (script.is_file() and workdir.is_dir()):
+        raise UsageError(f"the incident's script, {script}, is not here. Add a RECIPE.yaml to the command.")
+    return Recipe(script, workdir, env, [], argv, Settings())

@@ -1,0 +1,106 @@
+"""Data for icefall's own scripts, made from spoken digits, and ways to run them."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+from lhotse import CutSet
+
+from safetrain.adapters import elastic
+from safetrain.demo import corpus
+from tests.helpers import FSDD, cli, flags
+
+ROOT = Path(os.environ.get("ICEFALL_ROOT", "")).absolute()
+RECIPES = Path(__file__).parents[2] / "recipes"
+LIBRISPEECH = ROOT / "egs/librispeech/ASR"
+DEADLINE = 900
+
+DATA_FLAGS = {"max_duration": 20, "num_buckets": 2, "enable_musan": 0, "enable_spec_aug": 0, "num_workers": 0}
+SMALL_ZIPFORMER = {
+    **{"num_encoder_layers": "1,1", "downsampling_factor": "1,2", "feedforward_dim": "96,96", "num_heads": "2,2"},
+    **{"encoder_dim": "48,48", "encoder_unmasked_dim": "32,32", "cnn_module_kernel": "15,15"},
+    **{"decoder_dim": 48, "joiner_dim": 48, "use_ctc": 1, "full_libri": 0, **DATA_FLAGS},
+}
+
+
+def voice(test=False):
+    assert FSDD.is_dir(), f"set FSDD to a folder of Free Spoken Digit Dataset recordings; {FSDD} is none"
+    return corpus.recorded(FSDD, test=test)
+
+
+def librispeech_like(folder, size, damages=()):
+    """Manifests under LibriSpeech's names, and a word model in place of its BPE model. Returns the bad cuts' kinds."""
+    import sentencepiece
+
+    folder.mkdir(parents=True, exist_ok=True)
+    train = corpus.make_cuts(folder, "train", size, voice(), mel_bins=80)
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([cut.supervisions[0].text for cut in train]),
+        model_writer=model,
+        model_type="word",
+        vocab_size=13,
+        user_defined_symbols=["<blk>", "<sos/eos>"],
+        unk_id=2,
+        bos_id=-1,
+        eos_id=-1,
+        minloglevel=2,
+    )
+    (folder / "bpe.model").write_bytes(model.getvalue())
+    victims = {cut.id: kind for cut, kind in zip(train[size // 5 :: size // 5], damages, strict=False)}
+    for cut in train:
+        if cut.id in victims:
+            corpus.damage(cut, victims[cut.id])
+    CutSet.from_cuts(train).to_file(folder / "librispeech_cuts_train-clean-100.jsonl.gz")
+    for name in ("dev-clean", "dev-other"):
+        cuts = corpus.make_cuts(folder, name, 12, voice(test=True), mel_bins=80)
+        CutSet.from_cuts(cuts).to_file(folder / f"librispeech_cuts_{name}.jsonl.gz")
+    return victims
+
+
+def data_flags(data):
+    return {"manifest_dir": data, "bpe_model": data / "bpe.model"}
+
+
+def script_environment(exp_dir, plant):
+    paths = [str(ROOT), str(Path(__file__).with_name("site")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    plant = json.dumps({**plant, "notes": str(exp_dir)} if plant else {})
+    return {"PYTHONPATH": os.pathsep.join(paths), "PLANT": plant, "PYTHONDONTWRITEBYTECODE": "1"}
+
+
+def recipe(script, exp_dir, plant=None, workdir=None, **args):
+    exp_dir.mkdir(parents=True, exist_ok=True)
+    path = exp_dir.with_suffix(".yaml")
+    values = {name: str(value) for name, value in {"exp_dir": exp_dir, **args}.items()}
+    content = {"script": str(ROOT / script), "env": script_environment(exp_dir, plant), "args": values}
+    path.write_text(yaml.safe_dump({**content, "workdir": str(workdir or exp_dir.parent)}))
+    return path
+
+
+def guarded(script, exp_dir, *options, plant=None, expect=0, **args):
+    words = [word for option in options for word in ([option] if option.startswith("--") else ["--set", option])]
+    return cli("run", *words, recipe(script, exp_dir, plant, **args), expect=expect, deadline=DEADLINE).output
+
+
+def plain(script, exp_dir, plant=None, **args):
+    """`python script`, with nothing of safetrain in the process."""
+    exp_dir.mkdir(parents=True, exist_ok=True)
+    store = elastic.open_store(loopback=True)
+    env = {**os.environ, **script_environment(exp_dir, {"plain": True, **(plant or {})}), "CUDA_VISIBLE_DEVICES": ""}
+    env.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port), TORCHELASTIC_USE_AGENT_STORE="True")
+    env["GLOO_SOCKET_IFNAME"] = "lo"
+    command = [sys.executable, ROOT / script, *flags(exp_dir=exp_dir, **args)]
+    return subprocess.run(command, cwd=exp_dir.parent, env=env, capture_output=True, text=True, timeout=DEADLINE)
+
+
+def losses(exp_dir):
+    rows = (exp_dir / "safetrain/metrics.csv").read_text().splitlines()[2:]
+    return [float(row.split(",")[4]) for row in rows]
+
+
+def mean(values):
+    return sum(values) / len(values)

@@ -1,0 +1,93 @@
+"""Plants faults in icefall's scripts from outside, since the scripts are never edited. PLANT holds a JSON object:
+
+plain     swap NCCL for Gloo, for a run without safetrain
+drop      the training loader never holds this batch of its first epoch
+oom       after this many optimizer steps, the last rank's next backward runs out of memory
+diverge   [first, last]: the learning rate is 100 times too high in these optimizer steps
+kill      after this many optimizer steps, the last rank is killed, once in the life of the folder `notes`
+"""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+PLANT = json.loads(os.environ.get("PLANT", "{}"))
+
+
+def note(what):
+    with open(Path(PLANT["notes"], "fired.txt"), "a") as file:
+        file.write(what + "\n")
+
+
+def is_last_rank():
+    return not dist.is_initialized() or dist.get_rank() == dist.get_world_size() - 1
+
+
+def use_gloo():
+    initialize, wrap = dist.init_process_group, torch.nn.parallel.DistributedDataParallel.__init__
+    dist.init_process_group = lambda backend, **named: initialize("gloo", **named)
+    torch.cuda.set_device = lambda device: None
+    torch.nn.parallel.DistributedDataParallel.__init__ = lambda self, module, device_ids, **named: wrap(
+        self, module, **named
+    )
+
+
+def drop_batch():
+    iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+    next_index, drawn = iterator._next_index, []
+
+    def without_one(self):
+        if getattr(self._index_sampler, "shuffle", False):
+            drawn.append(None)
+            if len(drawn) == PLANT["drop"] + 1:
+                next_index(self)
+                note("drop")
+        return next_index(self)
+
+    iterator._next_index = without_one
+
+
+def run_out_of_memory(gradient):
+    if "oom" in PLANT:
+        del PLANT["oom"]
+        note("oom")
+        raise RuntimeError("CUDA out of memory. Tried to allocate 20.00 GiB")
+
+
+def after_forward(module, args, output):
+    # The hook of the first module to run fires last, when DDP has launched most of its buckets.
+    if steps == PLANT.get("oom") and is_last_rank() and torch.is_tensor(output) and output.grad_fn and not armed:
+        armed.append(output.register_hook(run_out_of_memory))
+
+
+def before_step(optimizer, args, kwargs):
+    first, last = PLANT.get("diverge", (1, 0))
+    if first <= steps <= last:
+        note("diverge")
+        for group in optimizer.param_groups:
+            group["lr"] *= 100
+
+
+def after_step(optimizer, args, kwargs):
+    global steps
+    steps += 1
+    if steps == PLANT.get("kill") and is_last_rank() and not Path(PLANT["notes"], "fired.txt").exists():
+        note("kill")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+if PLANT:
+    import torch
+    import torch.distributed as dist
+    from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+    steps, armed = 0, []
+    register_optimizer_step_pre_hook(before_step)
+    register_optimizer_step_post_hook(after_step)
+    if "oom" in PLANT:
+        torch.nn.modules.module.register_module_forward_hook(after_forward)
+    if PLANT.get("plain"):
+        use_gloo()
+    if "drop" in PLANT:
+        drop_batch()

@@ -1,0 +1,177 @@
+"""One real, unmodified script from each loop family trains through a planted fault on 2 CPU ranks."""
+
+import importlib.util
+import os
+import random
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from lhotse import CutSet, Recording, Spectrogram, SpectrogramConfig, SupervisionSegment
+from lhotse.features.io import NumpyFilesWriter
+
+from safetrain.demo import corpus
+from safetrain.state import health
+from tests import toy
+from tests.helpers import cli, events, load
+from tests.icefall import kit
+
+pytestmark = pytest.mark.icefall
+
+CONFORMER = {"num_encoder_layers": 1, "dim_feedforward": 64, "nhead": 2, "encoder_dim": 32, "decoder_dim": 32}
+OLD_ZIPFORMER = {
+    **{"num_encoder_layers": "1,1", "feedforward_dims": "64,64", "nhead": "2,2", "encoder_dims": "32,32"},
+    **{"attention_dims": "16,16", "encoder_unmasked_dims": "24,24", "zipformer_downsampling_factors": "1,2"},
+    **{"cnn_module_kernels": "7,7", "decoder_dim": 32},
+}
+TRANSDUCERS = {
+    "amp-basic": ("egs/librispeech/ASR/pruned_transducer_stateless5/train.py", {**CONFORMER, "full_libri": 0}),
+    "amp-scalecheck": ("egs/librispeech/ASR/pruned_transducer_stateless7/train.py", {**OLD_ZIPFORMER, "full_libri": 0}),
+    "multi-loader": ("egs/librispeech/ASR/pruned_transducer_stateless8/train.py", {**OLD_ZIPFORMER, "full_libri": 0}),
+    "inf-flag": ("egs/mgb2/ASR/pruned_transducer_stateless5/train.py", {**CONFORMER, "use_fp16": 0}),
+}
+
+
+def check_trained(family, exp_dir, causes, epoch=1):
+    assert "oom" in toy.fired(exp_dir)
+    found = {event["cause"] for event in events(exp_dir, "skip", "scan_skip")}
+    assert found == causes
+    checkpoint = load(exp_dir / f"epoch-{epoch}.pt")
+    assert not health.non_finite(checkpoint["model"]) and checkpoint["batch_idx_train"] > 1
+    print(f"\n{family}: {checkpoint['batch_idx_train']} steps on 2 ranks, through {', '.join(sorted(found))}")
+
+
+@pytest.mark.parametrize("family", TRANSDUCERS)
+def test_transducers(tmp_path, family):
+    script, model = TRANSDUCERS[family]
+    data = tmp_path / "data"
+    kit.librispeech_like(data, 90, ["nan"] * 4)
+    train = data / "librispeech_cuts_train-clean-100.jsonl.gz"
+    for name in ("gigaspeech_cuts_S_raw", "cuts_train_shuf"):
+        shutil.copy(train, data / f"{name}.jsonl.gz")
+    shutil.copy(data / "librispeech_cuts_dev-clean.jsonl.gz", data / "cuts_dev.jsonl.gz")
+    values = {**kit.DATA_FLAGS, **kit.data_flags(data), **model, "joiner_dim": 32, "max_duration": 6}
+    kit.guarded(script, tmp_path / "exp", plant={"oom": 7}, **values, world_size=2, num_epochs=2)
+    check_trained(family, tmp_path / "exp", {"input", "oom"}, epoch=2)
+
+
+def test_yesno_through_k2_ctc_loss(tmp_path):
+    lang, data = tmp_path / "data/lang_phone", tmp_path / "data/fbank"
+    lang.mkdir(parents=True)
+    (lang / "lexicon.txt").write_text("<SIL> SIL\nYES Y\nNO N\n<UNK> SIL\n")
+    env = {**os.environ, **kit.script_environment(tmp_path, None)}
+    subprocess.run(
+        [sys.executable, kit.ROOT / "egs/yesno/ASR/local/prepare_lang.py"], cwd=tmp_path, env=env, check=True
+    )
+    sizes = {"train": 240, "test": 12}
+    cuts = {
+        name: corpus.make_cuts(data, name, n, kit.voice(name == "test"), words=("NO", "YES"))
+        for name, n in sizes.items()
+    }
+    victims = dict(zip((30, 90, 150), ("nan", "truncated", "too-many-tokens"), strict=True))
+    for index, kind in victims.items():
+        corpus.damage(cuts["train"][index], kind)
+    cuts["train"][150].supervisions[0].text = " ".join(["YES", "NO"] * 400)
+    for name, some in cuts.items():
+        CutSet.from_cuts(some).to_file(data / f"yesno_cuts_{name}.jsonl.gz")
+    options = [f"workdir={tmp_path}", f"script={kit.ROOT}/egs/yesno/ASR/tdnn/train.py", f"env.PYTHONPATH={kit.ROOT}"]
+    words = [word for option in options for word in ("--set", option)]
+    arguments = ["--world-size", "2", "--num-epochs", "4", "--max-duration", "15", "--num-workers", "1"]
+    cli(
+        "run",
+        *words,
+        kit.RECIPES / "yesno_tdnn.yaml",
+        *arguments,
+        deadline=kit.DEADLINE,
+        env={"PYTHONDONTWRITEBYTECODE": "1"},
+    )
+    exp_dir = tmp_path / "tdnn/exp"
+    skips = events(exp_dir, "skip")
+    assert {each["id"] for event in skips for each in event["culprits"]} == {cuts["train"][i].id for i in victims}
+    assert not health.non_finite(load(exp_dir / "epoch-3.pt")["model"])
+    losses = kit.losses(exp_dir)
+    first, last = kit.mean(losses[:3]), kit.mean(losses[-10:])
+    assert last < first / 3
+    print(f"\nyesno: {len(losses)} steps on 2 ranks, {len(skips)} skipped, loss {first:.3f} -> {last:.3f}")
+
+
+def test_language_model(tmp_path):
+    import k2
+
+    rng = random.Random(0)
+    for name, number in (("train", 200), ("valid", 16)):
+        sentences = sorted(([rng.randrange(9) for _ in range(rng.randint(2, 6))] for _ in range(number)), key=len)[::-1]
+        words = k2.RaggedTensor([[3 + word] for word in range(9)])
+        lengths = torch.tensor([len(sentence) for sentence in sentences], dtype=torch.int32)
+        torch.save(
+            {"words": words, "sentences": k2.RaggedTensor(sentences), "sentence_lengths": lengths}, tmp_path / name
+        )
+    values = {"lm_data": tmp_path / "train", "lm_data_valid": tmp_path / "valid", "vocab_size": 12, "batch_size": 8}
+    values.update(embedding_dim=16, hidden_dim=16, num_layers=1, use_fp16=0, world_size=2, num_epochs=1)
+    kit.guarded("icefall/rnn_lm/train.py", tmp_path / "exp", plant={"oom": 3}, **values)
+    check_trained("lm", tmp_path / "exp", {"oom"}, epoch=0)
+
+
+def recorded_cuts(folder, name, number, rate):
+    folder.mkdir(parents=True, exist_ok=True)
+    rng, voice = random.Random(name), kit.voice()
+    for index in range(number):
+        audio = np.concatenate([voice(rng.randrange(10), rng) for _ in range(12)])[: 8000 + 160 * rng.randrange(20)]
+        path = folder / f"{name}-{index}.wav"
+        soundfile.write(path, np.interp(np.arange(0, len(audio), 8000 / rate), np.arange(len(audio)), audio), rate)
+        cut = Recording.from_file(path).to_cut()
+        cut.supervisions = [SupervisionSegment(cut.id, cut.recording_id, 0, cut.duration, text="DIGITS")]
+        yield cut
+
+
+def test_gradient_accumulation(tmp_path):
+    for name, number in (("train-clean-100", 80), ("dev-clean", 8)):
+        cuts = list(recorded_cuts(tmp_path / "data", name, number, 16000))
+        for cut in cuts:
+            cut.custom = {"kmeans": " ".join(str(frame // 5 % 20) for frame in range(int(cut.duration * 50)))}
+        CutSet.from_cuts(cuts).to_file(tmp_path / f"data/librispeech_cuts_{name}.jsonl.gz")
+    (tmp_path / "data/train-clean-100-30.wav").write_bytes(b"RIFF")
+    values = {"encoder_layers": 1, "encoder_embed_dim": 32, "encoder_ffn_embed_dim": 32, "encoder_attention_heads": 2}
+    values.update(conv_feature_layers="[(16,10,5)]+[(16,3,2)]*4+[(16,2,2)]*2", min_keep_size=1000, accum_grad=2)
+    values.update(manifest_dir=tmp_path / "data", max_duration=4, num_buckets=2, num_workers=0, full_libri=0)
+    kit.guarded(
+        "egs/librispeech/SSL/hubert/pretrain.py",
+        tmp_path / "exp",
+        plant={"oom": 2},
+        **values,
+        world_size=2,
+        num_epochs=1,
+    )
+    check_trained("grad-accum", tmp_path / "exp", {"load", "oom"})
+
+
+def test_gan(tmp_path):
+    needed = ("numba", "tacotron_cleaner", "piper_phonemize", "librosa", "matplotlib")
+    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
+        pytest.skip(f"icefall's VITS needs {', '.join(missing)}")
+    extractor = Spectrogram(SpectrogramConfig(22050, 1024 / 22050, 256 / 22050, use_fft_mag=True))
+    for name, number in (("train", 12), ("valid", 4)):
+        writer = NumpyFilesWriter(tmp_path / "data/features")
+        cuts = [
+            cut.compute_and_store_features(extractor, writer)
+            for cut in recorded_cuts(tmp_path / "data", name, number, 22050)
+        ]
+        for cut in cuts:
+            cut.tokens = list("ab ba")
+            cut.supervisions[0].normalized_text = "digits"
+        CutSet.from_cuts(cuts).to_file(tmp_path / f"data/ljspeech_cuts_{name}.jsonl.gz")
+    (tmp_path / "tokens.txt").write_text("_ 0\n^ 1\n$ 2\n  3\na 4\nb 5\n")
+    values = {
+        "manifest_dir": tmp_path / "data",
+        "tokens": tmp_path / "tokens.txt",
+        "model_type": "low",
+        "tensorboard": 0,
+    }
+    values.update(max_duration=1.5, num_buckets=2, num_workers=0, world_size=2, num_epochs=1)
+    output = kit.guarded("egs/ljspeech/TTS/vits/train.py", tmp_path / "exp", plant={"oom": 3}, **values)
+    assert "not on: exact skip" in output
+    check_trained("gan", tmp_path / "exp", {"oom"})

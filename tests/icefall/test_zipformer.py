@@ -1,0 +1,169 @@
+"""icefall's own LibriSpeech zipformer, unmodified, with real k2."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from safetrain.state import health
+from tests import toy
+from tests.helpers import cli, differences, events, flags, load
+from tests.icefall import kit
+
+pytestmark = pytest.mark.icefall
+
+SCRIPT = "egs/librispeech/ASR/zipformer/train.py"
+EXACT = "guard.contiguous=false"
+SAVED = ("model", "model_avg", "optimizer", "scheduler", "batch_idx_train")
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """About 8 steps an epoch on 2 ranks, with SpecAugment drawing random numbers."""
+    data = tmp_path_factory.mktemp("small")
+    kit.librispeech_like(data, 70)
+    values = {"world_size": 2, "num_epochs": 2, "max_duration": 10, "average_period": 2, "enable_spec_aug": 1}
+    return {**kit.SMALL_ZIPFORMER, **kit.data_flags(data), **values}
+
+
+@pytest.fixture(scope="module")
+def reference(small, tmp_path_factory):
+    exp_dir = tmp_path_factory.mktemp("reference") / "exp"
+    result = kit.plain(SCRIPT, exp_dir, **small, save_every_n=4)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return exp_dir
+
+
+def saved(exp_dir, epoch=2):
+    checkpoint = load(exp_dir / f"epoch-{epoch}.pt")
+    return {key: checkpoint[key] for key in SAVED}
+
+
+def test_a_healthy_run_equals_the_plain_run(small, reference, tmp_path):
+    kit.guarded(SCRIPT, tmp_path / "exp", EXACT, **small, save_every_n=4)
+    assert not differences(saved(reference), saved(tmp_path / "exp"))
+    assert not events(tmp_path / "exp")
+    print(
+        f"\nzipformer: guarded equals plain, bit for bit, after {saved(reference)['batch_idx_train']} steps on 2 ranks"
+    )
+
+
+def test_a_backward_oom_equals_never_having_had_the_batch(small, tmp_path):
+    assert kit.plain(SCRIPT, tmp_path / "plain", {"drop": 3}, **small).returncode == 0
+    kit.guarded(SCRIPT, tmp_path / "exp", EXACT, plant={"oom": 3}, **small)
+    assert (toy.fired(tmp_path / "plain"), toy.fired(tmp_path / "exp")) == (["drop"] * 2, ["oom"])
+    (skip,) = events(tmp_path / "exp")
+    assert (skip["cause"], skip["phase"], skip["rank"], skip["step"]) == ("oom", "backward", 1, 4)
+    assert not differences(saved(tmp_path / "plain"), saved(tmp_path / "exp"))
+    print("\nzipformer: a backward OOM on rank 1 equals the plain run without that batch, bit for bit")
+
+
+def test_a_kill_is_resumed_exactly(small, reference, tmp_path):
+    options = (EXACT, "checkpoint.every_steps=3")
+    kit.guarded(SCRIPT, tmp_path / "exp", *options, plant={"kill": 11}, **small, save_every_n=4)
+    assert toy.fired(tmp_path / "exp") == ["kill"]
+    assert [event["kind"] for event in events(tmp_path / "exp")] == ["restart", "resume"]
+    assert not differences(saved(reference), saved(tmp_path / "exp"))
+    print("\nzipformer: SIGKILL at step 11, restart and resume equal the plain run, bit for bit")
+
+    # icefall's own tools read the files.
+    (tmp_path / "tokens.txt").write_text("".join(f"{name} {n}\n" for n, name in enumerate(["<blk>", *"abcdefghijkl"])))
+    model = {key: value for key, value in small.items() if key.endswith(("_dim", "_layers", "_factor", "_kernel"))}
+    words = flags(exp_dir=tmp_path / "exp", tokens=tmp_path / "tokens.txt", epoch=2, avg=1, use_ctc=1, num_heads="2,2")
+    command = [sys.executable, kit.LIBRISPEECH / "zipformer/export.py", *words, *flags(**model)]
+    result = subprocess.run(command, env={**os.environ, **kit.script_environment(tmp_path, None)}, capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()[-3000:]
+    assert not health.non_finite(load(tmp_path / "exp/pretrained.pt"))
+
+
+def test_resume_from_plain_icefalls_bad_model(small, reference, tmp_path):
+    crashed = tmp_path / "crashed"
+    assert kit.plain(SCRIPT, crashed, {"oom": 3}, **small).returncode != 0
+    source, (batch,) = crashed / "bad-model-1.pt", crashed.glob("batch-*.pt")
+    before = source.read_bytes()
+    output = kit.guarded(SCRIPT, tmp_path / "exp", f"--resume-from={source}", **{**small, "num_epochs": 1})
+    assert "step 4, batch 4 of epoch 1" in output and "model_avg was missing" in output
+    assert saved(tmp_path / "exp", 1)["batch_idx_train"] == saved(reference, 1)["batch_idx_train"]
+    assert source.read_bytes() == before
+    assert json.loads(cli("inspect", source, "--json").output)["healthy"]
+    assert json.loads(cli("inspect", batch, "--json").output)["cut_ids"][0].startswith("train-")
+
+    # The same pair explains itself, once its weights are spoiled.
+    checkpoint = load(source)
+    checkpoint["model"]["encoder.encoders.0.layers.0.feed_forward1.in_proj.weight"][0, 0] = float("nan")
+    torch.save(checkpoint, tmp_path / "bad-model-0.pt")
+    verdict = json.loads(cli("replay", tmp_path / "exp.yaml", tmp_path / "bad-model-0.pt", batch, "--json").output)
+    assert (verdict["verdict"], verdict["module"]) == ("model", "encoder.encoders.0.layers.0.feed_forward1.in_proj")
+    print(
+        f"\nzipformer: resumed from plain icefall's {source.name}; replay of its spoiled pair says {verdict['verdict']}"
+    )
+
+
+def test_fp16_on_the_cpu(small, tmp_path):
+    values = {**small, "num_epochs": 1, "max_duration": 10, "use_fp16": "true"}
+    output = kit.guarded(SCRIPT, tmp_path / "exp", plant={"oom": 2}, **values)
+    checkpoint = load(tmp_path / "exp/epoch-1.pt")
+    assert "dtype=torch.float16" in output and checkpoint["grad_scaler"]["scale"] > 0
+    assert [event["cause"] for event in events(tmp_path / "exp")] == ["oom"]
+    assert not health.non_finite(checkpoint["model"])
+    print(
+        f"\nzipformer: --use-fp16 ran {checkpoint['batch_idx_train']} steps, grad scale {checkpoint['grad_scaler']['scale']}"
+    )
+
+
+@pytest.fixture(scope="module")
+def dirty(tmp_path_factory):
+    """The shipped recipe file on a corpus with three bad cuts."""
+    folder = tmp_path_factory.mktemp("dirty")
+    victims = kit.librispeech_like(folder / "data", 320, ["nan", "truncated", "repeats"])
+    values = {**kit.SMALL_ZIPFORMER, **kit.data_flags(folder / "data"), "world_size": 2, "num_epochs": 5, "use_fp16": 0}
+    values["max_duration"] = 10
+    words = ["--set", f"workdir={kit.LIBRISPEECH}", kit.RECIPES / "librispeech_zipformer.yaml"]
+    words += flags(exp_dir=folder / "exp", **{**values, "num_workers": 1})
+    cli("run", *words, deadline=kit.DEADLINE, env={"PYTHONDONTWRITEBYTECODE": "1"})
+    return folder, victims, values
+
+
+def test_it_trains_through_bad_cuts(dirty):
+    folder, victims, _ = dirty
+    skips = events(folder / "exp", "skip")
+    named = {culprit["id"]: culprit["reason"] for event in skips for culprit in event["culprits"]}
+    assert named.keys() == victims.keys()
+    assert {event["cause"] for event in skips} == {"input", "load", "loss"}
+    assert not events(folder / "exp", "rollback")
+    assert not health.non_finite(saved(folder / "exp", 5)["model"])
+    losses = kit.losses(folder / "exp")
+    first, last = kit.mean(losses[:5]), kit.mean(losses[-20:])
+    assert last < first / 3
+    print(f"\nzipformer: {len(losses)} steps on 2 ranks, {len(skips)} skipped, loss parts {first:.2f} -> {last:.2f}")
+    print("".join(f"  {name} {reason[:110]}\n" for name, reason in named.items()))
+
+
+def test_replay_and_check_name_the_same_cuts(dirty):
+    folder, victims, values = dirty
+    skip = next(event for event in events(folder / "exp", "skip") if event["cause"] == "loss")
+    verdict = json.loads(cli("replay", skip["incident"], "--json").output)
+    assert (verdict["verdict"], [victims[name] for name in verdict["cut_ids"]]) == ("data", ["repeats"])
+    output = cli("check", "--read", kit.recipe(SCRIPT, folder / "unused", **values), expect=1).output
+    assert ": 3 bad" in output and all(name in output for name in victims)
+    print(f"\nzipformer: replay says {verdict['verdict']}: {verdict['evidence'][-1]}; check finds the same 3 cuts")
+
+
+def test_an_induced_divergence_is_rolled_back(tmp_path):
+    kit.librispeech_like(tmp_path / "data", 1300)
+    values = {**kit.SMALL_ZIPFORMER, **kit.data_flags(tmp_path / "data"), "num_epochs": 2, "max_duration": 10}
+    values.update(save_every_n=20, average_period=20)
+    exp_dirs = {"clean": None, "diverged": {"diverge": [150, 155]}}
+    for name, plant in exp_dirs.items():
+        kit.guarded(SCRIPT, tmp_path / name, "checkpoint.every_steps=20", plant=plant, **values)
+    assert not events(tmp_path / "clean")
+    (rollback,) = events(tmp_path / "diverged", "rollback")
+    assert toy.fired(tmp_path / "diverged") and rollback["to_step"] <= 150 < rollback["step"]
+    clean, diverged = (kit.mean(kit.losses(tmp_path / name)[-100:]) for name in exp_dirs)
+    print(f"\nzipformer: {rollback['message']}\n  final loss {diverged:.4f} against the clean run's {clean:.4f}")
+    assert diverged < 1.1 * clean
+    shutil.rmtree(tmp_path / "data")
