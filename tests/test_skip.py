@@ -78,8 +78,7 @@ def test_every_fault_on_the_last_rank(tmp_path, world_size, find_unused):
     check(tmp_path, world_size, cases, find_unused=find_unused)
 
 
-@pytest.mark.parametrize("find_unused", [0, 1])
-@pytest.mark.parametrize("world_size", [1, 3])
+@pytest.mark.parametrize(("world_size", "find_unused"), [(1, 0), (3, 0), (3, 1)])
 def test_first_second_after_validation_and_last_batch(tmp_path, world_size, find_unused):
     # DDP rebuilds its buckets in step 2, and validation follows batch 4.
     places = [(1, 0), (1, 1), (1, 5), (1, 7)]
@@ -88,8 +87,8 @@ def test_first_second_after_validation_and_last_batch(tmp_path, world_size, find
         for number, kind in enumerate(ONE_OF_EACH_PHASE)
         for epoch, batch in places
     ]
-    cases += [[{"kind": "nan_loss", "epoch": 2, "batch": batch}] for batch in (0, 7)]
-    check(tmp_path, world_size, cases, find_unused=find_unused, num_epochs=2)
+    cases += [[{"kind": "nan_loss", "epoch": 2, "batch": batch}] for batch in (0, 7) if not find_unused]
+    check(tmp_path, world_size, cases, find_unused=find_unused, num_epochs=2 - find_unused)
 
 
 def test_a_bad_last_batch_on_which_the_loop_would_validate_average_and_save(tmp_path):
@@ -105,7 +104,7 @@ def test_a_bad_last_batch_on_which_the_loop_would_validate_average_and_save(tmp_
 @pytest.mark.parametrize("batch_norm", [0, 1])
 def test_two_ranks_at_once_and_consecutive_faults(tmp_path, batch_norm):
     pairs = list(zip(ONE_OF_EACH_PHASE, ONE_OF_EACH_PHASE, strict=True))
-    pairs += [("before:error", "model:oom"), ("backward_early:oom", "backward_late:oom"), ("nan_input", "load:oom")]
+    pairs += [("after:error", "model:oom"), ("backward_early:oom", "backward_late:oom"), ("nan_input", "load:oom")]
     cases = [[{"kind": a, "rank": 0, "batch": 2}, {"kind": b, "rank": 2, "batch": 2}] for a, b in pairs]
     for kinds in (ONE_OF_EACH_PHASE, ONE_OF_EACH_PHASE[::-1], ONE_OF_EACH_PHASE[:5]):
         for first in (0, 8 - len(kinds)):

@@ -136,6 +136,8 @@ class _Reader:
                     merged = {**{_normal(path, key): value for key, value in source.items()}, **merged}
                 continue
             key = _normal(path, key_node.value)
+            if node.flow_style and key.lstrip("-")[:1].isdigit() and value_node.value == "":
+                raise UsageError(f'{_at(place, key_node)}: inside {{...}} a comma ends the value, so quote it: "2,2,3"')
             if key in own:
                 raise UsageError(
                     f"{_at(place, key_node)}: {one_line(key_node.value)} is repeated; it is also on line {lines[key]}. "
