@@ -103,7 +103,7 @@ def describe(error: BaseException) -> str:
     """The error on one line. A bare `assert` is described by its own text."""
     frames = [] if str(error) else traceback.extract_tb(error.__traceback__)
     text = str(error).partition("[extra info]")[0]  # lhotse appends whole manifests
-    text = text or (frames[-1].line if frames and isinstance(error, AssertionError) else "")
+    text = text or (str(frames[-1].line) if frames and isinstance(error, AssertionError) else "")
     return one_line(f"{type(error).__name__}: {text}".rstrip(": "))
 
 

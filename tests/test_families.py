@@ -111,31 +111,29 @@ def test_a_loop_that_never_calls_compute_loss_is_reported(tmp_path):
     assert [event["kind"] for event in events(tmp_path)] == ["unguarded"]
 
 
+def stop_after(forwards):
+    """Ask for a stop, as a signal would, during that forward pass of the model."""
+    seen = []
+
+    def count(module, *_):
+        if isinstance(module, toy.Moody) and module.training:
+            seen.append(None)
+            context.current.stop_requested = len(seen) >= forwards
+
+    return torch.nn.modules.module.register_module_forward_hook(count)
+
+
 def stopped_and_resumed(rank, world_size, folder, name):
     """What the launcher's workers do, without the cost of starting them."""
     plain = families.train(name, rank, world_size, folder / "plain", batch_norm=0)
     found = {}
-    for stop_after in (2, 11):
-
-        def stopping(loop, left=[stop_after]):  # noqa: B006
-            def count(*args):
-                left[0] -= 1
-                context.current.stop_requested = left[0] <= 0
-
-            hook = torch.nn.modules.module.register_module_forward_hook(
-                lambda module, *_: count() if isinstance(module, toy.Moody) and module.training else None
-            )
-            hooks.append(hook)
-            return GUARD(loop)
-
-        hooks = []
+    for forwards in (2, 11):
         context.current = context.Launch(rank=rank)
-        with pytest.raises(Preempted):
-            families.train(name, rank, world_size, folder / str(stop_after), stopping, batch_norm=0)
-        hooks[0].remove()
+        with stop_after(forwards), pytest.raises(Preempted):
+            families.train(name, rank, world_size, folder / str(forwards), GUARD, batch_norm=0)
         context.current = context.Launch(rank=rank)
-        resumed = families.train(name, rank, world_size, folder / str(stop_after), GUARD, batch_norm=0)
-        found[stop_after] = differences(plain, resumed)
+        resumed = families.train(name, rank, world_size, folder / str(forwards), GUARD, batch_norm=0)
+        found[forwards] = differences(plain, resumed)
     return found
 
 

@@ -85,6 +85,7 @@ def strike(kind):
     actions = {
         "abort": lambda: (os.write(2, b"what():  a native library gave up\n"), os.abort()),
         "segfault": lambda: ctypes.string_at(0),
+        "allocate": lambda: torch.empty(1 << 60, dtype=torch.uint8),
         "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
         "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
         "sleep": lambda: time.sleep(600),
@@ -203,8 +204,6 @@ class Model(nn.Module):
         struck(params, ids, "model")
         x = self.moody(nn.functional.dropout(x, 0.1, self.training))
         x = x + 0.1 * self.aux(x, broken=bool(planted(params, ids, "aux")))
-        if planted(params, ids, "overflow"):
-            x = x + torch.tanh(self.layers[0](x * 1e3) * 1e2) - (x * 1e5 - x * 1e5)
         for number, layer in enumerate(self.layers):
             x = x + torch.tanh(layer(x))
             x = Tap.apply(x, in_backward("backward")) if number == 1 else x

@@ -50,6 +50,11 @@ def arrive(run: Run, loop: Loop, epoch: Epoch) -> bool:
         if "version" not in meta:
             # icefall's file is from after whatever the script does to the scheduler between the epoch and its save.
             run.after_save = lambda: epoch.keeper.restore(checkpoint, path)
+        epoch.go_on_from(checkpoint, 0)
+        epoch.before_fetch()
+        for name, saved in epoch.keeper.own_part(checkpoint)["feeds"].items():
+            if name in run.iterators:
+                run.iterators[name].saved = saved
         where = f"the end of epoch {meta['epoch']}"
     else:
         ratio = _position_ratio(meta["setup"], run.setup, notes)

@@ -22,7 +22,7 @@ class Attachment:
         self._passes = Passes(loop, self.replica, run.settings.guard)
         self.step = Step(loop, run.voters, self.replica, self._passes, run.model_state, run.generators, overseer)
         self.step.outline = run.outline
-        self.validation = Validation(loop, self.replica, self._passes, lambda: self.step.outline)
+        self.validation = Validation(loop, self.replica, self._passes, run.generators, lambda: self.step.outline)
 
         self._passes.install(patches)
         saving.install(patches, loop.source.namespace)

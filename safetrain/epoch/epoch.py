@@ -124,7 +124,7 @@ class Epoch:
             if not self.step.index:
                 return self._nothing_trained()
             if self.keeper.enabled:
-                self.keeper.save(self.step.index, run.generators.capture(), {}, None)
+                self.keeper.save(self.step.index, run.generators.capture(), self.step.capture_loop_rng(), None)
             elif not loop.has_engine and (bad := sum(run.voters.gather(run.poisoned(loop)), [])):
                 return Divergence("weights", f"NaN or inf in {some(bad, 3)}", loop.step - 1)
         except Unwind as unwind:

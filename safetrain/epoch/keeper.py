@@ -87,6 +87,7 @@ class Keeper:
             "watch": run.watch.state_dict(),
             "rollbacks": run.rollbacks,
             "exempt": run.exempt,
+            "warm_loaders": sorted(run.generators.warm_loaders),
         }
         bad = saving.find_poison(point)
         bad += [name for own in ranks[1:] for name in health.poisoned(own["model"]["buffers"], "model", run.exempt)]
@@ -129,6 +130,7 @@ class Keeper:
         snapshot.set_gradients(loop.parameters, meta.get("gradients"))
         rates.set_factor(loop, rates.factor(loop))
         run.watch.load_state_dict(meta.get("watch", {}))
+        run.generators.warm_loaders.update(meta.get("warm_loaders", ()))
         run.budget.clear()
         self._saved_step = loop.step
         return notes

@@ -131,4 +131,4 @@ class Responder:
 
 def account(fault: Fault) -> str:
     """A fault with its original traceback."""
-    return f"The first of its kind:{fault_lines([fault])}\n{fault.traceback}".rstrip()
+    return f"One of the failures:{fault_lines([fault])}\n{fault.traceback}".rstrip()

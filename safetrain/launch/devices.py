@@ -49,6 +49,8 @@ def use_cpu(patches: Patches) -> None:
         return __init__
 
     patches.wrap(torch.amp.autocast, "__init__", autocast_on_cpu)
+    for name in ("custom_fwd", "custom_bwd"):  # the zipformer's own autograd functions take their autocast from these
+        patches.wrap(torch.amp, name, _changing(2, "device_type", lambda _: "cpu"))
     patches.wrap(torch.amp.GradScaler, "__init__", _changing(1, "device", lambda _: "cpu", "cpu"))
 
 

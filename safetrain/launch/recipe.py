@@ -136,7 +136,7 @@ class _Reader:
                     merged = {**{_normal(path, key): value for key, value in source.items()}, **merged}
                 continue
             key = _normal(path, key_node.value)
-            if node.flow_style and key.lstrip("-")[:1].isdigit() and value_node.value == "":
+            if getattr(node, "flow_style", False) and key.lstrip("-")[:1].isdigit() and value_node.value == "":
                 raise UsageError(f'{_at(place, key_node)}: inside {{...}} a comma ends the value, so quote it: "2,2,3"')
             if key in own:
                 raise UsageError(

@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from safetrain import files
 from safetrain.errors import UsageError
 from safetrain.folder import Folder
@@ -17,6 +19,7 @@ from safetrain.state import health, saving
 VERSION = 1
 FACTS, BATCH, STATE, WEIGHTS, CUTS = "incident.json", "batch.pt", "state.pt", "weights.pt", "cuts.jsonl.gz"
 MAX_COUNT = 200
+_OVERHEAD = 400  # bytes of archive for each tensor
 _HEADROOM = 8  # model sizes of disk that are left for the recipe's next checkpoint
 _WEIGHTS_GRACE, _WEIGHTS_SHARE = 10.0, 0.02  # seconds, and the share of the run, that saving weights may take
 
@@ -75,7 +78,7 @@ class Incidents:
 
     def _make_room(self, needed: int, newest: Path, *, whole_incidents: bool = True) -> bool:
         """Other ranks may be deleting too, so whatever is listed may be gone."""
-        if needed + _size(newest) > self._budget:
+        if needed and needed + _size(newest) > self._budget:
             return False
         older = sorted((path for path in self._root.iterdir() if path != newest), key=_born)
         victims = older[1:] + older[:1]
@@ -90,7 +93,8 @@ class Incidents:
 
 
 def _estimate(value: Any) -> int:
-    return sum(tensor.numel() * tensor.element_size() for _, tensor in health.float_tensors(value))
+    tensors = [leaf for _, leaf in health.leaves(value) if isinstance(leaf, torch.Tensor)]
+    return sum(tensor.numel() * tensor.element_size() + _OVERHEAD for tensor in tensors)
 
 
 def _size(path: Path) -> int:

@@ -14,6 +14,7 @@ class Generators:
 
     def __init__(self, device: torch.device) -> None:
         self._cuda = device if device.type == "cuda" else None
+        self.warm_loaders: set[str] = set()  # those whose persistent workers have drawn their one seed
         self._private: dict[str, tuple[Any, str]] = {}
 
     def watch(self, name: str, dataset: Any) -> None:

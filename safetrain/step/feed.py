@@ -79,6 +79,13 @@ class Feed:
         """
         saved, self.saved = self.saved or {}, None
         position = saved.get("position", 0)
+        # What starting draws was drawn in the earlier process already, or was not drawn at all by workers that lived on.
+        repeated = bool(saved.get("rng"))
+        if self._twin and self.loader.persistent_workers:
+            repeated |= self.name in self._generators.warm_loaders and not self._twin.used
+            self._generators.warm_loaders.add(self.name)
+            self._twin.used = True
+        live = self._generators.capture() if repeated else None
         if saved.get("rng"):
             self._generators.restore(saved["rng"])  # a sampler may shuffle with it, and it seeds the workers
         self.rng_at_start = self._generators.capture()
@@ -94,6 +101,8 @@ class Feed:
                 self._iterator = iter(self.loader)
                 for _ in loading.counted(iter(self._load_plain, None), position) if position else ():
                     pass
+        if live is not None:
+            self._generators.restore(live)
 
     def close(self) -> None:
         self._iterator = self._held = None

@@ -186,6 +186,7 @@ class Twin:
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.sampler = _Sampler(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+        self.used = False
         self.loader = DataLoader(
             _Dataset(loader),
             batch_size=None,

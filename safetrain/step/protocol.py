@@ -147,7 +147,7 @@ class Step:
         """The loop is about to be called, for the first time or again."""
         self.leave()
         self.trained = self._yielded = 0
-        self.loop_rng = self._capture_loop_rng()
+        self.loop_rng = self.capture_loop_rng()
 
     def leave(self) -> None:
         self._holds.close()
@@ -165,7 +165,7 @@ class Step:
             raise StopIteration
         self._overseer.between_steps(tally, feed, fetched)
         self._open = _Open(feed, fetched, dict(self._loop.params), self.loop_rng, fetched.batch, fetched.rng_after)
-        self.loop_rng = self._capture_loop_rng()
+        self.loop_rng = self.capture_loop_rng()
         self._stage = _Stage.FETCHED
         self.index += 1
         self._yielded += 1
@@ -513,7 +513,7 @@ class Step:
         assert self._open is not None
         return self._open
 
-    def _capture_loop_rng(self) -> dict[str, Any]:
+    def capture_loop_rng(self) -> dict[str, Any]:
         return {name: generator.getstate() for name, generator in self._loop.generators.items()}
 
 

@@ -27,10 +27,17 @@ class Validated:
 
 
 class Validation:
-    def __init__(self, loop: Loop, replica: Replica, passes: Passes, training_outline: Callable[[], Any]) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        replica: Replica,
+        passes: Passes,
+        generators: rng.Generators,
+        training_outline: Callable[[], Any],
+    ) -> None:
         self._loop, self._replica, self._passes = loop, replica, passes
         self._training_outline = training_outline
-        self._generators = rng.Generators(loop.device)
+        self._generators = generators
         self._outline: Any = None
         self._fetched: Fetched | None = None
         self._report = Validated()

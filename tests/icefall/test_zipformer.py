@@ -71,7 +71,9 @@ def test_a_kill_is_resumed_exactly(small, reference, tmp_path):
     print("\nzipformer: SIGKILL at step 11, restart and resume equal the plain run, bit for bit")
 
     # icefall's own tools read the files.
-    (tmp_path / "tokens.txt").write_text("".join(f"{name} {n}\n" for n, name in enumerate(["<blk>", *"abcdefghijkl"])))
+    (tmp_path / "tokens.txt").write_text(
+        "".join(f"{name} {n}\n" for n, name in enumerate(["<blk>", "<sos/eos>", "<unk>", *"abcdefghij"]))
+    )
     model = {key: value for key, value in small.items() if key.endswith(("_dim", "_layers", "_factor", "_kernel"))}
     words = flags(exp_dir=tmp_path / "exp", tokens=tmp_path / "tokens.txt", epoch=2, avg=1, use_ctc=1, num_heads="2,2")
     command = [sys.executable, kit.LIBRISPEECH / "zipformer/export.py", *words, *flags(**model)]
@@ -83,7 +85,7 @@ def test_a_kill_is_resumed_exactly(small, reference, tmp_path):
 def test_resume_from_plain_icefalls_bad_model(small, reference, tmp_path):
     crashed = tmp_path / "crashed"
     assert kit.plain(SCRIPT, crashed, {"oom": 3}, **small).returncode != 0
-    source, (batch,) = crashed / "bad-model-1.pt", crashed.glob("batch-*.pt")
+    source, batch = crashed / "bad-model-1.pt", next(crashed.glob("batch-*.pt"))
     before = source.read_bytes()
     output = kit.guarded(SCRIPT, tmp_path / "exp", f"--resume-from={source}", **{**small, "num_epochs": 1})
     assert "step 4, batch 4 of epoch 1" in output and "model_avg was missing" in output
@@ -110,9 +112,7 @@ def test_fp16_on_the_cpu(small, tmp_path):
     assert "dtype=torch.float16" in output and checkpoint["grad_scaler"]["scale"] > 0
     assert [event["cause"] for event in events(tmp_path / "exp")] == ["oom"]
     assert not health.non_finite(checkpoint["model"])
-    print(
-        f"\nzipformer: --use-fp16 ran {checkpoint['batch_idx_train']} steps, grad scale {checkpoint['grad_scaler']['scale']}"
-    )
+    print(f"\nzipformer: --use-fp16 ran {checkpoint['batch_idx_train']} steps, with {checkpoint['grad_scaler']}")
 
 
 @pytest.fixture(scope="module")
