@@ -2,7 +2,7 @@ VENV ?= .venv
 PYTHON ?= python3
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-icefall
+.PHONY: demo test lint test-icefall survey
 
 demo: $(VENV)/.ready
 	$(BIN)/safetrain demo
@@ -20,6 +20,9 @@ test-icefall:
 	@$(PYTHON) -c "import k2, pytest, hypothesis, safetrain" || \
 		{ echo "test-icefall needs k2, and safetrain[dev], installed for $(PYTHON). Set PYTHON to choose another."; exit 2; }
 	$(PYTHON) -m pytest -q -s --icefall tests/icefall
+
+survey: $(VENV)/.ready
+	$(BIN)/python -m tests.icefall.survey
 
 # torch is pinned here only. The package itself accepts the torch that a user has.
 $(VENV)/.ready: pyproject.toml

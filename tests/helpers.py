@@ -35,7 +35,7 @@ _context.set_forkserver_preload(["torch", "torch._dynamo", "lhotse", "tests.help
 def on_ranks(world_size, function, *args, **kwargs):
     """Call `function(rank, world_size, ...)` in real Gloo processes, and return what each gave."""
     with tempfile.TemporaryDirectory() as folder:
-        call = (world_size, folder, function, args, kwargs)
+        call = (DEADLINE, world_size, folder, function, args, kwargs)
         processes = [_context.Process(target=_rank_main, args=(rank, *call)) for rank in range(world_size)]
         for process in processes:
             process.start()
@@ -53,8 +53,8 @@ def on_ranks(world_size, function, *args, **kwargs):
     return [value for _, value in outcomes]
 
 
-def _rank_main(rank, world_size, folder, function, args, kwargs):
-    faulthandler.dump_traceback_later(DEADLINE - 2)
+def _rank_main(rank, seconds, world_size, folder, function, args, kwargs):
+    faulthandler.dump_traceback_later(seconds - 2)
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"

@@ -15,9 +15,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.tensorboard import SummaryWriter
 
 import safetrain
+from benchmarks.common import counting_reads
 from safetrain.state import incidents, loading
 from tests import toy
-from tests.helpers import differences, events, load, on_ranks, toy_arguments, train_toy
+from tests.helpers import differences, events, load, needs_cpu_scaler, on_ranks, toy_arguments, train_toy
 
 EXACT = {"contiguous": False}
 
@@ -232,3 +233,15 @@ def test_a_list_of_batches_is_not_changed_by_a_redo(tmp_path):
     safetrain.guard(toy.train_one_epoch)(**arguments)
     assert len(events(tmp_path, "skip")) == 1
     assert [batch["ids"][0] for batch in batches] == [toy.cut_id(0, 1, number, 0) for number in range(8)]
+
+
+@pytest.mark.parametrize(("dtype", "added"), [("fp32", 2), pytest.param("fp16", 1, marks=needs_cpu_scaler)])
+def test_the_guard_adds_few_reads_of_the_device_to_a_step(tmp_path, dtype, added):
+    """k2's fence adds one more, which benchmarks/step.py counts."""
+
+    def reads(guard, batches):
+        with counting_reads() as counted:
+            train_toy(0, 1, tmp_path / str(batches), guard, batches=batches, dtype=dtype, valid_interval=99)
+        return len(counted)
+
+    assert (reads({}, 12) - reads({}, 2)) - (reads(None, 12) - reads(None, 2)) == 10 * added

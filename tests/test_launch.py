@@ -39,7 +39,7 @@ def test_two_cpu_ranks_skip_exactly_and_the_scan_is_guarded(tmp_path):
         assert not differences(plain.state, final(tmp_path / "exp", rank))
     assert result.output.count("skipped step 4") == 1 and "finished with 1 skipped step" in result.output
 
-    faults = [{"kind": "model:oom", "rank": 1, "epoch": -1, "batch": 0}]
+    faults = [{"kind": "model:oom", "rank": 1, "epoch": 99, "batch": 0}]
     result = cli(*toy_command(tmp_path / "scan", world_size=2, scan=1, faults=faults))
     assert [(event["kind"], event["rank"]) for event in events(tmp_path / "scan")] == [("scan_skip", 1)]
     assert "lower --max-duration" in result.output and final(tmp_path / "scan")["step"] == 8

@@ -49,7 +49,7 @@ def test_a_real_run_with_hostile_text_and_half_written_lines(tmp_path):
         toy.cut_id(0, 1, 2),
         "skip: oom (1)",
         "--max-duration",
-        "step 26, epoch 1",
+        "step 25, epoch 1",
     ):
         assert words in output
     page = Page(tmp_path / "page.html")

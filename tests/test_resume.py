@@ -200,7 +200,7 @@ def test_resume_from_a_bad_model_of_rank_1_with_repairs(tmp_path):
     checkpoint["optimizer"]["state"][0]["model_norms"] = torch.tensor([1.0, 3.0, float("inf"), 2.0, float("nan")])
     torch.save(checkpoint, source)
     before = source.read_bytes()
-    words = toy_command(tmp_path / "exp", f"--resume-from={source}", **flags)
+    words = toy_command(tmp_path / "exp", f"--resume-from={source}", world_size=2, **flags)
     output = cli(*words).output
     for note in (
         "step 12, batch 4 of epoch 2",

@@ -369,7 +369,7 @@ def train_one_epoch(
 
 def scan_pessimistic_batches_for_oom(model, train_dl, optimizer, params):
     for number in range(2):
-        batch = train_dl.dataset[[-1, number]]
+        batch = train_dl.dataset[[99, number]]
         loss, _ = compute_loss(params=params, model=model, batch=batch, is_training=True)
         loss.backward()
         optimizer.step()

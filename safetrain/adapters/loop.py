@@ -19,6 +19,7 @@ SCAN_FUNCTION = "scan_pessimistic_batches_for_oom"
 LOAD_FUNCTION = "load_checkpoint_if_available"
 SAVE_FUNCTION = "save_checkpoint"
 LOSS_FUNCTION = "compute_loss"
+REQUIRED = ("params", "model", "train_dl")
 
 # What a loop calls when it is about to die, and after a step that it believes was trained.
 _ON_ERROR = ("display_and_save_batch", "save_checkpoint_impl", SAVE_FUNCTION)
@@ -31,8 +32,8 @@ WEIGHTS = ("frames", "utterances", "samples")  # what a loop divides its summed 
 MODULE_STATE = ("prob", "batch_count")  # attributes that may have changed before safetrain first saw the model
 DIVERGENCE_ERRORS = {"Too many grads were not finite": "optimizer", "grad_scale is too small": "grad_scale"}
 
-_VALID_LOADER = re.compile(r"(\w+_)?(valid|dev|test)_dls?")
-_TRAIN_LOADER = re.compile(r"(\w+_)?train_dl(_\w+)?|iter_\w+")
+VALID_LOADER = re.compile(r"(\w+_)?(valid|dev|test)_dls?")
+TRAIN_LOADER = re.compile(r"(\w+_)?train_dl(_\w+)?|iter_\w+")
 
 
 class Source:
@@ -79,7 +80,7 @@ class Loop:
         self.function = function
         self._bound = inspect.signature(function).bind(*args, **kwargs)
         self.arguments: dict[str, Any] = dict(self._bound.arguments)
-        missing = [name for name in ("params", "model", "train_dl") if self.arguments.get(name) is None]
+        missing = [name for name in REQUIRED if self.arguments.get(name) is None]
         if missing:
             raise UsageError(
                 f"{function.__name__} was called without `{missing[0]}`. safetrain guards icefall-style loops, "
@@ -98,8 +99,8 @@ class Loop:
         self.model_avg: torch.nn.Module | None = self.arguments.get("model_avg")
         self.tb_writer = self.arguments.get("tb_writer")
         given = {name: value for name, value in self.arguments.items() if value is not None}
-        self.train_loaders = {name: value for name, value in given.items() if _TRAIN_LOADER.fullmatch(name)}
-        self.valid_loaders = {name: value for name, value in given.items() if _VALID_LOADER.fullmatch(name)}
+        self.train_loaders = {name: value for name, value in given.items() if TRAIN_LOADER.fullmatch(name)}
+        self.valid_loaders = {name: value for name, value in given.items() if VALID_LOADER.fullmatch(name)}
         self.optimizers = {name: value for name, value in given.items() if name.startswith("optim")}
         self.schedulers = {name: value for name, value in given.items() if "scheduler" in name}
         self.generators = {name: value for name, value in given.items() if isinstance(value, random.Random)}

@@ -68,6 +68,11 @@ def _experiment(bench: "_Bench", seen: Observed, post: Callable[[Observed], None
     seen.module, seen.module_what, seen.lead_up = tracer.module, tracer.what, tracer.lead_up if tracer.module else []
     if seen.poisoned or fault.cause == "oom":
         return
+    if fault.cause != "input":
+        begin("the step once more")
+        seen.wavers = bench.run(bench.batch).fault is None
+    if seen.wavers:
+        return
     if bench.autocast and fault.cause != "input":
         begin("the step in fp32")
         seen.passes_in_fp32 = bench.run(bench.batch, autocast=()).fault is None

@@ -47,6 +47,7 @@ class Observed:
     module: str | None = None
     module_what: str | None = None
     lead_up: list[dict[str, Any]] = field(default_factory=list)
+    wavers: bool = False  # it failed, and then passed from the same state
     passes_in_fp32: bool | None = None
     passes_when_fresh: bool | None = None
     culprits: list[dict[str, Any]] = field(default_factory=list)
@@ -91,6 +92,8 @@ def _decide(case: Case, seen: Observed, runs: list[Observed]) -> tuple[Kind, lis
     repeats = f"it repeats on {seen.device}: {seen.crash or seen.message}"
     if seen.cause == "oom":
         return "memory", [repeats, *filter(None, [_recorded(case)])]
+    if seen.wavers:
+        return "transient", [f"on {seen.device} it fails once ({seen.message}), then passes from the very same state"]
     if seen.passes_in_fp32:
         return "precision", [repeats, "the same step passes in fp32"]
     if passed := [run.device for run in runs if not run.failed]:
@@ -135,7 +138,7 @@ def _doubts(case: Case, kind: Kind, seen: Observed, runs: list[Observed]) -> lis
     if kind == "transient" and case.state is None:
         doubts.append("the random state was not kept, so dropout and masking differ from the failed step's")
     on_gpu = "cuda" in str(case.facts.get("device")) or any(run.device != "cpu" for run in runs)
-    if kind == "transient" and on_gpu and all(run.device == "cpu" for run in runs if not run.failed):
+    if kind == "transient" and on_gpu and all(run.device == "cpu" for run in runs if run.wavers or not run.failed):
         doubts.append("it passed only on a CPU, whose kernels differ, so a bug in a CUDA kernel would look the same")
     if kind == "code" and seen.crash and len(runs) == 1 and seen.device != "cpu":
         doubts.append("no second device was tried, so the hardware is not ruled out")

@@ -79,7 +79,7 @@ class Feed:
         """
         saved, self.saved = self.saved or {}, None
         position = saved.get("position", 0)
-        # What starting draws was drawn in the earlier process already, or was not drawn at all by workers that lived on.
+        # An uninterrupted run drew these numbers earlier, or with workers that lived on, not at all.
         repeated = bool(saved.get("rng"))
         if self._twin and self.loader.persistent_workers:
             repeated |= self.name in self._generators.warm_loaders and not self._twin.used

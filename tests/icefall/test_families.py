@@ -18,7 +18,7 @@ from safetrain.demo import corpus
 from safetrain.state import health
 from tests import toy
 from tests.helpers import cli, events, load
-from tests.icefall import kit
+from tests.icefall import kit, survey
 
 pytestmark = pytest.mark.icefall
 
@@ -175,3 +175,9 @@ def test_gan(tmp_path):
     output = kit.guarded("egs/ljspeech/TTS/vits/train.py", tmp_path / "exp", plant={"oom": 3}, **values)
     assert "not on: exact skip" in output
     check_trained("gan", tmp_path / "exp", {"oom"})
+
+
+def test_every_script_is_recognised():
+    found = survey.survey(kit.ROOT)
+    assert len(found) > 100
+    assert not {name: outcome for name, outcome in found.items() if not outcome.startswith(("all", "does not run"))}
