@@ -48,6 +48,4 @@ if __name__ == "__main__":
                 (cold_start([*words, "--exp-dir", plain]), recovery(folder, guarded, [*words, "--exp-dir", guarded]))
             )
     print(f"cold start: {spread([cold for cold, _ in pairs], ' s')}")
-    print(
-        f"crash to next trained step, less the cold start: {spread([back - cold for cold, back in pairs], ' s', 1, '+')}"
-    )
+    print(f"recovery, less the cold start: {spread([back - cold for cold, back in pairs], ' s', 1, '+')}")

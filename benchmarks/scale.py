@@ -56,9 +56,7 @@ if __name__ == "__main__":
         skips = ({"kind": "skip", "step": n, "time": 1e9 + n, "cause": "loss", "rank": 0} for n in range(0, 10**6, 100))
         (folder / "safetrain/events.jsonl").write_text("".join(json.dumps(event) + "\n" for event in skips))
         taken = seconds("-m", "safetrain", "report", folder, "--html", folder / "page.html")
-        print(
-            f"report of a million steps and 10,000 skips: {taken:.1f} s, {(folder / 'page.html').stat().st_size / 1e3:.0f} kB"
-        )
+        print(f"report of 10^6 steps, 10^4 skips: {taken:.1f} s, {(folder / 'page.html').stat().st_size / 1e3:.0f} kB")
     pairs = [(seconds("-m", "safetrain", "--help"), seconds("-c", "pass")) for _ in range(7)]
     print(
         f"--help: {spread([each for each, _ in pairs], ' s')}; bare Python: {spread([bare for _, bare in pairs], ' s')}"

@@ -106,7 +106,7 @@ class Bench:
             checks.append(time.perf_counter() - began)
         yield f"votes and Python-side work: {spread(costs, ' ms', 1e3)}"
         yield f"gradient check: {spread(checks, ' ms', 1e3)}"
-        yield f"both, as a share of the plain step: {(statistics.median(costs) + statistics.median(checks)) / self.step:.2%}"
+        yield f"both, of the plain step: {(statistics.median(costs) + statistics.median(checks)) / self.step:.2%}"
 
     def syncs_and_memory(self):
         reads, peaks = [], []

@@ -9,8 +9,9 @@ from safetrain.adapters.loop import LOSS_FUNCTION, Loop, is_training_call
 from safetrain.epoch.run import Run
 from safetrain.patching import Patches
 from safetrain.state import saving
+from safetrain.step.contract import Overseer
 from safetrain.step.passes import Passes
-from safetrain.step.protocol import Overseer, Step
+from safetrain.step.protocol import Step
 from safetrain.step.proxies import LoaderProxy, guarded_enumerate
 from safetrain.step.validation import Validation
 

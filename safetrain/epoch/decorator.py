@@ -56,7 +56,7 @@ def _guarded(function: F, settings: Settings) -> F:
         loop = Loop(function, args, kwargs)
         run = Run.of(loop, settings)
         try:
-            return _epoch(run, loop)
+            result = _epoch(run, loop)
         except BaseException as error:
             if isinstance(error, GaveUp):
                 run.reporter.stopped(str(error), epoch=_number(run, loop), step=loop.step)
@@ -64,6 +64,8 @@ def _guarded(function: F, settings: Settings) -> F:
                 run.voters.linger()  # the first rank to exit gets the others killed, and rank 0 must have written that
             run.abandon(loop)
             raise
+        flight.beat("outside")  # not after an error, whose phase the launcher wants to know
+        return result
 
     setattr(guarded, _SETTINGS, settings)
     return cast(F, guarded)
@@ -81,7 +83,6 @@ def _epoch(run: Run, loop: Loop) -> Any:
     if arrival.is_behind(run, loop, number):
         return None
     with Patches() as patches:
-        patches.callback(flight.beat, "outside")
         if context.current is None:
             _claim(run, patches)
         epoch = Epoch(run, loop, number, patches)

@@ -21,9 +21,9 @@ from safetrain.faults import Fault
 from safetrain.patching import Patches
 from safetrain.state import saving
 from safetrain.state.points import KEY
+from safetrain.step.contract import Failure, Measures, Next, Unwind
 from safetrain.step.feed import Feed, Fetched
 from safetrain.step.passes import Call
-from safetrain.step.protocol import Failure, Measures, Next, Unwind
 from safetrain.step.proxies import Batches, TrainLoader
 from safetrain.step.vote import Ballot
 from safetrain.text import some
@@ -42,7 +42,6 @@ class Epoch:
         self._trouble: Divergence | None = None
         self._pending_rng: dict[str, Any] | None = None
         self._sanitized: Counter[str] = Counter()
-        self._cuts = 0
         self._first_step = loop.step
         self._clock = time.monotonic()
         patches.callback(run.metrics.flush)
@@ -174,8 +173,7 @@ class Epoch:
 
     def between_steps(self, tally: Ballot, feed: Feed, fetched: Fetched) -> None:
         run = self._run
-        self._cuts += layouts.count_rows(fetched.batch)
-        run.most_cuts = max(run.most_cuts, self._cuts)
+        run.most_cuts = max(run.most_cuts, feed.cuts_met)
         if feed.data_changed:
             feed.data_changed = False
             text = (

@@ -20,8 +20,8 @@ from safetrain.data.rules import Rules
 from safetrain.epoch.run import Run
 from safetrain.faults import Fault
 from safetrain.state import incidents, rng
+from safetrain.step.contract import Failure
 from safetrain.step.passes import Call
-from safetrain.step.protocol import Failure
 from safetrain.versions import versions
 
 _FRUITLESS = 2  # after this many failures in a row with no culprit, bisecting is a waste

@@ -13,8 +13,8 @@ from safetrain.errors import UsageError
 from safetrain.faults import describe
 from safetrain.state import health, points, rng, saving, snapshot
 from safetrain.state.points import KEY
+from safetrain.step.contract import Unwind
 from safetrain.step.feed import Feed
-from safetrain.step.protocol import Unwind
 from safetrain.text import one_line, some
 
 

@@ -11,7 +11,7 @@ from safetrain.epoch.reporter import fault_fields, fault_lines
 from safetrain.epoch.run import Run
 from safetrain.errors import GaveUp
 from safetrain.faults import NUMERIC, Culprit, Fault
-from safetrain.step.protocol import Failure, Unwind
+from safetrain.step.contract import Failure, Unwind
 from safetrain.step.validation import Validated
 from safetrain.text import count, some
 
@@ -30,7 +30,7 @@ class Responder:
         run = self._run
         if failure.fault is not None:
             examiner.examine(run, self._loop, self._epoch, failure, failure.fault)
-        reports = run.voters.gather((failure.fault, run.most_cuts))
+        reports = run.voters.gather((failure.fault, max(run.most_cuts, failure.feed.cuts_met)))
         faults = [fault for fault, _ in reports if fault is not None]
         self.last = faults[0]
         if poisoned := next((fault.poisoned for fault in faults if fault.poisoned), None):
@@ -44,7 +44,8 @@ class Responder:
         if not scanning and not (salvage and len(banned) == len(culprits)):
             run.budget.failed(failure.number, faults[0])
         self._report(failure.number, faults, salvage, len(banned), scanning)
-        self._ban(banned, cuts_met=sum(met for _, met in reports))
+        # The scan picks extreme batches, which say nothing of the share of bad cuts.
+        self._ban(banned, cuts_met=None if scanning else sum(met for _, met in reports))
         if spent := run.budget.spent():
             raise Unwind(self._escalate(*spent))
         return salvage
@@ -64,12 +65,12 @@ class Responder:
         kind = "scan_skip" if scanning else "salvage" if salvage else "skip"
         run.reporter.report(kind, text, epoch=self._epoch, step=step, **fault_fields(faults, salvaged=salvage))
 
-    def _ban(self, culprits: list[Culprit], cuts_met: int) -> None:
+    def _ban(self, culprits: list[Culprit], cuts_met: int | None) -> None:
         run = self._run
         new = [culprit for culprit in culprits if quarantine.original_id(culprit.id) not in run.banned]
-        run.newly_banned += len(new)
+        run.newly_banned += 0 if cuts_met is None else len(new)
         share = self._config.max_quarantined_share
-        if new and run.newly_banned > _FREE_BANS * bool(share) + share * cuts_met:
+        if new and cuts_met is not None and run.newly_banned > _FREE_BANS * bool(share) + share * cuts_met:
             message = (
                 f"gave up: {run.newly_banned} of {cuts_met} cuts are bad (guard.max_quarantined_share is {share:g}). "
                 f"The latest, {new[0].id}, {new[0].reason}. Look at {run.folder.quarantine}, "

@@ -15,9 +15,9 @@ from safetrain.epoch.responder import Responder
 from safetrain.epoch.run import Run
 from safetrain.patching import Patches
 from safetrain.step import loading
+from safetrain.step.contract import Failure, Measures, Next, Unwind
 from safetrain.step.feed import Feed, Fetched
 from safetrain.step.passes import Call
-from safetrain.step.protocol import Failure, Measures, Next, Unwind
 from safetrain.step.proxies import LoaderProxy
 from safetrain.step.vote import Ballot
 
@@ -31,11 +31,11 @@ def guard_scan(function: Callable[..., Any], settings: Callable[[], Settings]) -
             return  # it has passed before, and some scans step the optimizer
         try:
             with Patches() as patches:
-                patches.callback(flight.beat, "start-up")
                 _Scan(run, loop, patches).scan()
         except BaseException:
             run.abandon(loop)
             raise
+        flight.beat("start-up")
 
     return guarded
 

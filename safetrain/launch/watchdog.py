@@ -19,7 +19,8 @@ from safetrain.launch.orders import Ending, Mailbox, Outcome
 from safetrain.launch.worker import STACK_SIGNAL
 from safetrain.processes import kill_group
 
-_LOG_LINE = re.compile(r"\d{4}-\d\d-\d\d |\[[WIE]\d{4} |safetrain: |  ")
+_LOG_LINE = re.compile(r"\d{4}-\d\d-\d\d |\[[WIE]\d{4} |safetrain: |.*Warning: |  ")
+_LAST_SECONDS = 20  # a large process takes a while to dump its core
 _BUSY = 0.03  # of a core. A process that only waits uses less.
 _SLOW_PHASES = ("start-up", "saving")  # a disk or a network may hold these up with no sign of life
 
@@ -48,7 +49,7 @@ class Output:
         os.mkfifo(path)
         self.descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
         self._partial = b""
-        self._tail: deque[bytes] = deque(maxlen=12)
+        self._tail: deque[tuple[float, bytes]] = deque(maxlen=12)
 
     def pump(self, *, last: bool = False) -> None:
         data = self._partial
@@ -57,13 +58,14 @@ class Output:
         whole = len(data) if last or len(data) > 1 << 16 else max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         lines, self._partial = data[:whole], data[whole:]
         if lines:
-            self._tail.extend(lines.splitlines())
+            self._tail.extend((time.monotonic(), line) for line in lines.splitlines())
             with contextlib.suppress(OSError):  # a closed terminal does not end a training run
                 sys.stderr.buffer.write(lines)
                 sys.stderr.flush()
 
     def last_words(self) -> list[str]:
-        lines = [line.decode(errors="replace") for line in self._tail if line.strip()]
+        since = time.monotonic() - _LAST_SECONDS
+        lines = [line.decode(errors="replace") for at, line in self._tail if line.strip() and at > since]
         logged = [number for number, line in enumerate(lines) if _LOG_LINE.match(line) and not line.startswith("  ")]
         after_log = lines[logged[-1] + 1 :] if logged else lines
         return [line.strip() for line in after_log if "what()" in line or not _LOG_LINE.match(line)][-4:]
@@ -109,20 +111,20 @@ class Crew:
 
     def end(self, *, hung: bool) -> list[Remains]:
         """Note what each worker held, then kill those that still run."""
-        running = [process.poll() is None for process in self._processes]
+        outcomes = [self._outcome(local) for local, _ in self._each()]
+        for local, process in self._each():
+            if process.returncode is None and not self._mailbox.path(local, "outcome").exists():
+                outcomes[local] = Outcome("hang" if hung else "killed")
         records = self.records()
         stopped = [_is_stopped(process.pid) for process in self._processes]
         if hung:
             self.send(STACK_SIGNAL)
             self.send(signal.SIGCONT)
             time.sleep(0.5)
-        outcomes = [self._outcome(local) for local, _ in self._each()]
         self.kill()
         remains = []
         for local, (outcome, record) in enumerate(zip(outcomes, records, strict=True)):
             self.outputs[local].pump(last=True)
-            if running[local] and not self._mailbox.path(local, "outcome").exists():
-                outcome = Outcome("hang" if hung else "killed")
             stacks = self._mailbox.path(local, "stacks")
             remains.append(
                 Remains(
@@ -153,7 +155,7 @@ class Crew:
     def _outcome(self, local: int) -> Outcome:
         if posted := mail.collect(self._mailbox.path(local, "outcome")):
             return Outcome(**posted)
-        code = self._processes[local].returncode or 0
+        code = self._processes[local].poll() or 0
         if code >= 0:
             return Outcome("crash" if code else "finished", f"exited with code {code}")
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")

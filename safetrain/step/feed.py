@@ -47,6 +47,7 @@ class Feed:
         self.loader = loader
         self.position = 0  # batches consumed, skipped ones included
         self.digest = 0
+        self.cuts_met = 0
         self.mark = (0, 0)  # position and digest before the last fetch
         self.rng_at_start: rng.State | None = None
         self.exhausted = False
@@ -128,6 +129,7 @@ class Feed:
             if self.position in self.shunned:
                 fetched = Fetched(fault=Fault("crash", "fetch", _CRASHED), cuts=fetched.cuts)
             self.position += 1
+            self.cuts_met += layouts.count_rows(fetched.batch) if fetched.cuts is None else len(fetched.cuts)
         fetched.rng_before, fetched.rng_after = before, self._generators.capture()
         return fetched
 

@@ -10,10 +10,9 @@ import contextlib
 import copy
 import enum
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import torch
 
@@ -22,67 +21,16 @@ from safetrain.adapters import internals
 from safetrain.adapters.ddp import Replica
 from safetrain.adapters.loop import Loop, loss_and_weight
 from safetrain.data.blame import Outcome, Trial
-from safetrain.divergence import Divergence
 from safetrain.errors import GaveUp, PeerLost
 from safetrain.faults import Fault
 from safetrain.patching import Patches
 from safetrain.state import rng, saving, snapshot
 from safetrain.state.snapshot import ModelState, Snapshot
 from safetrain.step import results
+from safetrain.step.contract import Failure, Measures, Next, Overseer, Unwind
 from safetrain.step.feed import Feed, Fetched
 from safetrain.step.passes import Call, Forward, Passes, Vetoed
 from safetrain.step.vote import Ballot, Voters
-
-
-class Next(enum.Enum):
-    REENTER = enum.auto()  # call the loop again, at the same position
-    FINISH = enum.auto()  # the epoch is over
-
-
-class Unwind(BaseException):
-    """Leaves the loop on all ranks together. `then` says what the decorator does next."""
-
-    def __init__(self, then: Next | Divergence | BaseException) -> None:
-        super().__init__("safetrain is leaving the loop")
-        self.then = then
-
-
-@dataclass
-class Failure:
-    """A step with a bad vote, as one rank saw it, after the rewind."""
-
-    feed: Feed
-    fetched: Fetched
-    fault: Fault | None  # None on a rank whose batch was fine
-    call: Call | None
-    trial: Trial | None
-    rng: rng.State  # as the forward pass found it
-    number: int  # the value of batch_idx_train that the step had, or would have had
-
-
-@dataclass
-class Measures:
-    """What a trained step showed. All but `sanitized` and `grad_norm` are the same on every rank."""
-
-    loss: float = math.nan
-    scale: float = math.nan
-    grad_norm: float = math.nan
-    sanitized: Counter[str] = field(default_factory=Counter)
-
-
-class Overseer(Protocol):
-    """What the step asks of the epoch. Every method is called on all ranks together, and may raise `Unwind`."""
-
-    def before_fetch(self) -> None: ...
-    def wishes(self) -> Ballot: ...
-    def in_flight(self, feed: Feed, fetched: Fetched | None) -> None: ...
-    def between_steps(self, tally: Ballot, feed: Feed, fetched: Fetched) -> None: ...
-    def before_forward(self, feed: Feed, fetched: Fetched, call: Call) -> None: ...
-    def uneven(self, tally: Ballot) -> None: ...
-    def unguarded(self) -> None: ...
-    def trained(self, measures: Measures) -> None: ...
-    def failed(self, failure: Failure) -> bool:
-        """Examine and report. True to salvage the step by dropping the fault's culprits, False to skip it."""
 
 
 class _Stage(enum.Enum):

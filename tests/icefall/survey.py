@@ -35,7 +35,9 @@ def examine(path):
     if missing := [name for name in loop.REQUIRED if name not in source.arguments]:
         return f"refused: no {missing[0]}"
     loaders = [
-        name for name in source.arguments if "dl" in name.split("_") or "dls" in name.split("_") or "iter" in name
+        name
+        for name in source.arguments
+        if "dl" in name.split("_") or "dls" in name.split("_") or name.startswith("iter")
     ]
     if unknown := [
         name for name in loaders if not (loop.TRAIN_LOADER.fullmatch(name) or loop.VALID_LOADER.fullmatch(name))
