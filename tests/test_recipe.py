@@ -117,6 +117,7 @@ def test_crlf_and_byte_order_marks(write, encoding):
         ("script: train.py\nargs:\n\ta: 1", "line 3: not valid YAML.*not tabs"),
         ("script: !!python/object/apply:os.system [id]", "line 1: YAML tags"),
         ("script: train.py\nargs: &a {x: *a}", "nested too deeply"),
+        ("script:\u00a0train.py\nargs: {}", "no-break spaces"),
         ("", "a recipe is a mapping"),
         ("#" * (1 << 20) + "\n", "larger than 1 MiB"),
     ],
@@ -126,6 +127,14 @@ def test_mistakes_get_one_message_with_the_line(write, text, words):
     with pytest.raises(UsageError, match=words) as caught:
         load_recipe(write(text))
     assert "\n" not in str(caught.value)
+
+
+def test_a_blank_setting_keeps_its_default_and_null_switches_it_off(write):
+    for text, value in (("", 300), ("null", None)):
+        assert (
+            load_recipe(write(f"script: train.py\nrestart:\n  hang_timeout: {text}")).settings.restart.hang_timeout
+            == value
+        )
 
 
 def test_an_unknown_flag_is_traced_to_its_line(write):

@@ -161,9 +161,16 @@ def crash(position, device, larger_than):
 
 
 def test_evidence_tells_a_device_from_a_batch_and_from_a_size():
-    """The last case is icefall issue 247."""
     assert "on a/cuda:1" in evidence.findings([crash(n, "a/cuda:1", 0.4) for n in range(3)])[0]
     assert not evidence.findings([crash(7, "a/cuda:1", 0.4)] * 3)
     assert not evidence.findings([crash(n, f"a/cuda:{n % 2}", 0.4) for n in range(6)])
     (finding,) = evidence.findings([crash(n, f"a/cuda:{n}", 0.95) for n in range(2)])
     assert "largest batches" in finding and "--max-duration" in finding
+
+
+def test_crashes_that_follow_the_largest_batches_are_noticed(tmp_path):
+    """icefall issue 247."""
+    faults = [once("backward:segfault", batch, rank=0) for batch in (6, 12)]
+    faults += [{"kind": "long", "batch": batch} for batch in (6, 12)]
+    output = cli(*toy_command(tmp_path, faults=faults, batches=14)).output
+    assert "2 of 2 crashes came on the largest batches" in output and "lower --max-duration" in output

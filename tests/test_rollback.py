@@ -39,6 +39,7 @@ def rolled_back_and_plain(rank, world_size, folder, flags):
     [
         ("weights", {"faults": on_all("poison", 13)}, 13),
         ("optimizer", {"faults": on_all("optimizer_error", 13)}, 13),
+        ("optimizer", {"faults": [{"kind": "optimizer_error", "rank": 1, "batch": 13}]}, 13),
         ("loss_rise", {"faults": on_all("blow_up", 62), "batches": 130}, 62),
         pytest.param(
             "grad_scale", {"overflows": [[33, 41]], "dtype": "fp16", "batches": 60}, 33, marks=needs_cpu_scaler

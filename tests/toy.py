@@ -116,7 +116,7 @@ class Data(torch.utils.data.Dataset):
             with open(self.params.exp_dir / "loads.txt", "a") as file:
                 file.write(f"{self.rank} {epoch} {number}\n")
         generator = torch.Generator().manual_seed(self.params.data_seed + 100_003 * self.rank + 1009 * epoch + number)
-        inputs = torch.randn(4, 6 + number % 3, 8, generator=generator)
+        inputs = torch.randn(4, 60 if planted(self.params, ids, "long") else 6 + number % 3, 8, generator=generator)
         if not self.params.num_workers:
             inputs += 0.01 * (torch.rand(()) + random.random() + np.random.rand())
         struck(self.params, ids, "load")

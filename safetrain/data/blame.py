@@ -117,8 +117,8 @@ class Blame:
         assert outcome.fault is not None
         by_rule = self._parts.judge(part, self._rules)
         finding = outcome.finding or by_rule
-        if by_rule and outcome.fault.cause == "load" and "AssertionError" in outcome.fault.message:
-            finding = by_rule  # lhotse's validation says the same, less plainly
+        if by_rule and outcome.fault.cause == "load" and by_rule.rule.startswith("supervision"):
+            finding = by_rule  # lhotse's error says the same, less plainly
         reason = finding.reason if finding else f"fails by itself: {outcome.fault.message}"
         plain = self._try([part], augmented=False)
         if plain.fault is None:

@@ -98,10 +98,9 @@ class Epoch:
             try:
                 return self._loop.call(**loaders), Next.FINISH
             except Exception as error:
-                # These come from numbers that are the same on every rank, so every rank raises them together.
                 for words, cause in DIVERGENCE_ERRORS.items():
                     if words in str(error) and not isinstance(error, GaveUp):
-                        return None, Divergence(cause, words, self._last_good(cause))
+                        self.step.diverged(Divergence(cause, words, self._last_good(cause)))
                 self.step.loop_failed(error)
                 raise
         except Unwind as unwind:

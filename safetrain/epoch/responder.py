@@ -62,7 +62,7 @@ class Responder:
         text += f"\n  {count(banned, 'cut')} added to {run.folder.quarantine}" if banned else ""
         if scanning and faults[0].cause == "oom":
             text += "\n  training will skip such batches too; lower --max-duration to keep them"
-        kind = "scan_skip" if scanning else "salvage" if salvage else "skip"
+        kind = "salvage" if salvage else "scan_skip" if scanning else "skip"
         run.reporter.report(kind, text, epoch=self._epoch, step=step, **fault_fields(faults, salvaged=salvage))
 
     def _ban(self, culprits: list[Culprit], cuts_met: int | None) -> None:

@@ -5,7 +5,7 @@ import shlex
 from typing import Any
 
 from safetrain import flight
-from safetrain.adapters import rates
+from safetrain.adapters import internals, rates
 from safetrain.adapters.loop import Loop
 from safetrain.divergence import MARGIN, Divergence
 from safetrain.epoch.keeper import Keeper
@@ -33,6 +33,7 @@ def roll_back(run: Run, loop: Loop, keeper: Keeper, epoch: int, trouble: Diverge
     factor = rates.factor(loop) * (_LR_CUT if repeat else 1)
     with flight.during("saving"):
         point = points.read(target.path, own=True, trust=bool(run.launch and run.launch.trust))
+        internals.abandon_scaler_step(loop.scaler)  # the optimizer may have raised inside the scaler's step
         keeper.restore(point, target.path)
     rates.set_factor(loop, factor)
     run.rollbacks.append({"epoch": epoch, "to_step": target.step})

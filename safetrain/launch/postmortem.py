@@ -41,9 +41,13 @@ def judge(remains: list[Remains], hang_timeout: float | None) -> Verdict:
         others = ", and the others wait for it" if len(remains) > 1 else ""
         lines = [f"hang: no progress for {hang_timeout:g} s. rank {first.rank} is {state} {where}{others}"]
     else:
-        what = first.message if "traceback" not in first.details and ending == "crash" else f"failed: {first.message}"
-        lines = [f"rank {first.rank} {what} {where}"]
-        lines += [f"it said: {one_line(words)}" for words in first.last_words if "traceback" not in first.details]
+        died = ending == "crash" and "traceback" not in first.details
+        lines = [
+            f"rank {first.rank} {first.message} {where}"
+            if died
+            else f"rank {first.rank} failed {where}: {first.message}"
+        ]
+    lines += [f"it said: {one_line(words)}" for words in first.last_words if "traceback" not in first.details]
     lines += [f"in {frame}" for frame in _frames(first.stacks)[:2]]
     holding = "position" in cargo and first.phase in _ORDER_IN_STEP[:5] and not first.details.get("innocent")
     holding = holding and ending in ("crash", "hang")

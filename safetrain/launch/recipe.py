@@ -138,13 +138,15 @@ class _Reader:
             key = _normal(path, key_node.value)
             if getattr(node, "flow_style", False) and key.lstrip("-")[:1].isdigit() and value_node.value == "":
                 raise UsageError(f'{_at(place, key_node)}: inside {{...}} a comma ends the value, so quote it: "2,2,3"')
-            if key in own:
+            if key in lines:
                 raise UsageError(
                     f"{_at(place, key_node)}: {one_line(key_node.value)} is repeated; it is also on line {lines[key]}. "
                     "Keep one of the two."
                 )
             lines[key] = key_node.start_mark.line + 1
             self._places[(*path, key)] = _at(place, key_node)
+            if path[:1] not in (("args",), ("env",)) and value_node.tag.endswith(":null") and not value_node.value:
+                continue  # a setting left blank keeps its default; only `null` switches one off
             own[key] = self._convert(value_node, (*path, key), place)
         return {**merged, **own}
 
@@ -159,6 +161,8 @@ def _compose(source: bytes | str, name: str) -> yaml.Node | None:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        if isinstance(source, bytes) and "\u00a0".encode() in source:
+            hint += " The file has no-break spaces, as text pasted from a web page does. Retype them."
         raise UsageError(f"{name}{line}: not valid YAML: {one_line(error.problem)}.{hint}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise UsageError(f"{name}: not YAML text in UTF-8 or UTF-16: {one_line(error, 120)}") from None

@@ -64,6 +64,9 @@ class Output:
                 sys.stderr.flush()
 
     def last_words(self) -> list[str]:
+        # A loader worker that finds /dev/shm full says so in a thread, and its batch then never comes.
+        if full := [line for _, line in self._tail if b"No space left" in line]:
+            return [full[-1].decode(errors="replace") + (" (/dev/shm is full)" if b"torch_" in full[-1] else "")]
         since = time.monotonic() - _LAST_SECONDS
         lines = [line.decode(errors="replace") for at, line in self._tail if line.strip() and at > since]
         logged = [number for number, line in enumerate(lines) if _LOG_LINE.match(line) and not line.startswith("  ")]

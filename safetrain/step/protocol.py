@@ -152,11 +152,16 @@ class Step:
         pending = self._stage is _Stage.FORWARDED
         if pending:
             self._abandon_backward()
-        while self._voters.vote(Ballot(closed=1)).closed < self._voters.world_size or pending:
+        while self._vote(None, closed=1).closed < self._voters.world_size or pending:
             if pending:
                 self._replica.reset()
                 pending = False
         self.leave()
+
+    def diverged(self, trouble: Divergence) -> NoReturn:
+        """The loop has raised. A rank on which it has not is taken out of it at its next vote."""
+        self._voters.vote(Ballot(diverged=1))
+        raise Unwind(next(filter(None, self._voters.gather(trouble))))
 
     def loop_failed(self, error: Exception) -> None:
         """The loop's own code raised. If that was in preparing its batch, skip the batch and raise `Unwind`."""
@@ -328,6 +333,8 @@ class Step:
         tally = self._voters.vote(base._replace(**counts) if counts else base)
         if tally.fatal:
             self._stop(fault)
+        if tally.diverged:
+            raise Unwind(next(filter(None, self._voters.gather(None))))
         return tally
 
     def _stop(self, own: Fault | None) -> NoReturn:

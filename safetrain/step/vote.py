@@ -22,6 +22,7 @@ class Ballot(NamedTuple):
     bad_gradients: float = 0  # which, after DDP's reduction, says nothing of their source
     dropped: float = 0  # the loop went past its batch
     left_loop: float = 0  # an exception took this rank out of the loop
+    diverged: float = 0  # the recipe itself raised one of its errors for divergence
     passed: float = 0  # the batch held only quarantined cuts
     ended: float = 0
     closed: float = 0

@@ -17,7 +17,7 @@ from lhotse.features.io import NumpyFilesWriter
 from safetrain.demo import corpus
 from safetrain.state import health
 from tests import toy
-from tests.helpers import cli, events, load
+from tests.helpers import cli, events, load, train_toy
 from tests.icefall import kit, survey
 
 pytestmark = pytest.mark.icefall
@@ -181,3 +181,28 @@ def test_every_script_is_recognised():
     found = survey.survey(kit.ROOT)
     assert len(found) > 100
     assert not {name: outcome for name, outcome in found.items() if not outcome.startswith(("all", "does not run"))}
+
+
+def test_nan_never_reaches_k2(tmp_path, monkeypatch):
+    """snowfall issue 233. The NaN comes from outside the model, so only the fence stands in its way."""
+    import k2
+
+    reached, ctc_loss, toy_loss = [], k2.ctc_loss, toy.compute_loss
+
+    def compute_loss(params, model, batch, is_training):
+        loss, info = toy_loss(params, model, batch, is_training)
+        scores = torch.zeros(1, 5, 3).log_softmax(-1)
+        scores[0, 2, 2] = float("nan") if toy.planted(params, batch["ids"], "scores") else -float("inf")
+        dense = k2.DenseFsaVec(scores, torch.tensor([[0, 0, 5]], dtype=torch.int32))
+        reached.append(bool(scores.isnan().any()))
+        return loss + ctc_loss(k2.ctc_graph([[1]]), dense), info
+
+    monkeypatch.setattr(toy, "compute_loss", compute_loss)
+    assert train_toy(0, 1, tmp_path, {}, faults=[{"kind": "scores", "batch": 3}]).error is None
+    (skip,) = events(tmp_path)
+    assert "k2.DenseFsaVec" in skip["message"] and reached and not any(reached)
+
+
+def test_the_doctors_k2_self_test_passes():
+    output = cli("doctor", env={"PYTHONPATH": str(kit.ROOT), "PYTHONDONTWRITEBYTECODE": "1"}).output
+    assert "pruned RNN-T and swoosh work" in output

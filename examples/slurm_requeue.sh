@@ -1,0 +1,14 @@
+#!/bin/bash
+#SBATCH --nodes=1 --gpus-per-node=4 --time=24:00:00
+#SBATCH --requeue --open-mode=append
+#SBATCH --signal=USR1@300
+# sbatch slurm_requeue.sh recipe.yaml
+#
+# Five minutes before the time limit, SLURM signals the job step. safetrain saves and exits 75, and the job
+# queues again. The next run of the same command resumes.
+srun --ntasks-per-node=1 safetrain run "$1"
+status=$?
+if [ "$status" -eq 75 ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
