@@ -1,22 +1,32 @@
 """Writing files so that a kill or a full disk loses nothing that was there."""
 
 import contextlib
+import glob
 import os
 import shutil
+import socket
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+import psutil
 
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` once the block has ended well and the data is on disk.
 
-    The temporary name is fixed, so the next write of `path` clears what a kill left behind. It matches none of
-    icefall's checkpoint patterns. One process at a time may write a given path.
+    The temporary name matches none of icefall's checkpoint patterns. It is this process's own, since all ranks of
+    some recipes write one cache file. The next write of `path` clears what a killed process left behind.
     """
     target = Path(os.path.realpath(path))
-    temporary = target.with_name(f".{target.name}.partial")
+    prefix = f".{target.name[:150]}.{zlib.crc32(socket.gethostname().encode()):x}-"
+    temporary = target.with_name(f"{prefix}{os.getpid()}.partial")
+    for leftover in target.parent.glob(f"{glob.escape(prefix)}*.partial"):
+        with contextlib.suppress(OSError, ValueError):
+            if not psutil.pid_exists(int(leftover.stem.rpartition("-")[2])):
+                leftover.unlink()
     try:
         with open(temporary, "wb") as file:
             yield file

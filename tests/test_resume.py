@@ -285,3 +285,16 @@ def test_pruning_spares_the_last_healthy_checkpoint(tmp_path):
         for step in (1, 2):
             os.remove(str(tmp_path / f"checkpoint-{step}.pt"))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-2.pt", "checkpoint-3.pt"]
+
+
+def write_a_shared_cache(rank, world_size, path):
+    with Patches() as patches:
+        saving.install(patches)
+        for _ in range(30):
+            torch.save(torch.ones(10_000), path)
+
+
+def test_all_ranks_may_save_one_file_at_once(tmp_path):
+    """icefall's Lexicon does that with Linv.pt."""
+    on_ranks(3, write_a_shared_cache, tmp_path / "Linv.pt")
+    assert [path.name for path in tmp_path.iterdir()] == ["Linv.pt"] and load(tmp_path / "Linv.pt").sum() == 10_000

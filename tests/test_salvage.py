@@ -55,10 +55,10 @@ def test_a_dirty_corpus_on_two_ranks(tmp_path):
     assert ": 80 bad" in output and all(f"cut {name} " in output for name in victims)
     load_manifest(manifest).filter(lambda cut: cut.id not in victims).to_file(cleaned)
 
-    def run(name, data, faults):
+    def run(name, data, faults, epochs=7):
         (tmp_path / "faults.json").write_text(json.dumps(faults))
         words = flags(
-            manifest_dir=data, exp_dir=tmp_path / name, world_size=2, num_epochs=4, return_cuts=0, max_duration=30
+            manifest_dir=data, exp_dir=tmp_path / name, world_size=2, num_epochs=epochs, return_cuts=0, lr_half_life=130
         )
         options = ["--set", "guard.on_bad_batch=salvage", "--set", "checkpoint.every_steps=10"]
         cli("run", *options, SCRIPT, *words, env={"FAULTS": str(tmp_path / "faults.json")}, deadline=400)
@@ -73,9 +73,9 @@ def test_a_dirty_corpus_on_two_ranks(tmp_path):
     print(f"\nsalvage: word error rate {wer:.2f}%, and {clean_wer:.2f}% on the clean cuts alone")
     assert wer < 20 and wer <= clean_wer + 1
 
-    run("killed", tmp_path, {28: ("kill", 1, "backward")})
+    run("killed", tmp_path, {28: ("kill", 1, "backward")}, epochs=2)
     assert toy.fired(tmp_path / "killed")
-    assert not differences(*(dict(load(tmp_path / name / "epoch-4.pt")["model"]) for name in ("exp", "killed")))
+    assert not differences(*(dict(load(tmp_path / name / "epoch-2.pt")["model"]) for name in ("exp", "killed")))
     # What was banned before the kill fails no step after it.
     assert (
         max(Counter(name for event in events(tmp_path / "killed", "salvage") for name in event["cut_ids"]).values())

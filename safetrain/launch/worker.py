@@ -155,7 +155,10 @@ def _explain(error: BaseException) -> Outcome:
     for kind, ending in endings.items():
         if isinstance(error, kind):
             return Outcome(ending, str(error), {"recorded": getattr(error, "recorded", False)})
-    text = "".join(traceback.format_exception(error))
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == __package__:
+        frames = frames.tb_next  # the traceback starts where that of `python train.py` would
+    text = "".join(traceback.format_exception(type(error), error, frames))
     if faults.is_peer_echo(error) and not faults.context_is_dead(error):
         return Outcome("peer", faults.describe(error))
     hint = faults.restart_hint(error) or (

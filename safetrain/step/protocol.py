@@ -21,6 +21,7 @@ from safetrain.adapters import internals
 from safetrain.adapters.ddp import Replica
 from safetrain.adapters.loop import Loop, loss_and_weight
 from safetrain.data.blame import Outcome, Trial
+from safetrain.divergence import Divergence
 from safetrain.errors import GaveUp, PeerLost
 from safetrain.faults import Fault
 from safetrain.patching import Patches

@@ -22,7 +22,7 @@ from tests.icefall import kit, survey
 
 pytestmark = pytest.mark.icefall
 
-CONFORMER = {"num_encoder_layers": 1, "dim_feedforward": 64, "nhead": 2, "encoder_dim": 32, "decoder_dim": 32}
+CONFORMER = {"num_encoder_layers": 3, "dim_feedforward": 64, "nhead": 2, "encoder_dim": 32, "decoder_dim": 32}
 OLD_ZIPFORMER = {
     **{"num_encoder_layers": "1,1", "feedforward_dims": "64,64", "nhead": "2,2", "encoder_dims": "32,32"},
     **{"attention_dims": "16,16", "encoder_unmasked_dims": "24,24", "zipformer_downsampling_factors": "1,2"},
@@ -129,7 +129,7 @@ def recorded_cuts(folder, name, number, rate):
 
 
 def test_gradient_accumulation(tmp_path):
-    for name, number in (("train-clean-100", 80), ("dev-clean", 8)):
+    for name, number in (("train-clean-100", 80), ("dev-clean", 12)):
         cuts = list(recorded_cuts(tmp_path / "data", name, number, 16000))
         for cut in cuts:
             cut.custom = {"kmeans": " ".join(str(frame // 5 % 20) for frame in range(int(cut.duration * 50)))}
@@ -154,7 +154,7 @@ def test_gan(tmp_path):
     if missing := [name for name in needed if not importlib.util.find_spec(name)]:
         pytest.skip(f"icefall's VITS needs {', '.join(missing)}")
     extractor = Spectrogram(SpectrogramConfig(22050, 1024 / 22050, 256 / 22050, use_fft_mag=True))
-    for name, number in (("train", 12), ("valid", 4)):
+    for name, number in (("train", 10), ("valid", 10)):
         writer = NumpyFilesWriter(tmp_path / "data/features")
         cuts = [
             cut.compute_and_store_features(extractor, writer)
@@ -171,7 +171,7 @@ def test_gan(tmp_path):
         "model_type": "low",
         "tensorboard": 0,
     }
-    values.update(max_duration=1.5, num_buckets=2, num_workers=0, world_size=2, num_epochs=1)
+    values.update(max_duration=2, num_buckets=2, num_workers=0, world_size=2, num_epochs=1)
     output = kit.guarded("egs/ljspeech/TTS/vits/train.py", tmp_path / "exp", plant={"oom": 3}, **values)
     assert "not on: exact skip" in output
     check_trained("gan", tmp_path / "exp", {"oom"})
