@@ -34,6 +34,13 @@ def kill_group(process: subprocess.Popen[bytes]) -> None:
         process.wait(30)
 
 
+def signal_main_thread(process: subprocess.Popen[bytes], number: int) -> None:
+    """A stopped process then handles the signal before its main thread moves on."""
+    send = getattr(ctypes.CDLL(None), "tgkill", None)
+    if process.poll() is None and (send is None or send(process.pid, process.pid, int(number))):
+        process.send_signal(number)
+
+
 def die_with_parent(parent: int) -> None:
     """On Linux the kernel does it, even to a process that is stopped or stuck in native code."""
 

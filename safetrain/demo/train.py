@@ -50,8 +50,13 @@ class Model(nn.Module):
             nn.BatchNorm1d(23), nn.Conv1d(23, width, 5, 2), nn.ReLU(), nn.Conv1d(width, width, 3, 2), nn.ReLU()
         )
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.Conv1d(width, width, 5, padding=2), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(0.1))
-            for _ in range(4)
+            nn.Sequential(
+                nn.Conv1d(width, width, 5, padding=2 * gap, dilation=gap),
+                nn.BatchNorm1d(width),
+                nn.ReLU(),
+                nn.Dropout(0.1),
+            )
+            for gap in (1, 2, 3, 1)
         )
         self.output = nn.Linear(width, len(WORDS))
 

@@ -17,7 +17,7 @@ from safetrain import flight
 from safetrain.launch import orders as mail
 from safetrain.launch.orders import Ending, Mailbox, Outcome
 from safetrain.launch.worker import STACK_SIGNAL
-from safetrain.processes import kill_group
+from safetrain.processes import kill_group, signal_main_thread
 
 _LOG_LINE = re.compile(r"\d{4}-\d\d-\d\d |\[[WIE]\d{4} |safetrain: |.*Warning: |  ")
 _LAST_SECONDS = 20  # a large process takes a while to dump its core
@@ -121,7 +121,8 @@ class Crew:
         records = self.records()
         stopped = [_is_stopped(process.pid) for process in self._processes]
         if hung:
-            self.send(STACK_SIGNAL)
+            for process in self._processes:
+                signal_main_thread(process, STACK_SIGNAL)
             self.send(signal.SIGCONT)
             time.sleep(0.5)
         self.kill()

@@ -12,7 +12,7 @@ from safetrain.state import loading, saving
 VERSION = 1
 KEY = "safetrain"  # our entry in a checkpoint; the others are icefall's own
 
-_NAME = re.compile(r"epoch-(\d+)-(end-)?step-(\d+)\.pt")
+_NAME = re.compile(r"epoch-(\d+)-(end-)?step-(-?\d+)\.pt")
 
 
 class NewerFormat(UsageError):

@@ -52,11 +52,15 @@ def load_safely(load: Callable[[], Any]) -> tuple[Any, Fault | None]:
     return batch, check_inputs(batch)
 
 
+class _Progress(tqdm):
+    monitor_interval = 0  # no thread in a process that is about to fork its loader workers
+
+
 def counted(items: Iterator[Any], total: int) -> Iterator[Any]:
     """The first `total` items, with signs of progress for the user and the launcher."""
     quiet = os.environ.get("RANK", "0") != "0"
     description = "safetrain: skipping to the saved position"
-    for item in tqdm(itertools.islice(items, total), description, total, unit="batch", delay=1, disable=quiet):
+    for item in _Progress(itertools.islice(items, total), description, total, unit="batch", delay=1, disable=quiet):
         flight.beat()
         yield item
 

@@ -134,7 +134,8 @@ def test_gradient_accumulation(tmp_path):
         for cut in cuts:
             cut.custom = {"kmeans": " ".join(str(frame // 5 % 20) for frame in range(int(cut.duration * 50)))}
         CutSet.from_cuts(cuts).to_file(tmp_path / f"data/librispeech_cuts_{name}.jsonl.gz")
-    (tmp_path / "data/train-clean-100-30.wav").write_bytes(b"RIFF")
+    for index in (10, 30, 50):
+        (tmp_path / f"data/train-clean-100-{index}.wav").write_bytes(b"RIFF")
     values = {"encoder_layers": 1, "encoder_embed_dim": 32, "encoder_ffn_embed_dim": 32, "encoder_attention_heads": 2}
     values.update(conv_feature_layers="[(16,10,5)]+[(16,3,2)]*4+[(16,2,2)]*2", min_keep_size=1000, accum_grad=2)
     values.update(manifest_dir=tmp_path / "data", max_duration=4, num_buckets=2, num_workers=0, full_libri=0)
