@@ -2,10 +2,12 @@
 
 import contextlib
 import statistics
+import sys
 from unittest import mock
 
 import torch
 
+from safetrain.data import layouts
 from safetrain.step import loading
 
 
@@ -19,13 +21,19 @@ def spread(values, unit="", scale=1.0, sign=""):
 def counting_reads():
     """Count the calls that read a tensor's value, each of which is a host-device sync on a GPU.
 
-    The check of a batch's inputs is left out, since a batch is still on the host then.
+    Reads of a batch that has just been loaded are left out, since it is still on the host.
     """
     reads = []
 
     def counted(name):
         original = getattr(torch.Tensor, name)
-        return mock.patch.object(torch.Tensor, name, lambda self: (reads.append(name), original(self))[1])
+
+        def read(tensor):
+            if sys._getframe(1).f_globals["__name__"] != layouts.__name__:
+                reads.append(name)
+            return original(tensor)
+
+        return mock.patch.object(torch.Tensor, name, read)
 
     with contextlib.ExitStack() as stack:
         for name in ("item", "tolist", "__float__", "__bool__", "__int__"):

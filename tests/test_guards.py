@@ -107,7 +107,17 @@ def test_contiguity_lasts_for_the_step_only(tmp_path, monkeypatch, options):
 def test_every_patch_is_undone(tmp_path, flags):
     arguments = toy_arguments(0, 1, tmp_path, faults=[{"kind": "nan_loss", "batch": 7}], **flags)
     arguments["params"].cur_epoch = arguments["train_dl"].sampler.epoch = 1
-    owners = [torch, torch.Tensor, torch.linalg, torch.nn.functional, shutil, os, toy, arguments["scaler"]]
+    owners = [
+        torch,
+        torch.Tensor,
+        torch.nn.Module,
+        torch.linalg,
+        torch.nn.functional,
+        shutil,
+        os,
+        toy,
+        arguments["scaler"],
+    ]
     owners += [arguments["model"], arguments["scheduler"], arguments["train_dl"]]
 
     def callables():

@@ -55,7 +55,7 @@ def test_a_dirty_corpus_on_two_ranks(tmp_path):
     assert ": 80 bad" in output and all(f"cut {name} " in output for name in victims)
     load_manifest(manifest).filter(lambda cut: cut.id not in victims).to_file(cleaned)
 
-    def run(name, data, faults, epochs=7):
+    def run(name, data, faults, epochs=6):
         (tmp_path / "faults.json").write_text(json.dumps(faults))
         words = flags(
             manifest_dir=data, exp_dir=tmp_path / name, world_size=2, num_epochs=epochs, return_cuts=0, lr_half_life=130

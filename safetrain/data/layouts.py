@@ -40,7 +40,7 @@ def count_rows(batch: Any) -> int:
 def _owners(batch: Any) -> list[int]:
     """The row of each supervision."""
     index = _supervisions(batch).get("sequence_idx")
-    return list(range(count_rows(batch))) if index is None else [int(row) for row in index]
+    return list(range(count_rows(batch))) if index is None else torch.as_tensor(index).tolist()
 
 
 def _by_row(batch: Any, supervision_key: str, *batch_keys: str) -> list[list[Any]]:

@@ -11,7 +11,7 @@ import numpy as np
 from safetrain.diagnose.report import Report
 from safetrain.text import one_line, printable
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 1000, 190, 56, 16, 18, 24
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 1000, 190, 64, 16, 18, 24
 _POINTS = 460  # across a chart. More steps than that are drawn as a median inside a band.
 _LISTED = 200
 _MARKED = ("skip", "salvage", "rollback", "restart", "preempt", "stop")
@@ -67,7 +67,7 @@ def _chart(report: Report, column: str) -> str:
         series.append((rows["step"][usable], rows[column][usable]))
     values = np.concatenate([each for _, each in series])
     if not len(values):
-        return '<p class="none">Not measured: a run with a GradScaler has a scale, and any other a norm.</p>'
+        return '<p class="none">Not measured in this run.</p>'
     marks = [event for event in report.events if event["kind"] in _MARKED and isinstance(event.get("step"), int)]
     steps = np.concatenate([report.rows["step"], report.abandoned["step"], [event["step"] for event in marks]])
     first, last = steps.min(), max(steps.max(), steps.min() + 1)
@@ -83,8 +83,9 @@ def _chart(report: Report, column: str) -> str:
         return np.asarray(_HEIGHT - _BOTTOM - (warp(value) - low) / (high - low) * (_HEIGHT - _TOP - _BOTTOM))
 
     parts = []
-    for level in np.linspace(low, high, 4):
-        value = np.float64(10**level if logarithmic else level)
+    decades = np.arange(math.ceil(low), math.floor(high) + 1) if logarithmic else np.empty(0)
+    for level in decades[:: len(decades) // 6 + 1] if len(decades) > 1 else np.linspace(low, high, 4):
+        value = np.float64(10.0**level if logarithmic else level)
         parts.append(f'<path class="grid" d="M{_LEFT} {y(value):.1f}H{_WIDTH - _RIGHT}"/>')
         parts.append(f'<text x="{_LEFT - 6}" y="{y(value) + 4:.1f}" text-anchor="end">{value:.3g}</text>')
     for step in _round_steps(first, last):

@@ -97,6 +97,7 @@ class _Bench:
         self.loop, self.batch = loop, batch
         self._facts = case.facts
         self._model_state = ModelState(loop.module)
+        self._model_state.install(patches)
         self._fresh = copy.deepcopy(loop.module.state_dict())
         try:
             loop.module.load_state_dict(checkpoints.weights_of(weights) if weights else self._fresh)

@@ -26,6 +26,7 @@ class Attachment:
         self.validation = Validation(loop, self.replica, self._passes, run.generators, lambda: self.step.outline)
 
         self._passes.install(patches)
+        run.model_state.install(patches)
         saving.install(patches, loop.source.namespace)
         patches.put(loop.source.namespace, "enumerate", guarded_enumerate(self.step))
         name = loop.source.loss_function

@@ -1,5 +1,7 @@
 """The state of a model, other than its weights, that a forward or backward pass changes."""
 
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 
 from safetrain.adapters import internals
 from safetrain.adapters.loop import MODULE_STATE
+from safetrain.patching import Patches
 
 _PLAIN = (type(None), bool, int, float, str)
 _ABSENT = object()
@@ -16,34 +19,56 @@ Gradients = list[torch.Tensor | None] | None
 
 @dataclass
 class Snapshot:
-    attributes: list[dict[str, Any]]
+    journal: list[tuple[dict[str, Any], str, Any]]  # each attribute assigned since, with its value before
     buffers: list[tuple[torch.Tensor | None, torch.Tensor | None]]  # each buffer, and a copy of its value
 
 
 class ModelState:
     """Buffers and plain attributes, such as `Whiten.prob`. The modules are walked once, here.
 
-    An attribute is rewound when it was assigned to. A list or an object that was changed in place is not.
+    Assignments are journalled, because copying every module's attributes costs a zipformer 3 ms a step. So an
+    attribute is rewound when it was assigned to, and a list or an object that was changed in place is not.
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
-        # torch's own layers keep all their state in buffers, and they are half of a zipformer's modules.
+        # torch's own layers keep all their state in buffers.
         own = [(name, part) for name, part in module.named_modules() if not type(part).__module__.startswith("torch.")]
         self._names = [name for name, _ in own]
         self._dicts = [vars(part) for _, part in own]
+        self._members = {id(part) for part in module.modules()}
         self._slots = internals.buffer_slots(module)
         self._initial = list(map(dict.copy, self._dicts))
+        self._journal: list[tuple[dict[str, Any], str, Any]] | None = None
+
+    def install(self, patches: Patches) -> None:
+        def journalled(change: Callable[..., None]) -> Callable[..., None]:
+            def note_and_change(module: torch.nn.Module, name: str, *value: Any) -> None:
+                if self._journal is not None and id(module) in self._members:
+                    self._journal.append((module.__dict__, name, module.__dict__.get(name, _ABSENT)))
+                change(module, name, *value)
+
+            return note_and_change
+
+        patches.wrap(torch.nn.Module, "__setattr__", journalled)
+        patches.wrap(torch.nn.Module, "__delattr__", journalled)
 
     def take(self) -> Snapshot:
+        """Only the newest snapshot can be restored, as often as needed, and only while `install` is in force."""
+        self._journal = []
         buffers = [holder[key] for _, holder, key in self._slots]
         copies = [(buffer, None if buffer is None else buffer.detach().clone()) for buffer in buffers]
-        return Snapshot(list(map(dict.copy, self._dicts)), copies)
+        return Snapshot(self._journal, copies)
+
+    def release(self) -> None:
+        self._journal = None
 
     def restore(self, snapshot: Snapshot) -> None:
-        for live, saved in zip(self._dicts, snapshot.attributes, strict=True):
-            for key in live.keys() - saved.keys():
-                del live[key]
-            live.update(saved)
+        while snapshot.journal:
+            attributes, name, before = snapshot.journal.pop()
+            if before is _ABSENT:
+                attributes.pop(name, None)
+            else:
+                attributes[name] = before
         for (_, holder, key), (buffer, value) in zip(self._slots, snapshot.buffers, strict=True):
             holder[key] = buffer
             if buffer is not None and value is not None:
@@ -86,8 +111,8 @@ def _portable(value: Any) -> Any:
 
 def copy_gradients(parameters: list[torch.nn.Parameter]) -> Gradients:
     """The gradients accumulated so far. Unless the loop accumulates there are none, and nothing is copied."""
-    gradients = [parameter.grad for parameter in parameters]
-    if all(gradient is None for gradient in gradients):
+    gradients = list(map(operator.attrgetter("grad"), parameters))
+    if set(map(type, gradients)) <= {type(None)}:
         return None
     return [None if gradient is None else gradient.clone() for gradient in gradients]
 

@@ -149,9 +149,12 @@ class Passes:
             outputs.clear()
         return None
 
+    def gradient_norm(self) -> float:
+        return internals.total_norm([grad for parameter in self._trainable if (grad := parameter.grad) is not None])
+
     def check_gradients(self) -> tuple[float, Fault | None]:
         """The norm of the gradients, and a fault if one of them is not finite."""
-        norm = internals.total_norm([grad for parameter in self._trainable if (grad := parameter.grad) is not None])
+        norm = self.gradient_norm()
         if math.isfinite(norm):
             return norm, None
         return norm, _gradient_fault({name: value.grad for name, value in self._loop.module.named_parameters()})

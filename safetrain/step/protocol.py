@@ -33,6 +33,8 @@ from safetrain.step.feed import Feed, Fetched
 from safetrain.step.passes import Call, Forward, Passes, Vetoed
 from safetrain.step.vote import Ballot, Voters
 
+_NORM_EVERY = 50  # steps. Under a scaler the gradients are not checked, and their norm is sampled for the report.
+
 
 class _Stage(enum.Enum):
     IDLE = enum.auto()
@@ -101,6 +103,7 @@ class Step:
     def leave(self) -> None:
         self._holds.close()
         self._free()
+        self._model_state.release()
         self._stage, self._open = _Stage.IDLE, None
 
     def next_batch(self, feed: Feed) -> Any:
@@ -262,6 +265,8 @@ class Step:
                 self._finish_reduction(fault)
             elif self.check_gradients:
                 step.measures.grad_norm, unsound = self._passes.check_gradients()
+            elif self._loop.scaling and self._loop.step % _NORM_EVERY == 0:
+                step.measures.grad_norm = self._passes.gradient_norm() / step.measures.scale
             tally = self._vote(fault, bad_gradients=unsound is not None)
             if not tally.bad:
                 self._finish_pass()

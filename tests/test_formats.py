@@ -1,0 +1,25 @@
+"""What earlier releases stored must keep opening. The files in formats/ are never regenerated: add a folder."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from safetrain.data import quarantine
+from safetrain.diagnose import inspection, report
+from safetrain.state import incidents, loading
+from tests import toy
+from tests.test_resume import launched
+
+
+@pytest.mark.parametrize("stored", sorted(Path(__file__).with_name("formats").iterdir()), ids=lambda path: path.name)
+def test_a_stored_experiment_opens_whole(tmp_path, stored):
+    exp_dir, culprit = shutil.copytree(stored, tmp_path / "exp"), toy.cut_id(0, 1, 1)
+    summary = report.build(exp_dir)
+    assert summary.rows["step"].tolist() == [1, 2, 3, 4, 5] and summary.culprits[0][0] == culprit
+    assert quarantine.read(exp_dir / "safetrain/quarantine.txt") == {culprit}
+    incident = exp_dir / "safetrain/incidents/step-2-rank-0"
+    assert incidents.read_facts(incident)["cause"] == "input"
+    assert inspection.inspect(incident, trust=loading.TORCH < (2, 6))["suspect_rows"] == [1]
+    resumed = launched(0, 1, exp_dir)
+    assert (resumed.error, resumed.trace[0][1], resumed.state["step"]) == (None, 4, 8)
