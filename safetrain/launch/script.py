@@ -116,4 +116,6 @@ def _refuse(message: str, parser: argparse.ArgumentParser, script: Path, args: S
     where = next((arg.where for arg in args if arg.name == name), "")
     known = [option for action in parser._actions for option in action.option_strings]
     hint = suggest(f"--{name}", known) if message.startswith("unrecognized") else ""
+    if name in ("set", "resume-from", "trust", "nnodes") and message.startswith("unrecognized"):
+        hint = " safetrain's own options go before the recipe."
     raise UsageError(f"{where}{script.name}: {one_line(message).rstrip('.')}.{hint}")

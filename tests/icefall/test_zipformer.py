@@ -2,9 +2,9 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -154,16 +154,20 @@ def test_replay_and_check_name_the_same_cuts(dirty):
 
 
 def test_an_induced_divergence_is_rolled_back(tmp_path):
-    kit.librispeech_like(tmp_path / "data", 1300)
-    values = {**kit.SMALL_ZIPFORMER, **kit.data_flags(tmp_path / "data"), "num_epochs": 2, "max_duration": 10}
-    values.update(save_every_n=20, average_period=20)
-    exp_dirs = {"clean": None, "diverged": {"diverge": [150, 155]}}
-    for name, plant in exp_dirs.items():
-        kit.guarded(SCRIPT, tmp_path / name, "checkpoint.every_steps=20", plant=plant, **values)
+    kit.librispeech_like(tmp_path / "data", 700)
+    values = {**kit.SMALL_ZIPFORMER, **kit.data_flags(tmp_path / "data"), "num_epochs": 3, "max_duration": 10}
+    plants = {"clean": None, "diverged": {"diverge": [150, 155]}}
+
+    def train(name):
+        kit.guarded(SCRIPT, tmp_path / name, "checkpoint.every_steps=15", plant=plants[name], **values)
+        return kit.losses(tmp_path / name)
+
+    with ThreadPoolExecutor() as pool:
+        clean, diverged = pool.map(train, plants)
     assert not events(tmp_path / "clean")
     (rollback,) = events(tmp_path / "diverged", "rollback")
     assert toy.fired(tmp_path / "diverged") and rollback["to_step"] <= 150 < rollback["step"]
-    clean, diverged = (kit.mean(kit.losses(tmp_path / name)[-100:]) for name in exp_dirs)
-    print(f"\nzipformer: {rollback['message']}\n  final loss {diverged:.4f} against the clean run's {clean:.4f}")
-    assert diverged < 1.1 * clean
-    shutil.rmtree(tmp_path / "data")
+    ends = [kit.mean(losses[-200:]) for losses in (diverged, clean)]
+    print(f"\nzipformer: {rollback['message']}")
+    print(f"  the last 200 steps' loss is {ends[0]:.4f}, and {ends[1]:.4f} in the clean run of {len(clean)} steps")
+    assert ends[0] < 1.1 * ends[1]
