@@ -10,10 +10,9 @@ import pytest
 import torch
 
 import safetrain
-from safetrain.adapters import checkpoints
 from safetrain.epoch import context
 from safetrain.patching import Patches
-from safetrain.state import loading, points, saving
+from safetrain.state import checkpoints, loading, points, saving
 from tests import toy
 from tests.helpers import (
     cli,

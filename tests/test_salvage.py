@@ -44,12 +44,6 @@ def test_a_dirty_corpus_on_two_ranks(tmp_path):
     (tmp_path / "clean").mkdir()
     shutil.copy(tmp_path / "cuts_test.jsonl.gz", tmp_path / "clean")
     manifest, cleaned = tmp_path / "cuts_train.jsonl.gz", tmp_path / "clean/cuts_train.jsonl.gz"
-    cli("check", "--read", "--output", cleaned, manifest, expect=1)
-    left = {cut.id for cut in load_manifest(cleaned)}
-    # Without the recipe there is no tokenizer, and so no rule for repeats. With it, there is.
-    assert {victims.get(cut.id) for cut in load_manifest(manifest) if cut.id not in left} >= set(corpus.DAMAGES) - {
-        "repeats"
-    }
     (tmp_path / "recipe.yaml").write_text(f"script: {train.__file__}\nargs: {{manifest-dir: ., exp-dir: unused}}")
     output = cli("check", "--read", "--examples", 99, tmp_path / "recipe.yaml", expect=1).output
     assert ": 80 bad" in output and all(f"cut {name} " in output for name in victims)

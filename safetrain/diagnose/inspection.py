@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from safetrain.adapters import checkpoints
 from safetrain.data import layouts, rules
 from safetrain.errors import UsageError
 from safetrain.faults import describe
-from safetrain.state import health, incidents, loading, points
+from safetrain.state import checkpoints, health, incidents, loading, points
 
 _WORST = 5
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from safetrain import faults
-from safetrain.adapters import checkpoints, internals
+from safetrain.adapters import internals
 from safetrain.adapters.ddp import Replica
 from safetrain.adapters.loop import COUNTERS, LOSS_FUNCTION, Loop, tokenizer_of
 from safetrain.config import parse_settings
@@ -23,7 +23,7 @@ from safetrain.diagnose.tracing import Tracer
 from safetrain.diagnose.verdict import Case, Observed
 from safetrain.errors import UsageError
 from safetrain.patching import Patches
-from safetrain.state import health, loading, rng
+from safetrain.state import checkpoints, health, loading, rng
 from safetrain.state.snapshot import ModelState
 from safetrain.step.loading import check_inputs
 from safetrain.step.passes import Call, Passes

@@ -2,8 +2,7 @@
 
 import functools
 import math
-import weakref
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from typing import Any, TypeVar, cast, overload
 
 from safetrain import flight, locks
@@ -79,7 +78,7 @@ def _epoch(run: Run, loop: Loop) -> Any:
     run.calls += 1
     number = _number(run, loop)
     saving.state.held_since, run.after_save = None, None
-    _make_epoch_saves_safe(loop.source.namespace, run)
+    _make_epoch_saves_safe(loop)
     if arrival.is_behind(run, loop, number):
         return None
     with Patches() as patches:
@@ -107,19 +106,24 @@ def _claim(run: Run, patches: Patches) -> None:
         raise refusal
 
 
-def _make_epoch_saves_safe(namespace: MutableMapping[str, Any], run: Run) -> None:
-    """The script saves `epoch-N.pt` after the guarded call has returned, so this one patch has to outlast it."""
+def _make_epoch_saves_safe(loop: Loop) -> None:
+    """The script saves `epoch-N.pt` after the guarded call has returned, so this one patch has to outlast it.
+
+    It leaves alone the saves of any model that is not being guarded.
+    """
+    namespace = loop.source.namespace
     save = namespace.get(SAVE_FUNCTION)
     if save is None:
         return
     save = getattr(save, _SAVES_SAFELY, save)
-    owner = weakref.ref(run)
 
     @functools.wraps(save)
     def save_safely(*args: Any, **kwargs: Any) -> Any:
-        current = owner()
-        if current is not None and current.after_save is not None:
-            current.after_save()
+        run = next(filter(None, map(Run.guarding, (*args, *kwargs.values()))), None)
+        if run is None:
+            return save(*args, **kwargs)
+        if run.after_save is not None:
+            run.after_save()
         if saving.state.held_since == -math.inf:
             return None
         with Patches() as patches:

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from safetrain import flight
-from safetrain.adapters import checkpoints, rates
+from safetrain.adapters import rates
 from safetrain.adapters.loop import COUNTERS, Loop
 from safetrain.divergence import Divergence
 from safetrain.epoch.run import Run
 from safetrain.errors import UsageError
 from safetrain.faults import describe
-from safetrain.state import health, points, rng, saving, snapshot
+from safetrain.state import checkpoints, health, points, rng, saving, snapshot
 from safetrain.state.points import KEY
 from safetrain.step.contract import Unwind
 from safetrain.step.feed import Feed

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from safetrain import events, flight, locks
-from safetrain.adapters import checkpoints
 from safetrain.epoch.context import Launch
 from safetrain.errors import UsageError
 from safetrain.folder import Folder
-from safetrain.state import health, points, saving
+from safetrain.state import checkpoints, health, points, saving
 from safetrain.state.points import KEY, NewerFormat
 from safetrain.text import some
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from safetrain import events
+from safetrain.adapters.ddp import unwrap
 from safetrain.adapters.loop import Loop
 from safetrain.budget import SkipBudget
 from safetrain.config import Settings
@@ -74,6 +75,11 @@ class Run:
             run = _runs[loop.model] = cls(loop, settings)
         run.reporter.tb_writer = loop.tb_writer
         return run
+
+    @staticmethod
+    def guarding(value: object) -> "Run | None":
+        """The run of `value`, if that is a guarded model or the module inside one."""
+        return next((run for model, run in _runs.items() if value is model or value is unwrap(model)), None)
 
     def abandon(self, loop: Loop) -> None:
         """After an error, free the ranks that wait for this one."""

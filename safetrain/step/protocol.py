@@ -164,7 +164,9 @@ class Step:
 
     def diverged(self, trouble: Divergence) -> NoReturn:
         """The loop has raised. A rank on which it has not is taken out of it at its next vote."""
-        self._voters.vote(Ballot(diverged=1))
+        tally = self._voters.vote(Ballot(diverged=1))
+        if tally.diverged + tally.closed < self._voters.world_size and self._open is not None:
+            self._open.feed.take()  # the others have drawn their next batch, and the positions must stay equal
         raise Unwind(next(filter(None, self._voters.gather(trouble))))
 
     def loop_failed(self, error: Exception) -> None:
