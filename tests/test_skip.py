@@ -30,7 +30,12 @@ ONE_OF_EACH_PHASE = ["load:error", "before:error", "model:oom", "nan_loss", "nan
 
 def runnable(faults, world_size):
     """torch 2.1 cannot reset DDP after an error in backward. There it is a restart, which test_stop.py covers."""
-    return world_size == 1 or TORCH >= (2, 2) or not any(fault["kind"].startswith("backward") for fault in faults)
+    in_backward = [fault for fault in faults if "backward" in fault["kind"]]
+    if world_size == 1 or TORCH >= (2, 2) or not in_backward:
+        return True
+    # Without the reset, a bad gradient in the very first step also has DDP rebuild its buckets one step early.
+    first_step = {fault["batch"] for fault in faults} >= set(range(in_backward[0]["batch"] + 1))
+    return all(fault["kind"] == "nan_backward" for fault in in_backward) and not (first_step and world_size > 2)
 
 
 def compare(rank, world_size, folder, cases, flags):

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import pickle
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -48,7 +49,7 @@ class Voters:
         self._group: Any = dist.new_group(backend="gloo") if self.world_size > 1 else None
         ballots = torch.zeros(self.world_size, len(Ballot._fields), dtype=torch.float64, device="cpu")
         self._ballots = ballots.numpy()
-        self._rows = [[row] for row in ballots]
+        self._rows = list(ballots)
         self._others = [rank for rank in range(self.world_size) if rank != self.rank]
 
     def vote(self, ballot: Ballot) -> Ballot:
@@ -60,20 +61,31 @@ class Voters:
         if self.world_size == 1:
             return ballot
         self._ballots[self.rank] = ballot
-        with self._waiting():
-            pending = [self._group.recv(self._rows[other], other, 0) for other in self._others]
-            pending += [self._group.send(self._rows[self.rank], other, 0) for other in self._others]
-            for work in pending:
-                work.wait()
+        self._swap(self._rows)
         return Ballot(*self._ballots.sum(0).tolist())
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's `value`, in rank order."""
-        values: list[Any] = [value] * self.world_size
-        if self.world_size > 1:
-            with self._waiting():
-                dist.all_gather_object(values, value, group=self._group)
-        return values
+        """Every rank's `value`, in rank order.
+
+        It keeps off Gloo's worker threads too. In some torch versions `leave` would deadlock with one that is still
+        freeing a collective's tensors.
+        """
+        if self.world_size == 1:
+            return [value]
+        data = pickle.dumps(value)
+        sizes = [torch.tensor([len(data)], device="cpu") for _ in range(self.world_size)]
+        self._swap(sizes)
+        buffers = [bytearray(data) if rank == self.rank else bytearray(int(size)) for rank, size in enumerate(sizes)]
+        self._swap([torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers])
+        return [pickle.loads(buffer) for buffer in buffers]
+
+    def _swap(self, tensors: list[torch.Tensor]) -> None:
+        """Send this rank's entry to every other rank, and fill in theirs."""
+        with self._waiting():
+            pending = [self._group.recv([tensors[other]], other, 0) for other in self._others]
+            pending += [self._group.send([tensors[self.rank]], other, 0) for other in self._others]
+            for work in pending:
+                work.wait()
 
     def linger(self) -> None:
         """Wait a moment for the others, which are about to stop too."""
