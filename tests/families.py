@@ -50,7 +50,7 @@ def amp(params, model, optimizer, scheduler, train_dl, valid_dl, scaler, world_s
     model.train()
     for batch_idx, batch in enumerate(train_dl):
         params.batch_idx_train += 1
-        with torch.autocast("cpu", torch.float16, scaler.is_enabled()):
+        with torch.autocast("cpu", torch.float16 if scaler.is_enabled() else torch.bfloat16, scaler.is_enabled()):
             loss, _ = compute_loss(params=params, model=model, batch=batch, is_training=True)
         scaler.scale(loss).backward()
         scheduler.step_batch(params.batch_idx_train)
