@@ -123,8 +123,11 @@ class Crew:
         if hung:
             for process in self._processes:
                 signal_main_thread(process, STACK_SIGNAL)
-            self.send(signal.SIGCONT)
-            time.sleep(0.5)
+            time.sleep(0.3)
+            # A stopped rank must wake to write its stack. Stopping the others keeps the run from going on meanwhile.
+            for process, was_stopped in zip(self._processes, stopped, strict=True):
+                process.send_signal(signal.SIGCONT if was_stopped else signal.SIGSTOP)
+            time.sleep(0.2)
         self.kill()
         remains = []
         for local, (outcome, record) in enumerate(zip(outcomes, records, strict=True)):
