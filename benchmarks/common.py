@@ -8,7 +8,16 @@ from unittest import mock
 import torch
 
 from safetrain.data import layouts
+from safetrain.diagnose.rebuild import rebuilt
+from safetrain.launch.recipe import load_recipe
 from safetrain.step import loading
+from tests.icefall import kit
+
+
+def default_zipformer(data, rank):
+    """A context that gives the call of its `train_one_epoch`, with a learning rate of zero."""
+    flags = {**kit.DATA_FLAGS, **kit.data_flags(data), "full_libri": 0, "use_ctc": 1, "max_duration": 24, "base_lr": 0}
+    return rebuilt(load_recipe(kit.recipe("egs/librispeech/ASR/zipformer/train.py", data / f"rank-{rank}", **flags)))
 
 
 def spread(values, unit="", scale=1.0, sign=""):

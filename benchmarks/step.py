@@ -20,11 +20,9 @@ from lhotse.utils import fix_random_seed
 from torch.nn.parallel import DistributedDataParallel
 
 import safetrain
-from benchmarks.common import counting_reads, spread
+from benchmarks.common import counting_reads, default_zipformer, spread
 from safetrain import flight
 from safetrain.adapters import internals
-from safetrain.diagnose.rebuild import rebuilt
-from safetrain.launch.recipe import load_recipe
 from tests import helpers
 from tests.icefall import kit
 
@@ -148,17 +146,7 @@ class Bench:
 
 
 def measure(rank, ranks, folder, rounds):
-    flags = {
-        **kit.DATA_FLAGS,
-        **kit.data_flags(folder),
-        "full_libri": 0,
-        "use_ctc": 1,
-        "max_duration": 24,
-        "base_lr": 0,
-    }
-    script = "egs/librispeech/ASR/zipformer/train.py"
-    recipe = load_recipe(kit.recipe(script, folder / f"rank-{rank}", **flags))
-    with rebuilt(recipe) as loop:
+    with default_zipformer(folder, rank) as loop:
         bench = Bench(loop, rank, ranks, folder)
         size = sum(each.numel() for each in loop.parameters)
         lines = [f"{ranks} rank(s), {size / 1e6:.1f}M parameters, batches of at least 20 s"]

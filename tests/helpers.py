@@ -34,6 +34,17 @@ _context.set_forkserver_preload(["torch", "torch._dynamo", "lhotse", "tests.help
 
 def on_ranks(world_size, function, *args, **kwargs):
     """Call `function(rank, world_size, ...)` in real Gloo processes, and return what each gave."""
+    outcomes = outcomes_on_ranks(world_size, function, *args, **kwargs)
+    assert not _failures(outcomes), _failures(outcomes)
+    return [value for _, value in outcomes]
+
+
+def _failures(outcomes):
+    return "\n".join(f"rank {rank}: {value}" for rank, (good, value) in enumerate(outcomes) if not good)
+
+
+def outcomes_on_ranks(world_size, function, *args, **kwargs):
+    """For each rank, whether it returned, and its value or its traceback."""
     with tempfile.TemporaryDirectory() as folder:
         call = (DEADLINE, world_size, folder, function, args, kwargs)
         processes = [_context.Process(target=_rank_main, args=(rank, *call)) for rank in range(world_size)]
@@ -47,10 +58,8 @@ def on_ranks(world_size, function, *args, **kwargs):
             process.kill()
         paths = [Path(folder, str(rank)) for rank in range(world_size)]
         outcomes = [pickle.loads(path.read_bytes()) if path.exists() else (False, "no result") for path in paths]
-    failures = "\n".join(f"rank {rank}: {value}" for rank, (good, value) in enumerate(outcomes) if not good)
-    assert not stuck, f"ranks {stuck} were still running after {DEADLINE} s\n{failures}"
-    assert not failures, failures
-    return [value for _, value in outcomes]
+    assert not stuck, f"ranks {stuck} were still running after {DEADLINE} s\n{_failures(outcomes)}"
+    return outcomes
 
 
 def _rank_main(rank, seconds, world_size, folder, function, args, kwargs):
@@ -132,6 +141,19 @@ def finish(process, deadline=DEADLINE):
         output = log.read().decode(errors="replace")
     assert process.returncode is not None, f"still running after {deadline} s:\n{output[-5000:]}"
     return SimpleNamespace(code=process.returncode, output=output)
+
+
+def kill_at(process, folder, pattern, delay):
+    """`kill -9` the launcher, `delay` seconds after a file appears."""
+    deadline = time.monotonic() + DEADLINE
+    while not any(folder.glob(pattern)) and process.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.002)
+    appeared = process.poll() is None and time.monotonic() < deadline
+    time.sleep(delay)
+    process.kill()
+    result = finish(process)
+    assert appeared, f"{pattern} never appeared:\n{result.output[-3000:]}"
+    return result
 
 
 def cli(*words, expect=0, deadline=DEADLINE, **options):

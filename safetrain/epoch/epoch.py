@@ -122,7 +122,9 @@ class Epoch:
             if not self.step.index:
                 return self._nothing_trained()
             if self.keeper.enabled:
-                self.keeper.save(self.step.index, run.generators.capture(), self.step.capture_loop_rng(), None)
+                self.keeper.save(
+                    self.step.index, run.generators.capture(), self.step.capture_loop_rng(), None, last=True
+                )
             elif not loop.has_engine and (bad := sum(run.voters.gather(run.poisoned(loop)), [])):
                 return Divergence("weights", f"NaN or inf in {some(bad, 3)}", loop.step - 1)
         except Unwind as unwind:
@@ -152,6 +154,7 @@ class Epoch:
 
     def wishes(self) -> Ballot:
         launch = self._run.launch
+        self.keeper.look()
         return Ballot(
             news=bool(self._attachment.validation.has_news or self._sanitized or saving.state.poison),
             save=self.keeper.due(),
@@ -183,7 +186,9 @@ class Epoch:
         self._exchange_news(tally)
         path = None
         if tally.save or (tally.stop and not self._loop.has_engine):
-            path = self.keeper.save(self.step.index, fetched.rng_before, self.step.loop_rng, feed)
+            path = self.keeper.save(
+                self.step.index, fetched.rng_before, self.step.loop_rng, feed, last=bool(tally.stop)
+            )
             self._clock = time.monotonic()
         if tally.stop:
             saved = f"saved {path}; the same command goes on from there" if path else "could not save its state"

@@ -1,4 +1,4 @@
-"""Taking a resume point of a live run, and putting a run back to one. Every method is a collective call."""
+"""Taking a resume point of a live run, and putting a run back to one. `save` is a collective call."""
 
 import time
 from pathlib import Path
@@ -12,7 +12,7 @@ from safetrain.epoch.run import Run
 from safetrain.errors import UsageError
 from safetrain.faults import describe
 from safetrain.state import checkpoints, health, points, rng, saving, snapshot
-from safetrain.state.points import KEY
+from safetrain.state.points import KEY, Written
 from safetrain.step.contract import Unwind
 from safetrain.step.feed import Feed
 from safetrain.text import one_line, some
@@ -25,6 +25,8 @@ class Keeper:
         wanted = config.every_steps or config.every_minutes or run.settings.rollback.max_rollbacks
         self.enabled = bool(wanted) and not loop.has_engine and not loop.params.get("print_diagnostics")
         self.owed = True  # an epoch starts with a point, and so does the stretch after a rollback
+        # A crash must not undo a rollback, or the start of a new line of training, so their points are waited for.
+        self.urgent = not run.line_is_ours
         self._saved_step = loop.step
         self._saved_at = time.monotonic()
 
@@ -40,10 +42,13 @@ class Keeper:
     def not_before_next_due(self) -> None:
         self.owed, self._saved_step, self._saved_at = False, self._loop.step, time.monotonic()
 
-    def save(self, index: int, generators: rng.State, loop_rng: dict[str, Any], fetching: Feed | None) -> Path | None:
+    def save(
+        self, index: int, generators: rng.State, loop_rng: dict[str, Any], fetching: Feed | None, *, last: bool
+    ) -> Path | None:
         """Save the state from before the fetch that `fetching` has just made, or with None the end of the epoch.
 
-        Raises `Unwind` if the state is poisoned. Returns None if the disk refused it.
+        It is checked and written in the background, unless it is urgent or the `last` before the loop is left.
+        Raises `Unwind` if it, or the one before, is found poisoned. Returns the path, if the point is on disk by then.
         """
         run = self._run
         with flight.during("saving"):
@@ -54,21 +59,51 @@ class Keeper:
                 "feeds": {name: feed.export(before_last=feed is fetching) for name, feed in self._feeds.items()},
             }
             ranks = run.voters.gather(own)
-            path, bad, problem = run.voters.gather(self._write(index, ranks, fetching is None))[0]
-        run.line_is_ours = run.line_is_ours or not bad
+            written = self.settle()
+            if run.voters.rank == 0 and not written.poison:
+                point = self._point(index, ranks, fetching is None)
+                run.saver.start(self._write, point, at_once=last or self.urgent)
+                written = self.settle() if run.saver.ready else Written(self._loop.step)
+            written = run.voters.gather(written)[0]
         self.not_before_next_due()
-        if bad:
-            message = f"NaN or inf in {some(bad, 3)}"
-            raise Unwind(Divergence("weights", message, run.watch.last_good(self._loop.step - 1)))
-        if problem:
-            text = f"could not save a resume point at step {self._loop.step}; the earlier ones are intact: {problem}"
-            run.reporter.report("save_failed", text, epoch=self._epoch, step=self._loop.step)
-        return path
+        if written.poison:
+            message = f"NaN or inf in {some(written.poison, 3)}"
+            raise Unwind(Divergence("weights", message, run.watch.last_good(written.step - 1)))
+        run.line_is_ours, self.urgent = True, False
+        return written.path
 
-    def _write(self, index: int, ranks: list[dict[str, Any]], done: bool) -> tuple[Path | None, list[str], str | None]:
+    def settle(self) -> Written:
+        """Wait for the point that this rank is writing, if there is one, and report a disk that refused it."""
+        with flight.during("saving"):
+            written = self._run.saver.collect() or Written(self._loop.step)
+        if written.problem:
+            text = (
+                f"could not save a resume point at step {written.step}; the earlier ones are intact: {written.problem}"
+            )
+            self._run.reporter.report("save_failed", text, epoch=self._epoch, step=written.step)
+        return written
+
+    def look(self) -> None:
+        """Settle a point that has been written meanwhile. The other ranks hear of poison with the next news."""
+        if self._run.saver.ready and (poison := self.settle().poison):
+            saving.state.poison = list(poison)
+
+    def _write(self, point: dict[str, Any]) -> Written:
+        run, step = self._run, point[KEY]["step"]
+        bad = saving.find_poison(point)
+        for own in point[KEY]["ranks"][1:]:
+            bad += health.poisoned(own["model"]["buffers"], "model", run.exempt)
+        if bad:
+            return Written(step, poison=bad)
+        try:
+            if not run.line_is_ours and (moved := run.points.supersede(run.points.entries())):
+                run.reporter.say(f"this run does not go on from the newest resume point; the old ones are in {moved}")
+            return Written(step, run.points.write(point, self._config.keep))
+        except OSError as error:
+            return Written(step, problem=describe(error))
+
+    def _point(self, index: int, ranks: list[dict[str, Any]], done: bool) -> dict[str, Any]:
         run, loop = self._run, self._loop
-        if run.voters.rank != 0:
-            return None, [], None
         gradients = [parameter.grad for parameter in loop.parameters]
         counters = {key: _number(value) for key, value in loop.params.items() if COUNTERS.fullmatch(key)}
         point = {name: value.state_dict() for name, value in {"model": loop.module, **loop.stateful()}.items()}
@@ -89,16 +124,7 @@ class Keeper:
             "exempt": run.exempt,
             "warm_loaders": sorted(run.generators.warm_loaders),
         }
-        bad = saving.find_poison(point)
-        bad += [name for own in ranks[1:] for name in health.poisoned(own["model"]["buffers"], "model", run.exempt)]
-        if bad:
-            return None, bad, None
-        try:
-            if not run.line_is_ours and (moved := run.points.supersede(run.points.entries())):
-                run.reporter.say(f"this run does not go on from the newest resume point; the old ones are in {moved}")
-            return run.points.write(point, self._config.keep), [], None
-        except OSError as error:
-            return None, [], describe(error)
+        return point
 
     def restore(self, checkpoint: dict[str, Any], path: Path) -> list[str]:
         """Load all but the data position and the generators. Returns notes on what the file lacked."""

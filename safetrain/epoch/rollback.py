@@ -23,6 +23,7 @@ _SET_UP_STEPS = 3
 def roll_back(run: Run, loop: Loop, keeper: Keeper, epoch: int, trouble: Divergence) -> dict[str, Any]:
     """A collective call. Returns the point that the run is now at. The data is not rewound."""
     step, lead = loop.step, run.voters.rank == 0
+    keeper.settle()
     entries = run.voters.gather(run.points.entries() if lead and run.line_is_ours and keeper.enabled else [])[0]
     previous = run.rollbacks[-1] if run.rollbacks else None
     repeat = bool(previous and previous["epoch"] == epoch and trouble.last_good - previous["to_step"] < _REPEAT_WITHIN)
@@ -37,7 +38,7 @@ def roll_back(run: Run, loop: Loop, keeper: Keeper, epoch: int, trouble: Diverge
         keeper.restore(point, target.path)
     rates.set_factor(loop, factor)
     run.rollbacks.append({"epoch": epoch, "to_step": target.step})
-    keeper.owed = True
+    keeper.owed = keeper.urgent = True
     run.voters.gather(None)  # every rank has read the point
     moved = []
     if lead:

@@ -1,5 +1,6 @@
 """What the guard keeps from one epoch to the next."""
 
+import contextlib
 import socket
 import weakref
 from collections import deque
@@ -21,8 +22,9 @@ from safetrain.errors import UsageError
 from safetrain.folder import Folder
 from safetrain.metrics import MetricsWriter
 from safetrain.state import health, rng, saving
+from safetrain.state.background import Background
 from safetrain.state.incidents import Incidents
-from safetrain.state.points import Points
+from safetrain.state.points import Points, Written
 from safetrain.state.snapshot import ModelState
 from safetrain.step.feed import Feed
 from safetrain.step.vote import Voters
@@ -43,6 +45,7 @@ class Run:
         self.metrics = MetricsWriter(self.folder)
         self.incidents = Incidents(self.folder, settings.guard.max_incident_mb)
         self.points = Points(self.folder)
+        self.saver: Background[Written] = Background()
         self.model_state = ModelState(loop.module)
         self.generators = rng.Generators(loop.device)
         self.budget = SkipBudget(settings.guard)
@@ -83,6 +86,9 @@ class Run:
 
     def abandon(self, loop: Loop) -> None:
         """After an error, free the ranks that wait for this one."""
+        if self.launch is None:  # a launcher must hear of the error before the other ranks' echoes time out
+            with contextlib.suppress(Exception):
+                self.saver.collect()
         self.voters.leave()
         _runs.pop(loop.model, None)
 

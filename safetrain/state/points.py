@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +27,15 @@ class Entry(NamedTuple):
     step: int
     done: bool
     path: Path
+
+
+class Written(NamedTuple):
+    """How the saving of a point ended."""
+
+    step: int
+    path: Path | None = None
+    poison: Sequence[str] = ()
+    problem: str | None = None  # why the disk refused it
 
 
 def read(path: Path, *, trust: bool = False, own: bool = False) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import shutil
+import threading
 from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -72,7 +73,9 @@ def write(value: Any, path: Path) -> None:
 
 
 def _write(save: Callable[..., None], value: Any, path: Path, *args: Any, **kwargs: Any) -> None:
-    with flight.during("saving"), files.replacing(path) as file:
+    # Another thread's save is not what the run is doing, and must not hide a hang.
+    own_thread = threading.current_thread() is threading.main_thread()
+    with flight.during("saving") if own_thread else contextlib.nullcontext(), files.replacing(path) as file:
         try:
             save(value, file, *args, **kwargs)
         except RuntimeError as error:  # torch's zip writer reports a failed write as a wrong position

@@ -2,6 +2,8 @@
 
 import json
 import os
+import random
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +13,7 @@ import torch
 
 from safetrain.state import health
 from tests import toy
-from tests.helpers import cli, differences, events, flags, load
+from tests.helpers import cli, differences, events, flags, kill_at, load, start
 from tests.icefall import kit
 
 pytestmark = pytest.mark.icefall
@@ -82,17 +84,43 @@ def test_a_kill_is_resumed_exactly(small, reference, tmp_path):
     assert not health.non_finite(load(tmp_path / "exp/pretrained.pt"))
 
 
-def test_resume_from_plain_icefalls_bad_model(small, reference, tmp_path):
+@pytest.mark.parametrize(("world_size", "num_workers"), [(1, 0), (2, 2)])
+def test_kills_of_the_whole_job_at_random_moments(small, tmp_path, world_size, num_workers):
+    values = {**small, "world_size": world_size, "num_workers": num_workers, "enable_spec_aug": 0}
+    values["max_duration"] = 20 // world_size
+    assert kit.plain(SCRIPT, tmp_path / "plain", **values).returncode == 0
+    exp_dir, rng = tmp_path / "exp", random.Random(world_size)
+    command = ["run", "--set", EXACT, "--set", "checkpoint.every_steps=2", kit.recipe(SCRIPT, exp_dir, **values)]
+    moments = [  # a file to wait for, and seconds after it
+        ("safetrain/checkpoints/epoch-1-step-2.pt", rng.uniform(0, 1.5)),
+        ("safetrain/checkpoints/.epoch-1-step-[6-9]*.partial", 0),
+        ("safetrain/checkpoints/epoch-1-end-*", 0),
+        ("safetrain/checkpoints/epoch-2-step-1[0-9].pt", rng.uniform(0, 1.5)),
+    ]
+    for pattern, delay in moments:
+        assert kill_at(start(*command), exp_dir, pattern, delay).code == -signal.SIGKILL
+    cli(*command, deadline=kit.DEADLINE)
+    assert not differences(saved(tmp_path / "plain"), saved(exp_dir))
+    steps = [event["step"] for event in events(exp_dir, "resume")]
+    assert len(steps) == len(moments)
+    print(f"\nzipformer: {world_size} rank(s), {num_workers} workers, killed and resumed from steps {steps}: exact")
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_resume_from_plain_icefalls_bad_model(small, reference, tmp_path, rank):
     crashed = tmp_path / "crashed"
-    assert kit.plain(SCRIPT, crashed, {"oom": 3}, **small).returncode != 0
-    source, batch = crashed / "bad-model-1.pt", next(crashed.glob("batch-*.pt"))
+    assert kit.plain(SCRIPT, crashed, {"oom": 3, "rank": rank}, **small).returncode != 0
+    source, batch = crashed / f"bad-model-{rank}.pt", next(crashed.glob("batch-*.pt"))
     before = source.read_bytes()
     output = kit.guarded(SCRIPT, tmp_path / "exp", f"--resume-from={source}", **{**small, "num_epochs": 1})
-    assert "step 4, batch 4 of epoch 1" in output and "model_avg was missing" in output
+    assert "step 4, batch 4 of epoch 1" in output and ("model_avg was missing" in output) == bool(rank)
     assert saved(tmp_path / "exp", 1)["batch_idx_train"] == saved(reference, 1)["batch_idx_train"]
     assert source.read_bytes() == before
     assert json.loads(cli("inspect", source, "--json").output)["healthy"]
     assert json.loads(cli("inspect", batch, "--json").output)["cut_ids"][0].startswith("train-")
+    print(f"\nzipformer: resumed from plain icefall's {source.name}, and finished")
+    if rank:
+        return
 
     # The same pair explains itself, once its weights are spoiled.
     checkpoint = load(source)
@@ -100,9 +128,23 @@ def test_resume_from_plain_icefalls_bad_model(small, reference, tmp_path):
     torch.save(checkpoint, tmp_path / "bad-model-0.pt")
     verdict = json.loads(cli("replay", tmp_path / "exp.yaml", tmp_path / "bad-model-0.pt", batch, "--json").output)
     assert (verdict["verdict"], verdict["module"]) == ("model", "encoder.encoders.0.layers.0.feed_forward1.in_proj")
-    print(
-        f"\nzipformer: resumed from plain icefall's {source.name}; replay of its spoiled pair says {verdict['verdict']}"
+    print(f"  replay of its spoiled pair says {verdict['verdict']}")
+
+
+def test_a_poisoned_bad_model_falls_back(small, reference, tmp_path):
+    """The weights turn NaN in step 6. The plain script goes on to save checkpoint-6.pt and to crash."""
+    crashed = tmp_path / "crashed"
+    assert kit.plain(SCRIPT, crashed, {"poison": 6, "oom": 6, "rank": 0}, **small, save_every_n=2).returncode != 0
+    source = crashed / "bad-model-0.pt"
+    assert "poison" in toy.fired(crashed) and health.non_finite(load(source)["model"])
+    assert health.non_finite(load(crashed / "checkpoint-6.pt")["model"])
+    output = kit.guarded(SCRIPT, tmp_path / "exp", f"--resume-from={source}", **{**small, "num_epochs": 1})
+    assert "is poisoned" in output and "checkpoint-4.pt: step 4, batch 4 of epoch 1" in output
+    result = saved(tmp_path / "exp", 1)
+    assert result["batch_idx_train"] == saved(reference, 1)["batch_idx_train"] and not health.non_finite(
+        result["model"]
     )
+    print("\nzipformer: a poisoned bad-model-0.pt fell back past checkpoint-6.pt to checkpoint-4.pt, and finished")
 
 
 def test_fp16_on_the_cpu(small, tmp_path):

@@ -2,9 +2,11 @@
 
 plain     swap NCCL for Gloo, for a run without safetrain
 drop      the training loader never holds this batch of its first epoch
-oom       after this many optimizer steps, the last rank's next backward runs out of memory
+rank      the one that meets `oom` and `kill`; by default the last
+oom       after this many optimizer steps, that rank's next backward runs out of memory
+poison    this optimizer step leaves a NaN in the weights
 diverge   [first, last]: the learning rate is 100 times too high in these optimizer steps
-kill      after this many optimizer steps, the last rank is killed, once in the life of the folder `notes`
+kill      after this many optimizer steps, that rank is killed, once in the life of the folder `notes`
 """
 
 import json
@@ -20,8 +22,8 @@ def note(what):
         file.write(what + "\n")
 
 
-def is_last_rank():
-    return not dist.is_initialized() or dist.get_rank() == dist.get_world_size() - 1
+def is_victim():
+    return not dist.is_initialized() or dist.get_rank() == PLANT.get("rank", dist.get_world_size() - 1)
 
 
 def use_gloo():
@@ -57,7 +59,7 @@ def run_out_of_memory(gradient):
 
 def after_forward(module, args, output):
     # The hook of the first module to run fires last, when DDP has launched most of its buckets.
-    if steps == PLANT.get("oom") and is_last_rank() and torch.is_tensor(output) and output.grad_fn and not armed:
+    if steps == PLANT.get("oom") and is_victim() and torch.is_tensor(output) and output.grad_fn and not armed:
         armed.append(output.register_hook(run_out_of_memory))
 
 
@@ -72,7 +74,10 @@ def before_step(optimizer, args, kwargs):
 def after_step(optimizer, args, kwargs):
     global steps
     steps += 1
-    if steps == PLANT.get("kill") and is_last_rank() and not Path(PLANT["notes"], "fired.txt").exists():
+    if steps == PLANT.get("poison"):
+        note("poison")
+        optimizer.param_groups[0]["params"][-1].data.fill_(float("nan"))
+    if steps == PLANT.get("kill") and is_victim() and not Path(PLANT["notes"], "fired.txt").exists():
         note("kill")
         os.kill(os.getpid(), signal.SIGKILL)
 
