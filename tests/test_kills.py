@@ -62,11 +62,11 @@ def test_any_moment(tmp_path, world_size, num_workers):
     rng = random.Random(f"{world_size} {num_workers} {os.environ.get('SOAK_SEED', 0)}")
     flags = {"num_epochs": EPOCHS, "batches": BATCHES, "num_workers": num_workers, "valid_interval": BATCHES}
     moments = [
-        (0, "fsync", 3),  # a point is written and not yet renamed
+        (0, "fsync", 5),  # a point is written and not yet renamed
         (0, "save_checkpoint", 1),  # after the epoch's last point, before its own file
         (0, "write_record", 3),  # half-way into that file
         (rng.randrange(world_size), "set_epoch", 2),  # between two epochs
-        *((rng.randrange(world_size), None, rng.randrange(30_000, 150_000)) for _ in range(3)),
+        *((rng.randrange(world_size), None, rng.randrange(60_000, 180_000)) for _ in range(3)),
     ]
     exp_dir = tmp_path / "exp"
     exp_dir.mkdir()
@@ -82,7 +82,7 @@ def test_any_moment(tmp_path, world_size, num_workers):
         seen = set((exp_dir / f"seen-{rank}.txt").read_text().splitlines())
         assert seen == {f"{step} {name}" for step, (_, _, name, _) in enumerate(plain.trace, 1)}
     assert {event["kind"] for event in events(exp_dir)} == {"resume"}
-    print([event["step"] for event in events(exp_dir)])
+    assert len({event["step"] for event in events(exp_dir)}) > 2, "the kills should be spread over the run"
 
 
 def test_a_killed_launcher_and_the_same_command(tmp_path):
