@@ -1,4 +1,4 @@
-"""Starting child processes, and making sure that none outlives its parent."""
+"""Starting child processes and threads, and making sure that no child outlives its parent."""
 
 import contextlib
 import ctypes
@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
@@ -23,6 +24,20 @@ def python_arguments(module: str) -> tuple[str, ...]:
     home = os.fsencode(Path(__file__).parents[1]).hex()
     path = f"[*filter(None, sys.path), os.fsdecode(bytes.fromhex('{home}'))]"
     return "-u", "-c", f"import os, sys; sys.path[:] = {path}; from {module} import main; main()"
+
+
+@contextlib.contextmanager
+def starting_patient_threads() -> Iterator[None]:
+    """Threads that the block starts wait for a core when they wake, instead of taking one from a running thread.
+
+    They inherit Linux's batch policy from the calling thread, which then gets its own back.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):  # another system, or a sandbox
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def kill_group(process: subprocess.Popen[bytes]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from safetrain import faults, flight
+from safetrain import faults, flight, processes
 from safetrain.errors import PeerLost
 
 T = TypeVar("T")
@@ -46,7 +46,12 @@ class Voters:
         together = not alone and dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if together else 0
         self.world_size = dist.get_world_size() if together else 1
-        self._group: Any = dist.new_group(backend="gloo") if self.world_size > 1 else None
+        self._group: Any = None
+        if self.world_size > 1:
+            # On a busy core, Gloo's I/O thread would displace the thread that holds its lock, and then spin on that
+            # lock for a whole time slice.
+            with processes.starting_patient_threads():
+                self._group = dist.new_group(backend="gloo")
         ballots = torch.zeros(self.world_size, len(Ballot._fields), dtype=torch.float64, device="cpu")
         self._ballots = ballots.numpy()
         self._rows = list(ballots)
