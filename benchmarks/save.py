@@ -28,18 +28,13 @@ def seconds(function, *args, **kwargs):
     return time.perf_counter() - began
 
 
-def lost_to_the_thread(keeper, pace):
-    """Seconds that Python code, which is what bounds a step on a GPU, loses while the point is being written."""
-    lost = 0.0
+def lost_to_the_thread(keeper):
+    """Seconds for which Python code, which is what bounds a step on a GPU, is kept waiting by the write."""
+    began, worked = time.perf_counter(), time.thread_time()
     while not keeper._run.saver.ready:
-        lost += seconds(busy_python) - pace
-    return lost
-
-
-def busy_python():
-    for _ in range(100):
         sum(range(2000))
         os.getcwd()  # gives up the GIL, as each torch call does
+    return time.perf_counter() - began - (time.thread_time() - worked)
 
 
 def measure(rank, ranks, folder, rounds):
@@ -57,9 +52,8 @@ def measure(rank, ranks, folder, rounds):
             times["icefall"].append(seconds(save, folder / f"epoch-{len(times['icefall'])}.pt", **state))
 
         def point():
-            pace = seconds(lambda: [busy_python() for _ in range(100)]) / 100
             times["point"].append(seconds(keeper.save, *arguments, last=False))
-            times["lost"].append(lost_to_the_thread(keeper, pace))
+            times["lost"].append(lost_to_the_thread(keeper))
             assert keeper.settle().path.exists()
 
         def waited():

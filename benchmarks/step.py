@@ -108,9 +108,11 @@ class Bench:
 
     def syncs_and_memory(self):
         reads, peaks = [], []
-        state = self.arguments["optimizer"].state.values()
+        optimizer = self.arguments["optimizer"]
+        start, state = copy.deepcopy(optimizer.state_dict()), optimizer.state.values()
         resident = [*self.loop.parameters, *(each for part in state for each in part.values() if torch.is_tensor(each))]
         for function in (self.loop.function, self.guarded):
+            optimizer.load_state_dict(copy.deepcopy(start))  # ScaledAdam reads more on some of its steps
             with counting_reads() as counted, torch.profiler.profile(profile_memory=True) as profile:
                 self.epoch(function, self.batches[:1])
             found = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
