@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import subprocess
@@ -24,6 +25,17 @@ def python_arguments(module: str) -> tuple[str, ...]:
     home = os.fsencode(Path(__file__).parents[1]).hex()
     path = f"[*filter(None, sys.path), os.fsdecode(bytes.fromhex('{home}'))]"
     return "-u", "-c", f"import os, sys; sys.path[:] = {path}; from {module} import main; main()"
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """For importing torch in a process of our own. Searching its objects for garbage takes longer than loading them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextlib.contextmanager

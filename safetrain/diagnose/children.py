@@ -68,7 +68,8 @@ def main() -> None:
         send(posted)
 
     try:
-        function: Callable[..., Any] = getattr(importlib.import_module(module), name)
+        with processes.importing():
+            function: Callable[..., Any] = getattr(importlib.import_module(module), name)
         post(function(post, *args))
     except UsageError as error:
         send(error)

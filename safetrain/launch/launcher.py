@@ -96,9 +96,10 @@ def _supervise(
     recipe: Recipe, cluster: Cluster, workers: int, mailbox: Mailbox, orders: Orders, supervisor: "_Supervisor"
 ) -> None:
     threads.load_standard_modules()
-    from torch.distributed.elastic.agent.server import WorkerSpec
+    with processes.importing():
+        from torch.distributed.elastic.agent.server import WorkerSpec
 
-    from safetrain.launch.agent import Agent
+        from safetrain.launch.agent import Agent
 
     logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)
     environment = {**recipe.environment(), mail.VARIABLE: str(mailbox.root)}

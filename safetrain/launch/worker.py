@@ -63,11 +63,12 @@ def main() -> None:
 
 def _run(orders: Orders, mailbox: Mailbox, local_rank: int) -> Outcome:
     threads.make_repeats_harmless()
-    import torch
+    with processes.importing():
+        import torch
 
-    from safetrain.epoch import context
-    from safetrain.launch import devices, script
-    from safetrain.state import saving
+        from safetrain.epoch import context
+        from safetrain.launch import devices, script
+        from safetrain.state import saving
 
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     context.current = launch = context.Launch(
