@@ -58,7 +58,9 @@ def fault_lines(faults: list[Fault]) -> str:
     for fault in faults[:1] if faults[0].shared else faults:
         who = "all ranks (it repeats on none of them alone)" if fault.shared else f"rank {fault.rank}"
         size = ", ".join(f"{number} {unit}" for unit, number in fault.size.items())
-        lines.append(f"{who}: {fault.message}" + (f" ({size})" if size and fault.cause == "oom" else ""))
+        said_below = fault.cause == "load" and any(fault.message in each.reason for each in fault.culprits[:1])
+        message = "the batch did not load" if said_below else fault.message
+        lines.append(f"{who}: {message}" + (f" ({size})" if size and fault.cause == "oom" else ""))
         lines += [f"  cut {one_line(each.id)} {each.reason}" for each in fault.culprits[:_CULPRITS_SHOWN]]
         if len(fault.culprits) > _CULPRITS_SHOWN:
             lines.append(f"  and {count(len(fault.culprits) - _CULPRITS_SHOWN, 'more cut')}")

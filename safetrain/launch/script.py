@@ -24,7 +24,7 @@ _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
 _INSTALL = {
     "k2": "Install the k2 that was built for your torch: https://k2-fsa.github.io/k2/installation/",
     "_k2": "Install the k2 that was built for your torch: https://k2-fsa.github.io/k2/installation/",
-    "icefall": "icefall is not on PyPI. Put its checkout on the path, for example with `env: {PYTHONPATH: ../../..}`.",
+    "icefall": "icefall is not on PyPI. Add its checkout to PYTHONPATH; in a recipe, `env: {PYTHONPATH: ../../..}`.",
 }
 
 

@@ -213,3 +213,16 @@ def test_an_induced_divergence_is_rolled_back(tmp_path):
     print(f"\nzipformer: {rollback['message']}")
     print(f"  the last 200 steps' loss is {ends[0]:.4f}, and {ends[1]:.4f} in the clean run of {len(clean)} steps")
     assert ends[0] < 1.1 * ends[1]
+
+
+@pytest.mark.skipif(not os.environ.get("WARM_UP"), reason="takes half an hour; set WARM_UP=1")
+def test_no_false_alarm_in_the_whole_warm_up(tmp_path):
+    """The weights of the two transducer losses change over the first 2000 steps."""
+    kit.librispeech_like(tmp_path / "data", 700)
+    values = {**kit.SMALL_ZIPFORMER, **kit.data_flags(tmp_path / "data"), "num_epochs": 11, "max_duration": 10}
+    values.update(use_ctc=0, enable_spec_aug=1)
+    cli("run", kit.recipe(SCRIPT, tmp_path / "exp", **values), deadline=4 * kit.DEADLINE)
+    losses = kit.losses(tmp_path / "exp")
+    assert len(losses) > 2000 and not events(tmp_path / "exp")
+    first, last = kit.mean(losses[:5]), kit.mean(losses[-200:])
+    print(f"\nzipformer: no event in {len(losses)} healthy steps, loss parts {first:.2f} -> {last:.2f}")
