@@ -26,7 +26,8 @@ from tests.helpers import (
 )
 from tests.test_resume import EVERY_2, launched
 
-EPOCHS, BATCHES = 4, 8
+EPOCHS, BATCHES = 7, 8
+MID_SAVE = "write_record" if sys.version_info >= (3, 11) else "persistent_id"  # 3.10's profiler sees no native method
 
 
 def attempt(rank, world_size, exp_dir, moment, flags):
@@ -64,7 +65,7 @@ def test_any_moment(tmp_path, world_size, num_workers):
     moments = [
         (0, "fsync", 5),  # a point is written and not yet renamed
         (0, "save_checkpoint", 1),  # after the epoch's last point, before its own file
-        (0, "write_record", 3),  # half-way into that file
+        (0, MID_SAVE, 3),  # half-way into that file
         (rng.randrange(world_size), "set_epoch", 2),  # between two epochs
         *((rng.randrange(world_size), None, rng.randrange(60_000, 180_000)) for _ in range(3)),
     ]

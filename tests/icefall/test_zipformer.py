@@ -215,7 +215,7 @@ def test_an_induced_divergence_is_rolled_back(tmp_path):
     assert ends[0] < 1.1 * ends[1]
 
 
-@pytest.mark.skipif(not os.environ.get("WARM_UP"), reason="takes half an hour; set WARM_UP=1")
+@pytest.mark.skipif(not os.environ.get("WARM_UP"), reason="takes 20 minutes; set WARM_UP=1")
 def test_no_false_alarm_in_the_whole_warm_up(tmp_path):
     """The weights of the two transducer losses change over the first 2000 steps."""
     kit.librispeech_like(tmp_path / "data", 700)
