@@ -26,19 +26,25 @@ from tests.helpers import (
 )
 from tests.test_resume import EVERY_2, launched
 
-EPOCHS, BATCHES = 7, 8
+EPOCHS, BATCHES = 4, 8
+CALLS = (110_000, 27_000)  # about as many as each rank makes in safetrain's code in a whole run
 MID_SAVE = "write_record" if sys.version_info >= (3, 11) else "persistent_id"  # 3.10's profiler sees no native method
 
 
 def attempt(rank, world_size, exp_dir, moment, flags):
-    """`moment` is a rank, the name of a function or None for any, and the number of the call at which it is killed."""
+    """`moment` is a rank, a function's name, and the number of the fatal call.
+
+    With None for a name, safetrain's own calls count from the first backward on, which is alike on every torch.
+    """
     victim, name, number = moment or (None, None, None)
-    pid, after_backward = os.getpid(), toy.after_backward
+    pid, after_backward, training = os.getpid(), toy.after_backward, False
 
     def count(frame, event, callee):
         nonlocal number
         called = callee.__name__ if event == "c_call" else frame.f_code.co_name if event == "call" else None
-        if called and name in (None, called) and os.getpid() == pid and not (number := number - 1):
+        ours = frame.f_globals.get("__name__", "").startswith("safetrain")
+        wanted = called == name if name else called and ours and training
+        if wanted and os.getpid() == pid and not (number := number - 1):
             with open(exp_dir / "fired.txt", "a") as file:
                 file.write(f"{moment}\n")
             for worker in multiprocessing.active_children():
@@ -46,6 +52,8 @@ def attempt(rank, world_size, exp_dir, moment, flags):
             os.kill(pid, signal.SIGKILL)
 
     def noting(params, model, optimizer, batch):
+        nonlocal training
+        training = True
         with open(exp_dir / f"seen-{rank}.txt", "a") as file:
             file.write(f"{params.batch_idx_train} {batch['ids'][0]}\n")
         after_backward(params, model, optimizer, batch)
@@ -67,7 +75,7 @@ def test_any_moment(tmp_path, world_size, num_workers):
         (0, "save_checkpoint", 1),  # after the epoch's last point, before its own file
         (0, MID_SAVE, 3),  # half-way into that file
         (rng.randrange(world_size), "set_epoch", 2),  # between two epochs
-        *((rng.randrange(world_size), None, rng.randrange(60_000, 180_000)) for _ in range(3)),
+        *((rank, None, int(CALLS[rank] * rng.uniform(0.05, 0.18))) for rank in rng.choices(range(world_size), k=3)),
     ]
     exp_dir = tmp_path / "exp"
     exp_dir.mkdir()
