@@ -50,6 +50,13 @@ def test_each_kind_of_crash_is_restarted_exactly_and_one_device_is_suspected(tmp
     assert (tmp_path / "exp/safetrain/incidents/step-3-rank-1/batch.pt").exists()
 
 
+def test_a_rank_that_dies_before_training_leaves_no_peer_waiting(tmp_path):
+    cli(*toy_command(tmp_path / "exp", world_size=2, faults=[once("start:kill", 0)]))
+    assert len(toy.fired(tmp_path / "exp")) == 1
+    assert [(event["rank"], event["signal"]) for event in events(tmp_path / "exp", "restart")] == [(1, "SIGKILL")]
+    assert_same_as_plain(tmp_path)
+
+
 def test_a_batch_in_flight_at_two_crashes_is_skipped(tmp_path):
     cli(*toy_command(tmp_path / "exp", world_size=2, faults=[{"kind": "load:segfault", "rank": 1, "batch": 3}]))
     assert_same_as_plain(tmp_path, drop=[[1, 3]])

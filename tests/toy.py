@@ -465,6 +465,7 @@ def run(rank, world_size, args):
         torch.cuda.set_device(rank)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     arguments = build(rank, world_size, args)
+    struck(arguments["params"], [cut_id(rank, 1, 0)], "start")
     if args.scan:
         names = ("model", "train_dl", "optimizer", "params")
         scan_pessimistic_batches_for_oom(**{name: arguments[name] for name in names})
