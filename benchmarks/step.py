@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 import safetrain
 from benchmarks.common import counting_reads, default_zipformer, spread
 from safetrain import flight
-from safetrain.adapters import internals
+from safetrain.backend import internals
 from tests import helpers
 from tests.icefall import kit
 

@@ -1,12 +1,16 @@
 #!/bin/bash
 #SBATCH --nodes=1 --gpus-per-node=4 --time=24:00:00
+#SBATCH --ntasks-per-node=1 --cpus-per-task=16
 #SBATCH --requeue --open-mode=append
 #SBATCH --signal=USR1@300
 # sbatch slurm_requeue.sh recipe.yaml
 #
+# The one task is the launcher, so its cores serve all ranks. Allow 4 for each GPU: the rank, its 2 loader workers,
+# and the threads of NCCL and of saving. Some versions of srun do not take that number over from sbatch.
+#
 # Five minutes before the time limit, SLURM signals the job step. safetrain saves and exits 75, and the job
 # queues again. The next run of the same command resumes.
-srun --ntasks-per-node=1 safetrain run "$1"
+srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" safetrain run "$1"
 status=$?
 if [ "$status" -eq 75 ]; then
     scontrol requeue "$SLURM_JOB_ID"

@@ -17,6 +17,13 @@ class GaveUp(SafetrainError, RuntimeError):
     """A fault that no remedy cures. Restarting would only repeat it."""
 
     recorded = False  # in events.jsonl
+    cause: str | None = None  # for that event
+
+
+class GpuLost(GaveUp):
+    """The run had GPUs, and this machine no longer gives it them."""
+
+    cause = "gpu_lost"
 
 
 class NeedsRestart(SafetrainError, RuntimeError):

@@ -1,11 +1,11 @@
 """What went wrong on one rank in one step, as plain values that can be sent to the others."""
 
-import errno
-import re
 import traceback
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from safetrain.backend import errors
+from safetrain.backend.errors import Kind
 from safetrain.errors import NeedsRestart, SafetrainError
 from safetrain.text import one_line
 
@@ -15,23 +15,14 @@ Severity = Literal["skip", "stop", "restart"]
 
 NUMERIC: tuple[Cause, ...] = ("output", "loss", "gradient")
 
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|cannot allocate memory|_ALLOC_FAILED|std::bad_alloc", re.IGNORECASE
-)
-# After these, every later CUDA call in the process fails too.
-_DEAD_CONTEXT = re.compile(
-    r"illegal memory access|device-side assert|misaligned address|illegal instruction|unspecified launch failure"
-    r"|uncorrectable (ECC|NVLink)|launch timed out|hardware stack error|invalid program counter"
-    r"|CUDA error: unknown error|CU(BLAS|DNN)_STATUS_EXECUTION_FAILED",
-    re.IGNORECASE,
-)
-_DEAD_WORKER = re.compile(r"DataLoader worker \(pid|DataLoader timed out|Pin memory thread exited")
-_SHARED_MEMORY = re.compile(r"unable to (write to|allocate|mmap|open|resize).*(torch_\d|shared memory|shm)|/dev/shm")
-_LOST_PEER = re.compile(
-    r"\[.*gloo.*\].*(closed by peer|reset by peer|Timed out|Broken pipe|Socket closed|Read error|Read timeout)"
-    r"|NCCL (error|communicator was aborted)|nccl(Remote|System)Error",
-    re.IGNORECASE,
-)
+_RESTART_HINTS = {
+    Kind.DEAD_CONTEXT: "the CUDA context is dead",
+    Kind.SHARED_MEMORY: "/dev/shm is full: enlarge it (docker --shm-size) or lower --num-workers",
+    Kind.LOADER_WORKER: "a loader worker died; if it was killed for memory, lower --num-workers",
+    Kind.PEER: "the ranks cannot go on together",
+    Kind.NETWORK: "NCCL failed; NCCL_DEBUG=INFO says more",
+}
+_LONGEST_MESSAGE = 500
 
 
 @dataclass
@@ -49,6 +40,7 @@ class Fault:
     traceback: str = ""
     severity: Severity = "skip"
     in_model: bool = False  # raised inside the model's forward, or later
+    storage: bool = False  # the disk or the network failed, whatever was being read
     shared: bool = False  # seen on every rank, and traced to none
     rank: int = 0
     device: str = ""
@@ -68,65 +60,37 @@ class NotFinite(Exception):
     """Raised by a check inside the forward pass, to stop it before the bad numbers go further."""
 
 
-def context_is_dead(error: BaseException) -> bool:
-    return any(_DEAD_CONTEXT.search(str(link)) for link in _chain(error))
-
-
-def is_peer_echo(error: BaseException) -> bool:
-    return bool(_LOST_PEER.search(str(error)))
-
-
-def restart_hint(error: BaseException) -> str | None:
-    """Why a fresh process might get past `error`, or None if it would meet it again."""
-    text = " ".join(str(link) for link in _chain(error))
-    if context_is_dead(error):
-        return "the CUDA context is dead"
-    if _SHARED_MEMORY.search(text) or (_DEAD_WORKER.search(text) and "Bus error" in text):
-        return "/dev/shm is full: enlarge it (docker --shm-size) or lower --num-workers"
-    if _DEAD_WORKER.search(text):
-        return "a loader worker died; if it was killed for memory, lower --num-workers"
-    if isinstance(error, NeedsRestart) or is_peer_echo(error):
-        return "the ranks cannot go on together"
-    return None
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return (
-        isinstance(error, MemoryError)
-        or type(error).__name__ == "OutOfMemoryError"
-        or getattr(error, "errno", None) == errno.ENOMEM
-        or bool(_OUT_OF_MEMORY.search(str(error)))
-    )
+def restart_hint(error: BaseException, kind: Kind) -> str | None:
+    """Why a fresh process might get past `error`, which is of that `kind`, or None if it would meet it again."""
+    return _RESTART_HINTS.get(kind) or (_RESTART_HINTS[Kind.PEER] if isinstance(error, NeedsRestart) else None)
 
 
 def describe(error: BaseException) -> str:
     """The error on one line. A bare `assert` is described by its own text."""
     frames = [] if str(error) else traceback.extract_tb(error.__traceback__)
-    text = str(error).partition("[extra info]")[0]  # lhotse appends whole manifests
+    text = errors.without_footer(str(error))
     text = text or (str(frames[-1].line) if frames and isinstance(error, AssertionError) else "")
-    return one_line(f"{type(error).__name__}: {text}".rstrip(": "))
+    return one_line(f"{type(error).__name__}: {text}".rstrip(": "), _LONGEST_MESSAGE)
 
 
 def from_exception(error: BaseException, phase: Phase, *, skippable: bool = True) -> Fault:
-    """Describe `error`. A fault that can be skipped keeps no frame of it, so the failed attempt's memory is freed."""
+    """Describe `error`, or raise it again if it leaves this process unable to vote.
+
+    A fault that can be skipped keeps no frame of the error, so the failed attempt's memory is freed.
+    """
     text = "".join(traceback.format_exception(error))
     if isinstance(error, NotFinite):
         return Fault("output", phase, str(error), text)
-    cause: Cause = "oom" if is_out_of_memory(error) else "load" if phase == "fetch" else "exception"
-    fault = Fault(cause, phase, describe(error), text)
-    if restart_hint(error):
+    kind = errors.kind_of(error)
+    if kind is Kind.DEAD_CONTEXT or (kind in (Kind.PEER, Kind.NETWORK) and phase != "fetch"):
+        raise error
+    cause: Cause = "oom" if kind is Kind.OUT_OF_MEMORY else "load" if phase == "fetch" else "exception"
+    fault = Fault(cause, phase, describe(error), text, storage=errors.is_storage_error(error))
+    if restart_hint(error, kind):
         fault.severity, fault.original = "restart", error
     elif not skippable or not isinstance(error, Exception) or isinstance(error, SafetrainError):
         fault.severity, fault.original = "stop", error
     else:
-        for link in _chain(error):
+        for link in errors.chain(error):
             traceback.clear_frames(link.__traceback__)
     return fault
-
-
-def _chain(error: BaseException | None) -> list[BaseException]:
-    links: list[BaseException] = []
-    while error is not None and error not in links:
-        links.append(error)
-        error = error.__cause__ or error.__context__
-    return links

@@ -15,16 +15,17 @@ from typing import Any, Literal, get_args
 
 Phase = Literal["start-up", "outside", "sampling", "saving", "fetch", "forward", "backward", "loop", "validation"]
 _PHASES: tuple[Phase, ...] = get_args(Phase)
-# These run code that cannot report each advance, so use of the CPU or the disk counts as progress.
+# These run code that cannot report each advance, so other signs of work count as progress.
 PATIENT: tuple[Phase, ...] = ("start-up", "outside", "sampling", "saving")
 
 _BEAT = struct.Struct("<QBB")  # count, phase, waiting for the other ranks
+_PULSES = struct.Struct("<I")  # follows the beat
 _LENGTH = struct.Struct("<I")
 _CARGO_AT = 16
 _SIZE = 1 << 18
 
 _memory: mmap.mmap | None = None
-_count = 0
+_count = _pulses = 0
 _cargo: dict[str, Any] = {}
 _phase: Phase = "start-up"
 
@@ -35,6 +36,7 @@ class Record:
     phase: Phase = "start-up"
     waiting: bool = False
     cargo: dict[str, Any] | None = None
+    pulses: int = 0
 
 
 def start(path: Path) -> None:
@@ -56,6 +58,18 @@ def beat(phase: Phase | None = None, *, waiting: bool = False) -> None:
         _count += 1
         _phase = phase or _phase
         _BEAT.pack_into(_memory, 0, _count, _PHASES.index(_phase), waiting)
+
+
+def pulse() -> None:
+    """Record that the main thread is running Python code, which is no proof of progress."""
+    global _pulses
+    if _memory is not None:
+        _pulses += 1
+        _PULSES.pack_into(_memory, _BEAT.size, _pulses)
+
+
+def phase() -> Phase:
+    return _phase
 
 
 @contextlib.contextmanager
@@ -97,4 +111,4 @@ def read(path: Path) -> Record:
         cargo = json.loads(data)
     except ValueError:
         cargo = None
-    return Record(beats, _PHASES[phase], bool(waiting), cargo)
+    return Record(beats, _PHASES[phase], bool(waiting), cargo, _PULSES.unpack_from(head, _BEAT.size)[0])

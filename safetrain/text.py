@@ -13,9 +13,10 @@ def printable(text: object) -> str:
 
 
 def one_line(text: object, limit: int = 300) -> str:
-    """`text` on one printable line of at most `limit` characters."""
+    """`text` on one printable line of at most `limit` characters. Its middle goes, since a cause often comes last."""
     line = printable(" ".join(str(text).split()))
-    return line if len(line) <= limit else line[: limit - 3] + "..."
+    half = (limit - 5) // 2
+    return line if len(line) <= limit else f"{line[:half]} ... {line[-half:]}"
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -6,6 +6,7 @@ import sys
 from importlib import metadata
 
 from safetrain import __version__
+from safetrain.backend import driver
 
 
 def versions() -> dict[str, str]:
@@ -18,5 +19,5 @@ def versions() -> dict[str, str]:
                 version = metadata.version(name)
         if version is not None:
             found[name] = str(version)
-    cuda = getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None)
+    cuda = driver.toolkit_version()
     return {**found, "cuda": cuda} if cuda else found

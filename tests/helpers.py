@@ -1,16 +1,19 @@
 """Real ranks on loopback, the command line, and bit-for-bit comparison."""
 
 import faulthandler
+import functools
 import json
 import multiprocessing
 import os
 import pickle
+import pkgutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,21 +22,21 @@ import torch
 import torch.distributed as dist
 
 import safetrain
-from tests import toy
+from tests import interpreters, toy
 
 TOY = Path(toy.__file__)
-FSDD = Path(os.environ.get("FSDD", TOY.parents[2] / "shared/fsdd")).absolute()
 DEADLINE = int(os.environ.get("SAFETRAIN_TEST_DEADLINE", 150))
 
 needs_cpu_scaler = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="no CPU GradScaler before torch 2.3")
 
-# Processes forked from one that has imported torch start in a fraction of a second.
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "lhotse", "tests.helpers", "safetrain.epoch.decorator"])
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def on_ranks(world_size, function, *args, **kwargs):
-    """Call `function(rank, world_size, ...)` in real Gloo processes, and return what each gave."""
+    """Call `function(rank, world_size, ...)` in real processes, and return what each gave.
+
+    They are joined by Gloo. With `gpus`, the environment that shows them their GPUs, they are joined by NCCL.
+    """
     outcomes = outcomes_on_ranks(world_size, function, *args, **kwargs)
     assert not _failures(outcomes), _failures(outcomes)
     return [value for _, value in outcomes]
@@ -43,34 +46,55 @@ def _failures(outcomes):
     return "\n".join(f"rank {rank}: {value}" for rank, (good, value) in enumerate(outcomes) if not good)
 
 
-def outcomes_on_ranks(world_size, function, *args, **kwargs):
+def outcomes_on_ranks(world_size, function, *args, gpus=None, **kwargs):
     """For each rank, whether it returned, and its value or its traceback."""
-    with tempfile.TemporaryDirectory() as folder:
-        call = (DEADLINE, world_size, folder, function, args, kwargs)
-        processes = [_context.Process(target=_rank_main, args=(rank, *call)) for rank in range(world_size)]
-        for process in processes:
-            process.start()
-        deadline = time.monotonic() + DEADLINE
-        for process in processes:
-            process.join(max(0, deadline - time.monotonic()))
-        stuck = [rank for rank, process in enumerate(processes) if process.is_alive()]
-        for process in processes:
-            process.kill()
-        paths = [Path(folder, str(rank)) for rank in range(world_size)]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "call").write_bytes(pickle.dumps((_name_of(function), args, kwargs)))
+        env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", **(gpus or NO_GPU)}
+        program = "from tests.helpers import rank_main; rank_main({}, {}, {!r}, {}, {})"
+        programs = [program.format(rank, world_size, name, DEADLINE, bool(gpus)) for rank in range(world_size)]
+        processes = [
+            interpreters.python("-c", each, env=env, cwd=interpreters.ROOT, log=folder / "log") for each in programs
+        ]
+        stuck = _wait_or_kill(processes, DEADLINE)
+        print((folder / "log").read_text(errors="replace"), end="")
+        paths = [folder / str(rank) for rank in range(world_size)]
         outcomes = [pickle.loads(path.read_bytes()) if path.exists() else (False, "no result") for path in paths]
     assert not stuck, f"ranks {stuck} were still running after {DEADLINE} s\n{_failures(outcomes)}"
     return outcomes
 
 
-def _rank_main(rank, seconds, world_size, folder, function, args, kwargs):
+def _name_of(function):
+    """A benchmark's module is `__main__` here, and has its own name in the ranks."""
+    return f"{sys.modules[function.__module__].__spec__.name}:{function.__name__}"
+
+
+def _wait_or_kill(processes, seconds):
+    """The numbers of those that had to be killed, with all that they started."""
+    deadline, stuck = time.monotonic() + seconds, []
+    for number, process in enumerate(processes):
+        try:
+            process.wait(max(0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            stuck.append(number)
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait(30)
+    return stuck
+
+
+def rank_main(rank, world_size, folder, seconds, on_gpus):
+    faulthandler.enable()
     faulthandler.dump_traceback_later(seconds - 2)
-    multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     try:
-        if world_size > 1:
-            dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=world_size)
-        outcome = True, function(rank, world_size, *args, **kwargs)
+        name, args, kwargs = pickle.loads(Path(folder, "call").read_bytes())
+        if on_gpus:
+            torch.cuda.set_device(rank)
+        if world_size > 1 or on_gpus:
+            backend, store = "nccl" if on_gpus else "gloo", f"file://{folder}/store"
+            dist.init_process_group(backend, store, timedelta(seconds=seconds), world_size, rank)
+        outcome = True, pkgutil.resolve_name(name)(rank, world_size, *args, **kwargs)
     except BaseException:
         outcome = False, traceback.format_exc()
     Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))
@@ -86,22 +110,39 @@ def toy_arguments(rank, world_size, exp_dir, **flags):
     return toy.build(rank, world_size, args)
 
 
-def train_toy(rank, world_size, exp_dir, guard=None, loop=None, **flags):
-    """Train the toy recipe in this process. `guard` holds the decorator's options, and None leaves it off."""
+def train_toy(rank, world_size, exp_dir, guard=None, loop=None, fails=False, **flags):
+    """Train the toy recipe in this process. `guard` holds the decorator's options, and None leaves it off.
+
+    An error is raised, unless `fails` says that there must be one. It is then the result's `error`.
+    """
     arguments = toy_arguments(rank, world_size, exp_dir, **flags)
     loop = loop or toy.train_one_epoch
     error = None
     try:
         toy.epochs(arguments, loop if guard is None else safetrain.guard(**guard)(loop))
     except BaseException as caught:
+        if not fails:
+            raise
         error = SimpleNamespace(type=type(caught).__name__, text=str(caught), trace=traceback.format_exc())
+    assert error or not fails, "the run was meant to fail"
     return SimpleNamespace(
-        state=toy.final_state(arguments),
+        state=None if fails else toy.final_state(arguments),
         trace=arguments["trace"],
         params=dict(arguments["params"]),
         lr=arguments["optimizer"].param_groups[0]["lr"],
         error=error,
     )
+
+
+def reference(world_size, **flags):
+    """Each rank's result in the plain run with these flags. Tests that ask for the same run share it."""
+    return _reference(world_size, json.dumps(flags, sort_keys=True))
+
+
+@functools.cache
+def _reference(world_size, flags):
+    with tempfile.TemporaryDirectory() as folder:
+        return on_ranks(world_size, train_toy, Path(folder), **json.loads(flags))
 
 
 def differences(first, second, name=""):
@@ -121,25 +162,19 @@ def events(exp_dir, *kinds):
     return [event for event in found if not kinds or event["kind"] in kinds]
 
 
-def start(*words, env=None, **options):
-    """Start the command line. Its output goes to a file, which `finish` reads."""
-    log = tempfile.TemporaryFile()  # noqa: SIM115
-    command = [sys.executable, "-m", "safetrain", *map(str, words)]
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **(env or {})}
-    process = subprocess.Popen(command, stdout=log, stderr=log, env=environment, start_new_session=True, **options)
+def start(*words, env=None, program=("-m", "safetrain"), **options):
+    """Start the command line, or another Python `program`. Its output goes to a file, which `finish` reads."""
+    log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+    process = interpreters.python(*program, *words, env={**NO_GPU, **(env or {})}, log=log.name, **options)
     process.log = log
     return process
 
 
 def finish(process, deadline=DEADLINE):
-    try:
-        process.wait(deadline)
-    except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGKILL)
+    stuck = _wait_or_kill([process], deadline)
     with process.log as log:
-        log.seek(0)
         output = log.read().decode(errors="replace")
-    assert process.returncode is not None, f"still running after {deadline} s:\n{output[-5000:]}"
+    assert not stuck, f"still running after {deadline} s:\n{output[-5000:]}"
     return SimpleNamespace(code=process.returncode, output=output)
 
 

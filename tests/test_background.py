@@ -91,19 +91,19 @@ def test_a_full_disk_is_reported_and_costs_no_earlier_point(tmp_path, monkeypatc
         write(point, path)
 
     monkeypatch.setattr(saving, "write", slowly(full))
-    assert train_toy(0, 1, tmp_path, EVERY_2).error is None
+    train_toy(0, 1, tmp_path, EVERY_2)
     assert [(event["kind"], event["step"]) for event in events(tmp_path)] == [("save_failed", 4), ("save_failed", 6)]
     assert point_names(tmp_path) == ["epoch-1-step-0.pt", "epoch-1-step-2.pt", "epoch-1-end-step-8.pt"]
 
 
 def test_any_other_error_of_the_thread_is_raised(tmp_path, monkeypatch):
     monkeypatch.setattr(saving, "write", mock.Mock(side_effect=[None, TypeError("cannot pickle")]))
-    assert train_toy(0, 1, tmp_path, EVERY_2).error.text == "cannot pickle"
+    assert train_toy(0, 1, tmp_path, EVERY_2, fails=True).error.text == "cannot pickle"
 
 
 def test_an_error_of_the_run_leaves_the_last_point_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(saving, "write", slowly(saving.write))
-    assert train_toy(0, 1, tmp_path, EVERY_2, faults=dies(4)).error.type == "ValueError"
+    assert train_toy(0, 1, tmp_path, EVERY_2, faults=dies(4), fails=True).error.type == "ValueError"
     assert point_names(tmp_path)[-1] == "epoch-1-step-4.pt"
 
 
@@ -127,7 +127,6 @@ def test_poison_that_the_thread_finds_rolls_all_ranks_back(tmp_path, every, step
     results = on_ranks(2, with_a_poisoned_average, tmp_path, every, step_sleep)
     (rollback,) = events(tmp_path)
     assert toy.fired(tmp_path) and "model_avg" in rollback["message"] and rollback["to_step"] == 8 - every
-    assert [result.error for result in results] == [None, None]
     assert not differences(*(dict(result.state["optimizer"]) for result in results))
     for entry in points.entries_in(tmp_path / "safetrain/checkpoints"):
         assert not health.non_finite(load(entry.path)["model_avg"])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import safetrain
-from safetrain.adapters.internals import TORCH
+from safetrain.backend.internals import TORCH
 from safetrain.epoch import context
 from safetrain.errors import Preempted
 from tests import families, toy

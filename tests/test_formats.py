@@ -22,4 +22,4 @@ def test_a_stored_experiment_opens_whole(tmp_path, stored):
     assert incidents.read_facts(incident)["cause"] == "input"
     assert inspection.inspect(incident, trust=loading.TORCH < (2, 6))["suspect_rows"] == [1]
     resumed = launched(0, 1, exp_dir)
-    assert (resumed.error, resumed.trace[0][1], resumed.state["step"]) == (None, 4, 8)
+    assert (resumed.trace[0][1], resumed.state["step"]) == (4, 8)

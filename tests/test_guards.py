@@ -38,7 +38,6 @@ def test_validation_survives_with_its_collectives_aligned(tmp_path):
     cases += [bad_validation("model:error", 2, [0]), bad_validation("nan_output", 1, [2])]
     for healthy, *results in on_ranks(3, validation_cases, tmp_path, cases):
         for result, faults in zip(results, cases[1:], strict=True):
-            assert result.error is None, (faults, result.error.trace)
             assert result.state["best_valid_loss"] == pytest.approx(healthy.state["best_valid_loss"], rel=0.3)
     for number, faults in enumerate(cases):
         found = events(tmp_path / str(number))
@@ -60,13 +59,14 @@ def test_a_model_that_gives_nan_never_wins_best_valid(tmp_path):
     for result in on_ranks(2, train_toy, tmp_path / "plain", faults=faults, valid_interval=7):
         assert result.params["best_valid_loss"] == 0
     for result in on_ranks(2, train_toy, tmp_path / "guarded", {}, faults=faults, valid_interval=7):
-        assert result.error is None
         assert (result.params["best_valid_loss"], result.params["best_valid_epoch"]) == (math.inf, -1)
     assert (tmp_path / "guarded/epoch-1.pt").exists() and not (tmp_path / "guarded/best-valid-loss.pt").exists()
 
 
 def test_a_bug_in_validation_is_not_hidden(tmp_path):
-    error = train_toy(0, 1, tmp_path, {}, faults=bad_validation("before:error", 0, range(20)), valid_batches=20).error
+    error = train_toy(
+        0, 1, tmp_path, {}, faults=bad_validation("before:error", 0, range(20)), valid_batches=20, fails=True
+    ).error
     assert "every validation batch fails" in error.text and "planted before:error" in error.text
 
 
@@ -98,7 +98,7 @@ def test_contiguity_lasts_for_the_step_only(tmp_path, monkeypatch, options):
         return compute_loss(**arguments)
 
     monkeypatch.setattr(toy, "compute_loss", spying)
-    assert train_toy(0, 1, tmp_path, options, batches=1).error is None
+    train_toy(0, 1, tmp_path, options, batches=1)
     assert seen == [not options] * 8
     assert products() == [False] * 8
 
@@ -144,7 +144,10 @@ def test_sanitize_zeroes_and_counts_instead_of_skipping(tmp_path):
 def test_sanitize_leaves_a_healthy_run_alone_and_refuses_unknown_names(tmp_path):
     plain, guarded = train_toy(0, 1, tmp_path / "a"), train_toy(0, 1, tmp_path / "b", {**EXACT, "sanitize": "layers.*"})
     assert not differences(plain.state, guarded.state)
-    assert "no module auxx. Did you mean aux?" in train_toy(0, 1, tmp_path / "c", {"sanitize": ["auxx"]}).error.text
+    assert (
+        "no module auxx. Did you mean aux?"
+        in train_toy(0, 1, tmp_path / "c", {"sanitize": ["auxx"]}, fails=True).error.text
+    )
 
 
 @pytest.mark.parametrize("kind", ["after:oom", "nan_loss", "backward_early:oom"])
@@ -161,7 +164,7 @@ def test_a_failed_attempt_is_freed_before_the_next(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(toy.Model, "forward", remembering)
     gc.disable()
     try:
-        assert train_toy(0, 1, tmp_path, {}, faults=[{"kind": kind, "batch": 2}], valid_interval=99).error is None
+        train_toy(0, 1, tmp_path, {}, faults=[{"kind": kind, "batch": 2}], valid_interval=99)
     finally:
         gc.enable()
     assert toy.fired(tmp_path)
@@ -188,7 +191,7 @@ def test_an_incident_holds_what_a_replay_needs(tmp_path):
 @pytest.mark.parametrize("megabytes", [0.01, 0.2, 0.5])
 def test_incidents_stay_within_their_budget(tmp_path, megabytes):
     faults = [{"kind": "nan_loss", "batch": batch} for batch in range(1, 30, 2)]
-    assert train_toy(0, 1, tmp_path, {"max_incident_mb": megabytes}, faults=faults, batches=31).error is None
+    train_toy(0, 1, tmp_path, {"max_incident_mb": megabytes}, faults=faults, batches=31)
     root = tmp_path / "safetrain/incidents"
     assert len(events(tmp_path, "skip")) == 15
     assert sum(path.stat().st_size for path in root.rglob("*") if path.is_file()) <= megabytes * 1e6
@@ -218,7 +221,6 @@ def test_a_full_disk_never_turns_a_skip_into_a_crash(tmp_path, monkeypatch, capl
     plain = train_toy(0, 1, tmp_path / "plain", drop=[[1, 3]])
     monkeypatch.setattr("builtins.open", full_open)
     guarded = train_toy(0, 1, tmp_path / "guarded", EXACT, faults=[{"kind": "nan_loss", "batch": 3}])
-    assert guarded.error is None, guarded.error.trace
     assert refused and os.strerror(errno.ENOSPC) in caplog.text and "skipped step 4" in caplog.text
     assert not differences(plain.state, guarded.state)
 

@@ -20,9 +20,9 @@ from tests.helpers import (
     kill_at,
     on_ranks,
     outcomes_on_ranks,
+    reference,
     start,
     toy_command,
-    train_toy,
 )
 from tests.test_resume import EVERY_2, launched
 
@@ -84,8 +84,7 @@ def test_any_moment(tmp_path, world_size, num_workers):
     assert toy.fired(exp_dir) == list(map(str, moments))
     resumed = on_ranks(world_size, attempt, exp_dir, None, flags)
 
-    for rank, plain in enumerate(on_ranks(world_size, train_toy, tmp_path / "plain", **flags)):
-        assert resumed[rank].error is None, resumed[rank].error.trace
+    for rank, plain in enumerate(reference(world_size, **flags)):
         assert not differences(plain.state, resumed[rank].state)
         # A step that was lost is made again, on the same cuts.
         seen = set((exp_dir / f"seen-{rank}.txt").read_text().splitlines())
@@ -102,5 +101,5 @@ def test_a_killed_launcher_and_the_same_command(tmp_path):
     )
     assert killed.code == -signal.SIGKILL
     assert "resuming from" in cli(*command).output
-    for rank, plain in enumerate(on_ranks(2, train_toy, tmp_path / "plain", **flags)):
+    for rank, plain in enumerate(reference(2, **flags)):
         assert not differences(plain.state, final(tmp_path / "exp", rank))

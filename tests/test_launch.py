@@ -1,6 +1,5 @@
 """`safetrain run` on a script that has not been touched."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -10,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from safetrain.launch.devices import LocalGpu
+from safetrain.backend.placement import LocalGpu
 from tests.helpers import (
     TOY,
     cli,
@@ -18,7 +17,7 @@ from tests.helpers import (
     events,
     final,
     finish,
-    on_ranks,
+    reference,
     start,
     toy_command,
     train_toy,
@@ -35,7 +34,7 @@ def test_two_cpu_ranks_skip_exactly_and_the_scan_is_guarded(tmp_path):
         }
     ]
     result = cli(*toy_command(tmp_path / "exp", world_size=2, faults=faults))
-    for rank, plain in enumerate(on_ranks(2, train_toy, tmp_path / "plain", drop=[[1, 3]])):
+    for rank, plain in enumerate(reference(2, drop=[[1, 3]])):
         assert not differences(plain.state, final(tmp_path / "exp", rank))
     assert result.output.count("skipped step 4") == 1 and "finished with 1 skipped step" in result.output
 
@@ -60,7 +59,7 @@ def test_a_decorated_script_with_a_profile_py_beside_it_and_its_own_world_size(t
     (tmp_path / "recipe.yaml").write_text(
         f"\ufeffscript: train.py\r\nargs:\r\n  {args}\r\nguard: {{max_consecutive_skips: 1}}\r\n"
     )
-    result = cli("run", tmp_path / "recipe.yaml", cwd=TOY.parents[1])
+    result = cli("run", tmp_path / "recipe.yaml", cwd=TOY.parents[1], fresh=True)
     exp_dir = tmp_path / "exp $(touch hacked) ${local_rank}"
     assert [event["kind"] for event in events(exp_dir)] == ["skip"] and (exp_dir / "final-1.pt").exists()
     assert "shadows the standard library's profile module" in result.output
@@ -139,7 +138,7 @@ def test_one_run_a_folder_loopback_only_and_no_process_outlives_a_killed_launche
         ]
         assert len(family) >= 5 and set(listening) == {"127.0.0.1"}
         assert "is already training in" in cli(*toy_command(tmp_path), expect=2).output
-        assert "is already training in" in train_toy(0, 1, tmp_path, {}).error.text
+        assert "is already training in" in train_toy(0, 1, tmp_path, {}, fails=True).error.text
         assert first.poll() is None
         family[1].suspend()
     finally:
@@ -159,9 +158,5 @@ def test_on_a_second_machine_rank_stays_global_and_the_gpu_index_is_local():
 
 def test_the_example_trains_through_its_bad_batch(tmp_path):
     script = shutil.copy(TOY.parents[1] / "examples/decorated_train.py", tmp_path)
-    env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(
-        [sys.executable, script], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=100
-    )
-    assert result.returncode == 0 and "all weights are finite: True" in result.stderr, result.stderr
+    assert "all weights are finite: True" in cli(program=[script], cwd=tmp_path).output
     assert [event["cause"] for event in events(tmp_path / "exp")] == ["input"]

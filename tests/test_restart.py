@@ -9,7 +9,7 @@ import pytest
 
 from safetrain import evidence
 from tests import toy
-from tests.helpers import cli, differences, events, final, finish, on_ranks, start, toy_command, train_toy, wait_for
+from tests.helpers import cli, differences, events, final, finish, reference, start, toy_command, wait_for
 
 
 def once(kind, batch, rank=1, **more):
@@ -17,7 +17,7 @@ def once(kind, batch, rank=1, **more):
 
 
 def assert_same_as_plain(tmp_path, world_size=2, **flags):
-    for rank, plain in enumerate(on_ranks(world_size, train_toy, tmp_path / "plain", **flags)):
+    for rank, plain in enumerate(reference(world_size, **flags)):
         assert not differences(plain.state, final(tmp_path / "exp", rank))
 
 
@@ -73,9 +73,10 @@ def test_restarts_that_make_no_progress_end_quickly(tmp_path):
 
 def test_hangs_name_the_rank_that_the_others_wait_for(tmp_path):
     faults = [once("backward:sleep", 1, rank=1), once("model:native_hang", 3, rank=0), once("before:stop", 6, rank=1)]
+    faults.append(once("between:spin", 0, rank=0))
     cli(
         *toy_command(
-            tmp_path / "exp", "restart.hang_timeout=2.5", "checkpoint.every_steps=2", world_size=2, faults=faults
+            tmp_path / "exp", "restart.hang_timeout=1", "checkpoint.every_steps=2", world_size=2, faults=faults
         )
     )
     assert_same_as_plain(tmp_path)
@@ -84,6 +85,7 @@ def test_hangs_name_the_rank_that_the_others_wait_for(tmp_path):
         ("hang", 1, 2),
         ("hang", 0, 4),
         ("hang", 1, 7),
+        ("hang", 0, 9),
     ]
     assert "stopped" in restarts[2]["message"]
     for event in restarts:
@@ -92,15 +94,18 @@ def test_hangs_name_the_rank_that_the_others_wait_for(tmp_path):
         assert "==== rank 0" in stacks and "==== rank 1" in stacks and "in strike" in stacks
 
 
-def test_a_slow_start_and_a_long_validation_are_no_hangs(tmp_path):
-    cli(*toy_command(tmp_path, "restart.hang_timeout=1.5", world_size=2, batches=2, valid_batches=12, valid_sleep=0.3))
-    assert not events(tmp_path)
+def test_a_slow_start_a_long_validation_and_work_between_epochs_are_no_hangs(tmp_path):
+    """Each takes longer than the timeout. The start shows no sign of life at all, as with a disk that is slow."""
+    faults = [once("start:pause", 0), once("between:compute", 0)]
+    values = {"world_size": 2, "batches": 2, "valid_batches": 6, "valid_sleep": 0.3, "faults": faults}
+    cli(*toy_command(tmp_path, "restart.hang_timeout=1", **values))
+    assert len(toy.fired(tmp_path)) == 2 and not events(tmp_path)
 
 
 def test_signals_stop_all_ranks_at_one_step_and_lose_nothing(tmp_path):
     exp_dir = tmp_path / "exp"
     values = {"world_size": 2, "batches": 60, "num_workers": 1, "valid_interval": 25}
-    command = toy_command(exp_dir, step_sleep=0.1, log_loads=1, **values)
+    command = toy_command(exp_dir, step_sleep=0.03, log_loads=1, **values)
 
     def to_every_process(process):  # as SLURM does
         for each in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
@@ -138,11 +143,15 @@ def test_a_second_ctrl_c_quits_at_once(tmp_path):
     assert finish(process, 20).code == 75 and not worker.is_running()
 
 
-@pytest.mark.parametrize("backend", ["c10d", "static"])
-def test_two_launchers_train_as_one(tmp_path, backend):
+def free_endpoint():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        endpoint = f"127.0.0.1:{probe.getsockname()[1]}"
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+@pytest.mark.parametrize("backend", ["c10d", "static"])
+def test_two_launchers_train_as_one(tmp_path, backend):
+    endpoint = free_endpoint()
     faults = [once("model:kill", 4)] if backend == "c10d" else []
     processes = []
     for node in range(2):
@@ -154,6 +163,24 @@ def test_two_launchers_train_as_one(tmp_path, backend):
     assert [result.code for result in results] == [0, 0], [result.output for result in results]
     assert_same_as_plain(tmp_path)
     assert [event["kind"] for event in events(tmp_path / "exp")] == ["restart", "resume"] * len(faults)
+
+
+def test_a_machine_that_finishes_early_waits_for_the_other_while_that_lives(tmp_path):
+    """The launchers' patience with a silent one is cut from 90 s to 1 s. Rank 1 then runs on for longer than that."""
+    program = "from safetrain.launch import agent; agent.SILENCE = 1; from safetrain.cli import main; main()"
+
+    def launchers(name, fault):
+        options = ["--nnodes=2", f"--rdzv-endpoint={free_endpoint()}", "--nproc-per-node=1"]
+        commands = [toy_command(tmp_path / name, *options, f"--node-rank={node}", faults=[fault]) for node in range(2)]
+        return [start(*command, program=["-c", program]) for command in commands]
+
+    early, (first, lost) = launchers("early", once("end:pause", 0)), launchers("lost", once("end:sleep", 0))
+    wait_for(lambda: toy.fired(tmp_path / "lost"))
+    lost.kill()
+    result = finish(first)
+    assert result.code == 3 and "machine 1 has been silent" in result.output and finish(lost).code < 0
+    results = [finish(process) for process in early]
+    assert toy.fired(tmp_path / "early") and [result.code for result in results] == [0, 0], results
 
 
 def crash(position, device, larger_than):

@@ -91,7 +91,10 @@ def test_resume_is_exact_from_any_step(tmp_path, flags):
     for epoch, batch in [(1, 0), (1, 3), (1, 7), (2, 0), (2, 5), (2, 7)][:: 1 if len(flags) == 2 else 2]:
         exp_dir = tmp_path / f"{epoch}-{batch}"
         options = {"checkpoint": {"every_steps": 1}}
-        assert launched(0, 1, exp_dir, guard=options, faults=dies(batch, epoch), **flags).error.type == "ValueError"
+        assert (
+            launched(0, 1, exp_dir, guard=options, faults=dies(batch, epoch), **flags, fails=True).error.type
+            == "ValueError"
+        )
         resumed = launched(0, 1, exp_dir, guard=options, **flags)
         assert not differences(plain.state, resumed.state)
         assert resumed.trace == plain.trace[8 * (epoch - 1) + batch :]
@@ -128,7 +131,7 @@ def test_points_by_the_clock(tmp_path):
 
 def test_a_damaged_or_poisoned_point_is_passed_over(tmp_path):
     plain = train_toy(0, 1, tmp_path / "plain")
-    launched(0, 1, tmp_path, guard=EVERY_2, faults=dies(7))
+    launched(0, 1, tmp_path, guard=EVERY_2, faults=dies(7), fails=True)
     folder = tmp_path / "safetrain/checkpoints"
     os.truncate(folder / "epoch-1-step-6.pt", 1000)
     point = load(folder / "epoch-1-step-4.pt")
@@ -140,30 +143,32 @@ def test_a_damaged_or_poisoned_point_is_passed_over(tmp_path):
 
 
 def test_a_point_from_a_newer_release_is_refused(tmp_path):
-    launched(0, 1, tmp_path, guard=EVERY_2, faults=dies(3))
+    launched(0, 1, tmp_path, guard=EVERY_2, faults=dies(3), fails=True)
     path = tmp_path / "safetrain/checkpoints/epoch-1-step-2.pt"
     torch.save({**load(path), "safetrain": {"version": 2}}, path)
-    assert "has version 2" in launched(0, 1, tmp_path).error.text
+    assert "has version 2" in launched(0, 1, tmp_path, fails=True).error.text
 
 
 def test_changes_of_world_size_duration_and_data_win_and_are_explained(tmp_path):
-    on_ranks(2, launched, tmp_path / "a", guard=EVERY_2, faults=dies(5) + dies(5, rank=1), batches=20)
+    on_ranks(2, launched, tmp_path / "a", guard=EVERY_2, faults=dies(5) + dies(5, rank=1), batches=20, fails=True)
     for name in "bc":
         shutil.copytree(tmp_path / "a", tmp_path / name)
     result = launched(0, 1, tmp_path / "a", batches=20, max_duration=50)
     assert result.trace[0][1:3] == (16, toy.cut_id(0, 1, 16, 0))
     message = events(tmp_path / "a", "resume")[0]["message"]
     assert "--world-size changed from 2 to 1 and --max-duration changed from 100 to 50" in message
-    assert all(result.error is None for result in on_ranks(3, launched, tmp_path / "b", batches=8))
+    assert [result.trace[0][1] for result in on_ranks(3, launched, tmp_path / "b", batches=8)] == [2] * 3
     on_ranks(2, launched, tmp_path / "c", drop=[[1, 1]])
     assert [event["kind"] for event in events(tmp_path / "c")] == ["resume", "data_changed"]
 
 
 def test_start_flags_never_fight_silently_with_resume(tmp_path, caplog):
     plain = train_toy(0, 1, tmp_path / "plain", num_epochs=2)
-    launched(0, 1, tmp_path, guard=EVERY_2, faults=dies(5, epoch=2), num_epochs=2, save_every_n=3)
+    launched(0, 1, tmp_path, guard=EVERY_2, faults=dies(5, epoch=2), num_epochs=2, save_every_n=3, fails=True)
     flags = {"start_flags": {"start-epoch": "2"}}
-    result = launched(0, 1, tmp_path, flags, start_epoch=2, num_epochs=2, faults=dies(5, epoch=2), save_every_n=3)
+    result = launched(
+        0, 1, tmp_path, flags, start_epoch=2, num_epochs=2, faults=dies(5, epoch=2), save_every_n=3, fails=True
+    )
     assert result.trace[0][:2] == (2, 0) and "--start-epoch 2 was given, so the resume point" in caplog.text
     assert (tmp_path / "safetrain/set-aside/resume-points/epoch-2-step-12.pt").exists()
 
@@ -175,12 +180,15 @@ def test_start_flags_never_fight_silently_with_resume(tmp_path, caplog):
 def test_training_that_went_on_without_safetrain_is_not_overwritten(tmp_path):
     launched(0, 1, tmp_path)
     train_toy(0, 1, tmp_path, start_epoch=2, num_epochs=2)
-    assert "epoch-2.pt is newer than the newest resume point" in launched(0, 1, tmp_path, num_epochs=3).error.text
+    assert (
+        "epoch-2.pt is newer than the newest resume point"
+        in launched(0, 1, tmp_path, num_epochs=3, fails=True).error.text
+    )
 
 
 def test_a_model_that_does_not_fit_is_refused(tmp_path):
     launched(0, 1, tmp_path)
-    error = launched(0, 1, tmp_path, find_unused=1).error
+    error = launched(0, 1, tmp_path, find_unused=1, fails=True).error
     assert error.type == "UsageError" and "rare.weight" in error.text
 
 
@@ -192,7 +200,7 @@ def resume_from(path):
 def test_resume_from_a_bad_model_of_rank_1_with_repairs(tmp_path):
     flags = {"num_epochs": 2, "dtype": "fp16"}
     crashed = tmp_path / "crashed"
-    on_ranks(2, train_toy, crashed, faults=dies(3, epoch=2) + dies(3, epoch=2, rank=1), **flags)
+    on_ranks(2, train_toy, crashed, faults=dies(3, epoch=2) + dies(3, epoch=2, rank=1), **flags, fails=True)
     source = crashed / "bad-model-1.pt"
     checkpoint = load(source)
     checkpoint["grad_scaler"]["scale"] = 1e-6
@@ -219,24 +227,22 @@ def test_resume_from_a_bad_model_of_rank_1_with_repairs(tmp_path):
 def test_a_poisoned_file_falls_back_to_its_newest_healthy_neighbour_or_is_refused(tmp_path):
     crashed = tmp_path / "crashed"
     faults = [{"kind": "nan_input", "epoch": 2, "batch": 2}, *dies(6, epoch=2)]
-    train_toy(0, 1, crashed, faults=faults, num_epochs=2, save_every_n=3)
+    train_toy(0, 1, crashed, faults=faults, num_epochs=2, save_every_n=3, fails=True)
     source = crashed / "bad-model-0.pt"
     for step, next_batch, remove in ((9, 1, "checkpoint-9.pt"), (8, 0, "epoch-1.pt"), (6, 6, "checkpoint-6.pt")):
         result = launched(0, 1, tmp_path / str(step), resume_from(source), num_epochs=2)
-        assert (result.error, result.trace[0][1], result.state["step"]) == (None, next_batch, 16)
+        assert (result.trace[0][1], result.state["step"]) == (next_batch, 16)
         assert events(tmp_path / str(step))[0]["step"] == step
         (crashed / remove).unlink()
     (crashed / "checkpoint-3.pt").unlink()
-    error = launched(0, 1, tmp_path / "none", resume_from(source)).error
+    error = launched(0, 1, tmp_path / "none", resume_from(source), fails=True).error
     assert error.type == "UsageError" and "model.first.weight" in error.text
 
 
 def test_the_source_file_outlives_pruning_and_later_files_are_set_aside(tmp_path):
     train_toy(0, 1, tmp_path, save_every_n=2)
     before = (tmp_path / "checkpoint-2.pt").read_bytes()
-    assert (
-        launched(0, 1, tmp_path, resume_from(tmp_path / "checkpoint-2.pt"), save_every_n=2, keep_last_k=1).error is None
-    )
+    launched(0, 1, tmp_path, resume_from(tmp_path / "checkpoint-2.pt"), save_every_n=2, keep_last_k=1)
     assert (tmp_path / "checkpoint-2.pt").read_bytes() == before
     assert len(list((tmp_path / "safetrain/set-aside/after-step-2").iterdir())) == 3
 

@@ -24,7 +24,6 @@ def on_all(kind, batch, world_size=2, **more):
 def rolled_back_and_plain(rank, world_size, folder, flags):
     """The plain run is the one that never had the batches of the abandoned stretch."""
     guarded = train_toy(rank, world_size, folder, OPTIONS, **flags)
-    assert guarded.error is None, guarded.error.trace
     steps = [step for step in guarded.trace if step != "except"]
     survivors = {index: int(name.split("-")[2][1:]) for _, index, name, _ in steps}
     drop = [
@@ -63,7 +62,7 @@ def test_a_poisoned_checkpoint_is_never_kept_and_abandoned_ones_are_set_aside(tm
         "valid_interval": 99,
         "faults": on_all("poison", 13, 1),
     }
-    assert train_toy(0, 1, tmp_path, OPTIONS, **flags).error is None
+    train_toy(0, 1, tmp_path, OPTIONS, **flags)
     (event,) = events(tmp_path, "rollback")
     aside = {path.name for path in (tmp_path / "safetrain/set-aside").rglob("*.pt")}
     assert (event["to_step"], aside) == (10, {"poisoned-checkpoint-14.pt", "checkpoint-12.pt"})
@@ -73,13 +72,15 @@ def test_a_poisoned_checkpoint_is_never_kept_and_abandoned_ones_are_set_aside(tm
 
 def test_poison_in_the_last_step_does_not_reach_the_epoch_file(tmp_path):
     result = train_toy(0, 1, tmp_path, OPTIONS, faults=on_all("poison", 7, 1))
-    assert (result.error, result.state["step"]) == (None, 5)
+    assert result.state["step"] == 5
     assert all(tensor.isfinite().all() for tensor in load(tmp_path / "epoch-1.pt")["model"].values())
 
 
 def test_a_repeat_goes_further_back_with_a_lower_rate_and_then_it_gives_up(tmp_path):
     faults = [fault for batch in (17, 24, 33, 42) for fault in on_all("poison", batch)]
-    for result in on_ranks(2, train_toy, tmp_path / "all", OPTIONS, faults=faults, batches=60, valid_interval=99):
+    for result in on_ranks(
+        2, train_toy, tmp_path / "all", OPTIONS, faults=faults, batches=60, valid_interval=99, fails=True
+    ):
         assert result.error.type == "GaveUp" and "3 rollbacks did not cure it" in result.error.text
     rollbacks = [(event["to_step"], event["lr_factor"]) for event in events(tmp_path / "all", "rollback")]
     assert rollbacks == [(15, 1), (10, 0.5), (5, 0.25)]
@@ -111,7 +112,9 @@ def test_other_schedulers_keep_a_lowered_rate(tmp_path, scheduler):
 
 
 def test_trouble_from_an_earlier_epoch_stops_with_the_command_to_use(tmp_path):
-    error = train_toy(0, 1, tmp_path, OPTIONS, faults=on_all("blow_up", 62, 1), batches=75, num_epochs=2).error
+    error = train_toy(
+        0, 1, tmp_path, OPTIONS, faults=on_all("blow_up", 62, 1), batches=75, num_epochs=2, fails=True
+    ).error
     assert "in an earlier epoch" in error.text
     path = error.text.split("--resume-from ")[1].split()[0]
     assert load(path)["batch_idx_train"] <= 62 and not events(tmp_path, "rollback")
@@ -119,7 +122,7 @@ def test_trouble_from_an_earlier_epoch_stops_with_the_command_to_use(tmp_path):
 
 @needs_cpu_scaler
 def test_a_collapse_from_the_first_step_is_a_set_up_problem(tmp_path):
-    error = train_toy(0, 1, tmp_path, OPTIONS, overflows=[[0, 99]], dtype="fp16", batches=40).error
+    error = train_toy(0, 1, tmp_path, OPTIONS, overflows=[[0, 99]], dtype="fp16", batches=40, fails=True).error
     assert "set-up problem" in error.text and not events(tmp_path, "rollback")
 
 
@@ -130,12 +133,14 @@ def test_clean_inputs_that_keep_giving_nan_spend_the_budget_into_a_rollback(tmp_
         return forward(self, x, ids, params) * (math.nan if 12 <= int(ids[0].split("-")[2][1:]) < 16 else 1)
 
     monkeypatch.setattr(toy.Model, "forward", broken)
-    assert train_toy(0, 1, tmp_path, {**OPTIONS, "max_consecutive_skips": 3}, batches=20).error is None
+    train_toy(0, 1, tmp_path, {**OPTIONS, "max_consecutive_skips": 3}, batches=20)
     assert [event["kind"] for event in events(tmp_path)] == ["skip"] * 4 + ["rollback"]
 
 
 def test_with_rollback_off_poison_stops_the_run(tmp_path):
-    error = train_toy(0, 1, tmp_path, {"rollback": {"max_rollbacks": 0}}, faults=on_all("poison", 2, 1)).error
+    error = train_toy(
+        0, 1, tmp_path, {"rollback": {"max_rollbacks": 0}}, faults=on_all("poison", 2, 1), fails=True
+    ).error
     assert "NaN or inf in model.first.weight" in error.text and "Rollback is off" in error.text
     assert not (tmp_path / "epoch-1.pt").exists()
 

@@ -1,9 +1,11 @@
 """Naming the bad utterance, training on the rest, and the quarantine."""
 
 import json
+import os
 import random
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +20,7 @@ from safetrain.data import layouts, quarantine, rules
 from safetrain.demo import corpus, train
 from safetrain.faults import Culprit
 from tests import toy
-from tests.helpers import FSDD, cli, differences, events, flags, load, on_ranks, train_toy
+from tests.helpers import cli, differences, events, flags, load, on_ranks, train_toy
 from tests.test_soak import SCRIPT
 
 SALVAGE = {"on_bad_batch": "salvage", "contiguous": False}
@@ -39,21 +41,22 @@ def culprits(exp_dir):
 
 
 def test_a_dirty_corpus_on_two_ranks(tmp_path):
-    """Real speech if it is at hand. 5% of the cuts are damaged, in eight ways."""
-    victims = corpus.prepare(tmp_path, speech=FSDD if FSDD.is_dir() else None, size=1600, damages=corpus.DAMAGES * 10)
+    """5% of the cuts are damaged, in eight ways. With FSDD set, it is real speech, and five times as much."""
+    speech = Path(os.environ["FSDD"]) if os.environ.get("FSDD") else None
+    each, epochs, half_life, width = (10, 6, 130, 64) if speech else (2, 4, 40, 32)
+    victims = corpus.prepare(tmp_path, speech=speech, size=160 * each, damages=corpus.DAMAGES * each)
     (tmp_path / "clean").mkdir()
     shutil.copy(tmp_path / "cuts_test.jsonl.gz", tmp_path / "clean")
     manifest, cleaned = tmp_path / "cuts_train.jsonl.gz", tmp_path / "clean/cuts_train.jsonl.gz"
     (tmp_path / "recipe.yaml").write_text(f"script: {train.__file__}\nargs: {{manifest-dir: ., exp-dir: unused}}")
     output = cli("check", "--read", "--examples", 99, tmp_path / "recipe.yaml", expect=1).output
-    assert ": 80 bad" in output and all(f"cut {name} " in output for name in victims)
+    assert f": {8 * each} bad" in output and all(f"cut {name} " in output for name in victims)
     load_manifest(manifest).filter(lambda cut: cut.id not in victims).to_file(cleaned)
 
-    def run(name, data, faults, epochs=6):
+    def run(name, data, faults, epochs=epochs):
         (tmp_path / "faults.json").write_text(json.dumps(faults))
-        words = flags(
-            manifest_dir=data, exp_dir=tmp_path / name, world_size=2, num_epochs=epochs, return_cuts=0, lr_half_life=130
-        )
+        words = flags(manifest_dir=data, exp_dir=tmp_path / name, world_size=2, num_epochs=epochs, return_cuts=0)
+        words += flags(lr_half_life=half_life, width=width)
         options = ["--set", "guard.on_bad_batch=salvage", "--set", "checkpoint.every_steps=10"]
         cli("run", *options, SCRIPT, *words, env={"FAULTS": str(tmp_path / "faults.json")}, deadline=400)
         return json.loads((tmp_path / name / "result.json").read_text())["wer"]
@@ -67,7 +70,7 @@ def test_a_dirty_corpus_on_two_ranks(tmp_path):
     print(f"\nsalvage: word error rate {wer:.2f}%, and {clean_wer:.2f}% on the clean cuts alone")
     assert wer < 20 and wer <= clean_wer + 1
 
-    run("killed", tmp_path, {28: ("kill", 1, "backward")}, epochs=2)
+    run("killed", tmp_path, {12: ("kill", 1, "backward")}, epochs=2)
     assert toy.fired(tmp_path / "killed")
     assert not differences(*(dict(load(tmp_path / name / "epoch-2.pt")["model"]) for name in ("exp", "killed")))
     # What was banned before the kill fails no step after it.

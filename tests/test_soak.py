@@ -18,7 +18,7 @@ FAULTS = int(os.environ.get("SOAK_FAULTS", 4))
 def drive(folder, name, faults, epochs):
     """Type the same command until it exits 0, as a scheduler that requeues would."""
     (folder / f"{name}.json").write_text(json.dumps(faults))
-    options = ["checkpoint.every_steps=4", "restart.max_restarts=999", "restart.hang_timeout=4"]
+    options = ["checkpoint.every_steps=4", "restart.max_restarts=999", "restart.hang_timeout=2"]
     words = ["run", *(word for option in options for word in ("--set", option)), SCRIPT]
     words += flags(
         manifest_dir=folder, exp_dir=folder / name, world_size=2, num_epochs=epochs, max_duration=6, width=16

@@ -4,7 +4,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import safetrain
-from safetrain.adapters import ddp
+from safetrain.backend import ddp
 from tests import toy
 from tests.helpers import events, on_ranks, toy_arguments, train_toy
 
@@ -14,7 +14,7 @@ def many(kind, batches, **more):
 
 
 def test_a_plain_bug_stops_every_rank_with_its_traceback(tmp_path):
-    for result in on_ranks(3, train_toy, tmp_path, {}, bug=1, batches=500):
+    for result in on_ranks(3, train_toy, tmp_path, {}, bug=1, batches=500, fails=True):
         assert result.error.type == "GaveUp"
         assert 'raise KeyError("a plain bug")' in result.error.text
         assert "likely a bug" in result.error.text and "safetrain replay" in result.error.text
@@ -23,18 +23,18 @@ def test_a_plain_bug_stops_every_rank_with_its_traceback(tmp_path):
 
 
 def test_an_epoch_too_short_to_spend_the_budget_still_stops(tmp_path):
-    error = train_toy(0, 1, tmp_path, {}, bug=1, batches=3).error
+    error = train_toy(0, 1, tmp_path, {}, bug=1, batches=3, fails=True).error
     assert "no batch of epoch 1 could be trained" in error.text and "a plain bug" in error.text
 
 
 def test_an_empty_epoch_names_its_cause(tmp_path):
-    assert "the loader gave no batch" in train_toy(0, 1, tmp_path, {}, batches=0).error.text
+    assert "the loader gave no batch" in train_toy(0, 1, tmp_path, {}, batches=0, fails=True).error.text
 
 
 @pytest.mark.parametrize(("failures", "stops"), [(3, False), (4, True)])
 def test_the_budget_on_consecutive_skips(tmp_path, failures, stops):
     faults = many("nan_input", range(1, 1 + failures))
-    error = train_toy(0, 1, tmp_path, {"max_consecutive_skips": 3}, faults=faults).error
+    error = train_toy(0, 1, tmp_path, {"max_consecutive_skips": 3}, faults=faults, fails=stops).error
     assert len(events(tmp_path, "skip")) == failures
     assert (error is not None) == stops
     assert not stops or ("salvage" in error.text and "safetrain check" in error.text)
@@ -42,7 +42,7 @@ def test_the_budget_on_consecutive_skips(tmp_path, failures, stops):
 
 def test_the_budget_on_the_skip_rate_spans_epochs(tmp_path):
     faults = many("model:oom", (1, 3, 5)) + many("model:oom", (1, 3, 5), epoch=2)
-    error = train_toy(0, 1, tmp_path, {"max_skips_per_200": 4}, faults=faults, num_epochs=2).error
+    error = train_toy(0, 1, tmp_path, {"max_skips_per_200": 4}, faults=faults, num_epochs=2, fails=True).error
     assert "5 of the last 12 failed" in error.text and "--max-duration" in error.text
 
 
@@ -58,7 +58,10 @@ NEVER_SKIPPED = {
 
 def each_fatal_fault(rank, world_size, folder):
     faults = {kind: many(kind, [3], rank=1) for kind in NEVER_SKIPPED}
-    return {kind: train_toy(rank, world_size, folder / kind, {}, faults=faults[kind]).error for kind in NEVER_SKIPPED}
+    return {
+        kind: train_toy(rank, world_size, folder / kind, {}, faults=faults[kind], fails=True).error
+        for kind in NEVER_SKIPPED
+    }
 
 
 def test_faults_that_are_never_skipped_stop_the_other_ranks_too(tmp_path):
@@ -72,7 +75,7 @@ def test_faults_that_are_never_skipped_stop_the_other_ranks_too(tmp_path):
 
 
 def test_a_dead_loader_worker_is_not_skipped(tmp_path):
-    (result,) = on_ranks(1, train_toy, tmp_path, {}, num_workers=1, faults=many("load:kill", [5]))
+    (result,) = on_ranks(1, train_toy, tmp_path, {}, num_workers=1, faults=many("load:kill", [5]), fails=True)
     assert toy.fired(tmp_path)
     assert "DataLoader worker" in result.error.trace
     assert not events(tmp_path, "skip")
@@ -88,7 +91,7 @@ def test_a_generators_error_does_not_end_the_epoch_quietly(tmp_path):
 
 def without_the_private_api(rank, world_size, folder):
     ddp._NEEDED_FOR_BACKWARD += ("_something_new",)
-    return train_toy(rank, world_size, folder, {}, faults=many("backward:oom", [3], rank=1)).error
+    return train_toy(rank, world_size, folder, {}, faults=many("backward:oom", [3], rank=1), fails=True).error
 
 
 def test_where_torch_cannot_reset_ddp_a_backward_error_asks_for_a_restart(tmp_path):
@@ -104,7 +107,7 @@ def test_a_missing_private_api_is_named_at_the_start(tmp_path):
 
 def with_a_foreign_torch(rank, world_size, folder):
     ddp._NEEDED += ("_something_new",)
-    return train_toy(rank, world_size, folder, {}).error
+    return train_toy(rank, world_size, folder, {}, fails=True).error
 
 
 @pytest.mark.parametrize(

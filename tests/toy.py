@@ -2,11 +2,13 @@
 
 It runs in the test process through `train`, and as a script. A fault is a dict with `kind`, and the `rank`, `epoch`
 and `batch` whose second utterance sets it off. `once` makes it fire one time in the life of the experiment.
+With `--gpu 1` it trains on a GPU if there is one, and else on the CPU, as icefall's scripts do.
 """
 
 import argparse
 import copy
 import ctypes
+import itertools
 import json
 import logging
 import os
@@ -14,6 +16,7 @@ import random
 import signal
 import time
 from collections import defaultdict
+from datetime import timedelta
 from pathlib import Path
 from shutil import copyfile
 
@@ -28,6 +31,7 @@ from torch.utils.data import DataLoader
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 OOM = "CUDA out of memory. Tried to allocate 2.00 GiB"
 ILLEGAL = "CUDA error: an illegal memory access was encountered"
+MEMORY = []  # the bytes in use on the GPU in each training forward pass, which is what a Balancer sees
 
 
 class Params(dict):
@@ -50,9 +54,9 @@ class Tracker(defaultdict):
             if value - value == 0:
                 self[key] += value
 
-    def reduce(self):
+    def reduce(self, device):
         keys = sorted(self)
-        sums = torch.tensor([float(self[key]) for key in keys])
+        sums = torch.tensor([float(self[key]) for key in keys], device=device)
         dist.all_reduce(sums)
         self.update(zip(keys, sums.tolist(), strict=True))
 
@@ -80,6 +84,27 @@ def fired(exp_dir):
     return path.read_text().splitlines() if path.exists() else []
 
 
+def compute_for_a_while():
+    end = time.monotonic() + 2.5
+    while time.monotonic() < end:
+        sum(range(1000))
+
+
+def device_assert():
+    torch.zeros(2, device="cuda").gather(0, torch.full((1,), 5, device="cuda"))
+
+
+def k2_assert():
+    """k2 prints the CUDA error that it meets, and raises one that does not name it."""
+    device_assert()
+    raise RuntimeError("\n    Some bad things happened. Please read the above error messages and stack trace.")
+
+
+def lose_driver():
+    Path(os.environ["SIMULATED_DRIVER_ERROR"]).write_text("CUDA unknown error - this may be due to the environment")
+    os.abort()
+
+
 def strike(kind):
     """Faults that are an action, as opposed to a bad number."""
     actions = {
@@ -91,6 +116,17 @@ def strike(kind):
         "sleep": lambda: time.sleep(600),
         "native_hang": lambda: [ctypes.PyDLL(None).sleep(600) for _ in range(9)],  # holds the GIL
         "sigterm": lambda: (os.kill(os.getppid(), signal.SIGTERM), time.sleep(0.5)),
+        "compute": compute_for_a_while,
+        "spin": lambda: sum(itertools.repeat(0)),  # in native code, as CUDA and NCCL do while they wait
+        "pause": lambda: time.sleep(2.5),
+        # These need a GPU. A device assert and a long kernel return at once, and show at the next sync.
+        "exhaust": lambda: torch.empty(1 << 42, dtype=torch.uint8, device="cuda"),
+        "assert": device_assert,
+        "k2_assert": k2_assert,
+        "bad_call": lambda: torch.cuda.set_device(99),
+        "long_kernel": lambda: torch.cuda._sleep(10**12),
+        "wait_for_gpu": lambda: (torch.cuda._sleep(10**12), torch.cuda.synchronize()),
+        "lose_driver": lose_driver,
     }
     what = (kind or "").rpartition(":")[2]
     if what in actions:
@@ -152,24 +188,39 @@ class Tap(torch.autograd.Function):
         return ctx.action(gradient), None
 
 
+class Estimate:
+    """Like a Balancer's CutoffEstimator: no module, and changed in place."""
+
+    def __init__(self):
+        self.count, self.recent = 0, [0]
+
+    def __call__(self, value):
+        self.count += 1
+        self.recent[:] = [*self.recent[-2:], value]
+        return self.count % 3 + sum(self.recent)
+
+
 class Moody(nn.Module):
     """Like Whiten, it has a plain attribute that backward changes, and a backward of its own inside backward."""
 
     def __init__(self):
         super().__init__()
         self.prob, self.calls, self.batch_count = 0.5, 0, 0.0
+        self.estimate = Estimate()
 
     def forward(self, x):
         if not self.training:
             return x
         self.calls += 1
-        x = x * (1 + 0.001 * (self.calls % 5) + 0.0001 * self.batch_count)
+        x = x * (1 + 0.001 * (self.calls % 5) + 0.0001 * (self.batch_count + self.estimate(x.shape[1])))
+        if x.is_cuda:
+            MEMORY.append(torch.cuda.memory_allocated())
         return Tap.apply(x, self.penalize) if random.random() < self.prob else x
 
     def penalize(self, gradient):
         self.prob = 0.3 + 0.6 * random.random()
         with torch.enable_grad():
-            inner = torch.ones(1, requires_grad=True)
+            inner = torch.ones(1, requires_grad=True, device=gradient.device)
             (inner * self.prob).sum().backward()
         return gradient * (1 + 0.01 * inner.grad).to(gradient.dtype)
 
@@ -233,7 +284,7 @@ class Eden:
 
 
 def compute_loss(params, model, batch, is_training):
-    ids, inputs = batch["ids"], batch["inputs"]
+    ids, inputs = batch["ids"], batch["inputs"].to(next(model.parameters()).device)
     struck(params, ids, "before")
     if is_training and params.bug:
         raise KeyError("a plain bug")
@@ -257,8 +308,7 @@ def compute_validation_loss(params, model, valid_dl, world_size):
         assert not loss.requires_grad
         total.plus(info)
     if world_size > 1:
-        assert loss.device.type == "cpu"
-        total.reduce()
+        total.reduce(loss.device)
     value = total["loss"] / total["frames"]
     if value < params.best_valid_loss:
         params.best_valid_loss, params.best_valid_epoch = value, params.cur_epoch
@@ -298,7 +348,7 @@ def load_checkpoint_if_available(params, model, model_avg):
 def update_averaged_model(params, model, model_avg):
     weight = params.average_period / params.batch_idx_train
     for average, current in zip(model_avg.parameters(), model.parameters(), strict=True):
-        average.data.mul_(1 - weight).add_(current.data * weight)
+        average.data.mul_(1 - weight).add_(current.data.cpu() * weight)
 
 
 def remove_checkpoints(params):
@@ -327,7 +377,7 @@ def train_one_epoch(
     params, model, optimizer, scheduler, train_dl, valid_dl, scaler, model_avg, tb_writer, world_size, rank, trace
 ):
     model.train()
-    total = Tracker()
+    total, kind = Tracker(), next(model.parameters()).device.type
     state = {"model": model, "model_avg": model_avg, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
     for batch_idx, batch in enumerate(train_dl):
         if batch_idx % 3 == 0:
@@ -335,9 +385,10 @@ def train_one_epoch(
         params.batch_idx_train += 1
         struck(params, batch["ids"], "loop")
         try:
-            with torch.autocast("cpu", DTYPES[params.dtype], True) if params.dtype != "fp32" else torch.enable_grad():
+            with torch.autocast(kind, DTYPES[params.dtype], True) if params.dtype != "fp32" else torch.enable_grad():
                 loss, loss_info = compute_loss(params=params, model=model, batch=batch, is_training=True)
             total.plus(loss_info)
+            struck(params, batch["ids"], "before_backward")
             if params.zero_grad != "after":
                 optimizer.zero_grad(set_to_none=params.zero_grad == "before")
             scaler.scale(loss).backward()
@@ -384,6 +435,7 @@ def get_parser():
         **{"valid_batches": 2, "valid_interval": 4, "num_workers": 0, "persistent": 0, "data_seed": 0, "scan": 0},
         **{"find_unused": 0, "batch_norm": 1, "average_period": 2, "save_every_n": 1000, "keep_last_k": 30, "bug": 0},
         **{"dtype": "fp32", "zero_grad": "after", "lr": 0.003, "step_sleep": 0.0, "valid_sleep": 0.0, "log_loads": 0},
+        **{"gpu": 0, "timeout": 1800.0},
     }
     for name, value in defaults.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=type(value), default=value)
@@ -397,11 +449,14 @@ def build(rank, world_size, args):
     params = Params(vars(args), batch_idx_train=0, best_valid_loss=float("inf"), best_valid_epoch=-1)
     params.exp_dir.mkdir(parents=True, exist_ok=True)
     seed(0)
+    device = torch.device("cuda", rank) if params.gpu and torch.cuda.is_available() else torch.device("cpu")
     model = Model(params)
     model_avg = copy.deepcopy(model).to(torch.float64) if rank == 0 else None
     saved = load_checkpoint_if_available(params=params, model=model, model_avg=model_avg)
-    if world_size > 1:
-        model = DDP(model, find_unused_parameters=bool(params.find_unused), bucket_cap_mb=0.002)
+    model.to(device)
+    if world_size > 1 or (params.gpu and dist.is_initialized()):
+        ids = [rank] if device.type == "cuda" else None
+        model = DDP(model, ids, find_unused_parameters=bool(params.find_unused), bucket_cap_mb=0.002)
     optimizer = torch.optim.Adam(model.parameters(), params.lr)
     scheduler = Eden(optimizer)
     if saved:
@@ -415,7 +470,9 @@ def build(rank, world_size, args):
         "model_avg": model_avg,
         "optimizer": optimizer,
         "scheduler": scheduler,
-        "scaler": torch.amp.GradScaler("cpu", init_scale=4.0) if fp16 else torch.cuda.amp.GradScaler(enabled=False),
+        "scaler": torch.amp.GradScaler(device.type, init_scale=4.0)
+        if fp16
+        else torch.cuda.amp.GradScaler(enabled=False),
         "train_dl": DataLoader(Data(params, rank), None, sampler=Sampler(params, rank, count), **workers),
         "valid_dl": DataLoader(Data(params, rank), None, sampler=Sampler(params, rank, params.valid_batches + rank)),
         "tb_writer": None,
@@ -441,12 +498,13 @@ def epochs(arguments, loop):
         loop(**arguments)
         names = ("params", "rank", "model", "model_avg", "optimizer", "scheduler", "scaler")
         save_checkpoint(**{name: arguments[name] for name in names})
+        struck(params, [cut_id(arguments["rank"], epoch, 0)], "between")
 
 
 def final_state(arguments):
     """All that promises 1, 2 and 5 speak of."""
     module = getattr(arguments["model"], "module", arguments["model"])
-    return {
+    state = {
         "model": module.state_dict(),
         "model_avg": arguments["model_avg"] and arguments["model_avg"].state_dict(),
         "optimizer": arguments["optimizer"].state_dict()["state"],
@@ -454,14 +512,23 @@ def final_state(arguments):
         "scaler": arguments["scaler"].state_dict(),
         "step": arguments["params"].batch_idx_train,
         "best_valid_loss": arguments["params"].best_valid_loss,
-        "attributes": (module.moody.prob, module.moody.calls),
-        "rng": (random.random(), np.random.rand(), torch.rand(())),
+        "attributes": (module.moody.prob, module.moody.calls, vars(module.moody.estimate)),
+        "rng": (random.random(), np.random.rand(), torch.rand(()), torch.rand((), device=module.first.weight.device)),
     }
+    return on_host(state)
+
+
+def on_host(value):
+    if isinstance(value, dict):
+        return {key: on_host(each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return type(value)(map(on_host, value))
+    return value.cpu() if torch.is_tensor(value) else value
 
 
 def run(rank, world_size, args):
     if world_size > 1:
-        dist.init_process_group("nccl", rank=rank, world_size=world_size)
+        dist.init_process_group("nccl", rank=rank, world_size=world_size, timeout=timedelta(seconds=args.timeout))
         torch.cuda.set_device(rank)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     arguments = build(rank, world_size, args)
@@ -475,6 +542,7 @@ def run(rank, world_size, args):
     if world_size > 1:
         dist.barrier()
         dist.destroy_process_group()
+    struck(arguments["params"], [cut_id(rank, 1, 0)], "end")
 
 
 def main():

@@ -1,1 +1,1 @@
-"""What safetrain knows of icefall, and every use of torch's private API."""
+"""What safetrain knows of icefall's loops and of torch's elastic launcher."""

@@ -1,5 +1,6 @@
 """torch.distributed.elastic's private and version-dependent side."""
 
+import contextlib
 import datetime
 import inspect
 import socket
@@ -11,7 +12,12 @@ import torch
 from torch.distributed import TCPStore
 from torch.distributed.elastic import multiprocessing
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousParameters, registry
+from torch.distributed.elastic.rendezvous import (
+    RendezvousConnectionError,
+    RendezvousHandler,
+    RendezvousParameters,
+    registry,
+)
 
 from safetrain.errors import UsageError
 
@@ -62,8 +68,24 @@ def lone_rendezvous() -> RendezvousHandler:
 
 
 def rendezvous(
-    backend: str, endpoint: str, run_id: str, *, nodes: int, node_rank: int | None, address: str | None
+    backend: str,
+    endpoint: str,
+    run_id: str,
+    *,
+    nodes: int,
+    node_rank: int | None,
+    address: str | None,
+    hosts: bool = False,
 ) -> RendezvousHandler:
-    extra: dict[str, Any] = {"rank": node_rank} if backend == "static" else {}
-    parameters = RendezvousParameters(backend, endpoint, run_id, nodes, nodes, local_addr=address, **extra)
-    return registry.get_rendezvous_handler(parameters)
+    """`hosts` says that the endpoint is on this machine. Elastic sees that only if it is what the host's name gives."""
+
+    def meet(**extra: Any) -> RendezvousHandler:
+        parameters = RendezvousParameters(backend, endpoint, run_id, nodes, nodes, local_addr=address, **extra)
+        return registry.get_rendezvous_handler(parameters)
+
+    if backend == "static":
+        return meet(rank=node_rank)
+    if hosts:
+        with contextlib.suppress(RendezvousConnectionError):  # another launcher on this machine may have come first
+            return meet(is_host=True)
+    return meet()

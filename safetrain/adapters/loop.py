@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from safetrain.adapters.ddp import unwrap
+from safetrain.backend.ddp import unwrap
 from safetrain.errors import UsageError
 from safetrain.patching import Patches, do_nothing
 

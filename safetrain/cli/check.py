@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from safetrain.backend import driver
 from safetrain.errors import UsageError
 from safetrain.text import count, one_line
 
@@ -37,7 +38,7 @@ def command(
     jobs: int | None,
 ) -> None:
     """Find bad cuts before training. Exits 1 if there are any."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.update(driver.only(driver.CPU, {}))
     if missing := [target for target in targets if not target.is_file()]:
         raise UsageError(f"{missing[0]} is not a file")
     from tqdm import tqdm

@@ -1,6 +1,5 @@
 """Naming the utterances that made a batch fail. It runs on the faulty rank alone."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +11,6 @@ from safetrain.data.rules import Finding, Rules
 from safetrain.faults import Culprit, Fault
 from safetrain.state import health
 
-# Errors of the storage, not of the file.
-_PASSING = re.compile(r"Input/output error|Stale file handle|Too many open files|timed out|not connected|No space")
 _WHOLE_BATCH = 4  # when this many cuts are all that a batch has and none loads, the storage is the likelier fault
 
 
@@ -125,5 +122,5 @@ class Blame:
             return Culprit(self._parts.ids[part], f"{reason}, but only with augmentation")
         # An error outside the model, as from a tokenizer, cannot depend on the weights.
         certain = plain.finding or by_rule or (plain.fault.cause == "exception" and not plain.fault.in_model)
-        in_itself = bool(certain) and self._parts.named and not _PASSING.search(plain.fault.message)
+        in_itself = bool(certain) and self._parts.named and not plain.fault.storage
         return Culprit(self._parts.ids[part], reason, in_itself)

@@ -37,7 +37,7 @@ def count_rows(batch: Any) -> int:
     return next((len(value) for value in values if isinstance(value, torch.Tensor) and value.ndim), 0)
 
 
-def _owners(batch: Any) -> list[int]:
+def owners(batch: Any) -> list[int]:
     """The row of each supervision."""
     index = _supervisions(batch).get("sequence_idx")
     return list(range(count_rows(batch))) if index is None else torch.as_tensor(index).tolist()
@@ -45,11 +45,11 @@ def _owners(batch: Any) -> list[int]:
 
 def _by_row(batch: Any, supervision_key: str, *batch_keys: str) -> list[list[Any]]:
     rows: list[list[Any]] = [[] for _ in range(count_rows(batch))]
-    values, owners = _supervisions(batch).get(supervision_key), _owners(batch)
+    values, places = _supervisions(batch).get(supervision_key), owners(batch)
     if values is None and isinstance(batch, Mapping):
-        values, owners = next((batch[key] for key in batch_keys if key in batch), None), list(range(len(rows)))
+        values, places = next((batch[key] for key in batch_keys if key in batch), None), list(range(len(rows)))
     if _is_list(values) or (isinstance(values, torch.Tensor) and values.ndim == 1):
-        for row, value in zip(owners, values, strict=False):  # type: ignore[arg-type]
+        for row, value in zip(places, values, strict=False):  # type: ignore[arg-type]
             if 0 <= row < len(rows):
                 rows[row].append(value)
     return rows
@@ -104,11 +104,11 @@ def select_rows(batch: Any, rows: Sequence[int]) -> Any:
     result: Any = copy.copy(batch)
     result.update({key: _pick(value, rows, total) for key, value in batch.items()})
     if supervisions := _supervisions(batch):
-        owners = _owners(batch)
-        kept = [number for number, row in enumerate(owners) if row in rows]
-        picked = {key: _pick(value, kept, len(owners)) for key, value in supervisions.items()}
+        places = owners(batch)
+        kept = [number for number, row in enumerate(places) if row in rows]
+        picked = {key: _pick(value, kept, len(places)) for key, value in supervisions.items()}
         if "sequence_idx" in picked:
-            renumbered = [list(rows).index(owners[number]) for number in kept]
+            renumbered = [list(rows).index(places[number]) for number in kept]
             picked["sequence_idx"] = torch.as_tensor(supervisions["sequence_idx"]).new_tensor(renumbered)
         result["supervisions"] = picked
     _trim(result)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from safetrain import processes
+from safetrain.backend import driver, network
 from safetrain.errors import GaveUp, UsageError
 from safetrain.text import one_line
 
@@ -30,9 +30,7 @@ def tell(folder: Path, speech: Path | None, show: Callable[[str], None]) -> None
     recipe = folder / "recipe.yaml"
     _clear(folder, recipe)
     args = {"manifest-dir": "data", "exp-dir": "guarded", "world-size": 2, "num-epochs": 6 if speech else 3}
-    recipe.write_text(
-        _MARK + yaml.safe_dump({"script": str(SCRIPT), "env": {"CUDA_VISIBLE_DEVICES": ""}, "args": args})
-    )
+    recipe.write_text(_MARK + yaml.safe_dump({"script": str(SCRIPT), "env": driver.only(driver.CPU, {}), "args": args}))
     show(f"1. Making connected digits from {speech or 'synthesised audio'}, with three bad cuts:")
     for cut_id, kind in corpus.prepare(folder / "data", speech=speech, damages=_PLANTED).items():
         show(f"   {cut_id}: {kind}")
@@ -41,8 +39,7 @@ def tell(folder: Path, speech: Path | None, show: Callable[[str], None]) -> None
     store = elastic.open_store(loopback=True)  # so that the plain run, too, needs no fixed port
     meeting = {"MASTER_ADDR": elastic.LOOPBACK, "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     words = [f"--{name}={value}" for name, value in {**args, "exp-dir": "plain"}.items()]
-    env = {"GLOO_SOCKET_IFNAME": processes.LOOPBACK_INTERFACE, **os.environ, **meeting}
-    env["CUDA_VISIBLE_DEVICES"] = ""
+    env = driver.only(driver.CPU, {network.GLOO_INTERFACE: network.LOOPBACK_INTERFACE, **os.environ, **meeting})
     plain = subprocess.run([sys.executable, SCRIPT, *words], cwd=folder, env=env, capture_output=True, text=True)
     (folder / "plain").mkdir(exist_ok=True)
     (folder / "plain" / "output.txt").write_text(plain.stderr)

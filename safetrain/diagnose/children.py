@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from safetrain import processes
+from safetrain.backend import errors
+from safetrain.backend.errors import Kind
 from safetrain.errors import UsageError
 from safetrain.faults import describe
 from safetrain.launch import threads
@@ -24,6 +26,7 @@ class Answer:
     value: Any = None  # what the function returned, or else the last thing that it posted
     failure: str | None = None
     crashed: bool = False  # by a signal or a deadline, as opposed to an exception
+    kind: Kind = Kind.OTHER  # of the exception
 
 
 def ask(target: str, *args: Any, env: dict[str, str] | None = None, seconds: float | None = None) -> Answer:
@@ -41,7 +44,8 @@ def ask(target: str, *args: Any, env: dict[str, str] | None = None, seconds: flo
             finally:
                 processes.kill_group(child)
         answer = pickle.loads((mailbox / "answer").read_bytes()) if (mailbox / "answer").exists() else Answer()
-        last = [line for line in (mailbox / "output").read_text(errors="replace").splitlines() if line.strip()][-1:]
+        said = map(errors.without_footer, (mailbox / "output").read_text(errors="replace").splitlines())
+        last = [line for line in said if line.strip()][-1:]
     if isinstance(answer, UsageError):
         raise answer
     if code != 0:
@@ -74,14 +78,5 @@ def main() -> None:
     except UsageError as error:
         send(error)
     except Exception as error:
-        send(Answer(posted.value, describe(error)))
+        send(Answer(posted.value, describe(error), kind=errors.kind_of(error)))
     os._exit(0)  # a broken device can hang the interpreter's own clean-up
-
-
-def gpu_environment(base: dict[str, str], device: str) -> dict[str, str]:
-    """An environment in which `device`, `cpu` or `cuda:N`, is the only one that a script can pick."""
-    if device == "cpu":
-        return {**base, "CUDA_VISIBLE_DEVICES": ""}
-    index = int(device.partition(":")[2] or 0)
-    visible = [name for name in base.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
-    return {**base, "CUDA_VISIBLE_DEVICES": visible[index] if index < len(visible) else str(index)}

@@ -1,6 +1,5 @@
 """The doctor's tests that need torch. Each runs in a child process, and posts the name of the part it is in."""
 
-import contextlib
 import hashlib
 import importlib
 import tempfile
@@ -11,10 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from safetrain.backend import devices, driver
 from safetrain.faults import describe
 from safetrain.versions import versions
 
 Post = Callable[[Any], None]
+GPU_SIZE = 2048  # of the matrices; enough to reach every part of a large GPU
 _REPEATS = 20
 _REDUCED_FLOATS = 1 << 22
 
@@ -27,20 +28,23 @@ def imports(post: Post) -> dict[str, Any]:
             importlib.import_module(name)
         except Exception as error:
             failures[name] = {"absent": getattr(error, "name", None) == name, "error": describe(error)}
-    k2_cuda = None if "k2" in failures else bool(importlib.import_module("k2").with_cuda)
-    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    return {"versions": versions(), "failures": failures, "gpus": gpus, "k2_cuda": k2_cuda}
+    k2_on_gpu = None if "k2" in failures else driver.is_supported_by(importlib.import_module("k2"))
+    post("start CUDA")
+    gpus = [devices.model_name(devices.gpu(index)) for index in range(devices.gpu_count())]
+    found = {"versions": versions(), "failures": failures, "gpus": gpus, "k2_on_gpu": k2_on_gpu}
+    return found if gpus else {**found, "why_no_gpu": devices.why_no_gpu(), "supports_gpus": devices.supports_gpus()}
 
 
-def _device() -> torch.device:
-    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+def _device(name: str) -> torch.device:
+    """The child is shown only the device that it is to test."""
+    return devices.gpu(0) if driver.names_a_gpu(name) else torch.device(name)
 
 
-def k2_self_test(post: Post) -> None:
+def k2_self_test(post: Post, name: str) -> None:
     post("import")
     import k2
 
-    device = _device()
+    device = _device(name)
     torch.manual_seed(0)
 
     def expect(found: torch.Tensor, wanted: torch.Tensor) -> None:
@@ -77,13 +81,12 @@ def k2_self_test(post: Post) -> None:
     expect(k2.swoosh_l_forward(x.to(device)), torch.nn.functional.softplus(x - 4) - 0.08 * x - 0.035)
 
 
-def arithmetic(post: Post) -> dict[str, Any]:
+def arithmetic(post: Post, name: str) -> dict[str, Any]:
     """The same seeded work, many times. Returns each repeat's digest, and the worst error against float64."""
-    device = _device()
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cudnn.deterministic = True
+    device = _device(name)
+    devices.use_exact_kernels()
     generator = torch.Generator().manual_seed(0)
-    size = 2048 if device.type == "cuda" else 256
+    size = GPU_SIZE if devices.is_gpu(device) else 256
     shapes = [(size, size), (size, size), (8, 64, size), (64, 64, 15)]
     inputs = [torch.randn(shape, generator=generator) for shape in shapes]
 
@@ -97,7 +100,7 @@ def arithmetic(post: Post) -> dict[str, Any]:
         results = [result.cpu() for result in work(*(tensor.to(device) for tensor in inputs))]
         for result, wanted in zip(results, exact, strict=True):
             error = max(error, float(((result - wanted).abs().max() / wanted.abs().max()).nan_to_num(1e9)))
-        if device.type == "cuda":  # tensor cores are other silicon
+        if devices.is_gpu(device):  # tensor cores are other silicon
             results += [result.cpu() for result in work(*(tensor.to(device).half() for tensor in inputs))]
         digests.append(hashlib.sha256(b"".join(result.numpy().tobytes() for result in results)).hexdigest())
     return {"digests": digests, "error": error}
@@ -108,24 +111,38 @@ def all_reduce(post: Post, gpus: int) -> dict[str, Any]:
     ranks, backend = (gpus, "nccl") if gpus > 1 else (2, "gloo")
     post(backend)
     queue = torch.multiprocessing.get_context("fork").SimpleQueue()
+    result = {"ranks": ranks, "backend": backend, "megabytes": _REDUCED_FLOATS * 4 / 1e6}
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(_reduce, (ranks, backend, folder, queue), ranks, start_method="fork")
-    return {"ranks": ranks, "backend": backend, "megabytes": _REDUCED_FLOATS * 4 / 1e6, "seconds": queue.get()}
+        try:
+            torch.multiprocessing.start_processes(_rank, (ranks, backend, folder, queue), ranks, start_method="fork")
+        except torch.multiprocessing.ProcessRaisedException:
+            return {**result, "error": queue.get()}
+    return {**result, "seconds": queue.get()}
 
 
-def _reduce(rank: int, ranks: int, backend: str, folder: str, queue: Any) -> None:
-    device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
-    with torch.cuda.device(device) if backend == "nccl" else contextlib.nullcontext():
-        dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=ranks)
-        times = []
-        for _ in range(4):
-            values = torch.full((_REDUCED_FLOATS,), rank + 1.0, device=device)
-            began = time.perf_counter()
-            dist.all_reduce(values)
-            right = bool((values == ranks * (ranks + 1) / 2).all())
-            times.append(time.perf_counter() - began)
-            if not right:
-                raise ValueError(f"rank {rank} got a wrong sum")
-        dist.destroy_process_group()
+def _rank(rank: int, ranks: int, backend: str, folder: str, queue: Any) -> None:
+    try:
+        seconds = _reduce(rank, ranks, backend, folder)
+    except Exception as error:
+        queue.put(f"rank {rank}: {describe(error)}")
+        raise
     if rank == 0:
-        queue.put(min(times))
+        queue.put(seconds)
+
+
+def _reduce(rank: int, ranks: int, backend: str, folder: str) -> float:
+    device = devices.gpu(rank) if backend == "nccl" else torch.device("cpu")
+    devices.select(device)
+    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=ranks)
+    times = []
+    for _ in range(4):
+        values = torch.full((_REDUCED_FLOATS,), rank + 1.0, device=device)
+        began = time.perf_counter()
+        dist.all_reduce(values)
+        right = bool((values == ranks * (ranks + 1) / 2).all())
+        times.append(time.perf_counter() - began)
+        if not right:
+            raise ValueError("the sum is wrong")
+    dist.barrier()  # so that no rank reports a time if another has found a wrong sum
+    dist.destroy_process_group()
+    return min(times)

@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from safetrain.adapters.loop import EPOCH_FUNCTION, LOAD_FUNCTION, SCAN_FUNCTION, Loop
+from safetrain.backend import devices, driver, placement
 from safetrain.errors import UsageError
 from safetrain.faults import describe
-from safetrain.launch import devices, script, threads
+from safetrain.launch import script, threads
 from safetrain.launch.recipe import Recipe
 from safetrain.patching import Patches, do_nothing
 
@@ -50,7 +49,7 @@ def _enter(recipe: Recipe, patches: Patches) -> None:
     threads.make_repeats_harmless()
     environment = recipe.environment()
     for name, value in environment.items():
-        if name != "CUDA_VISIBLE_DEVICES":  # the caller has chosen the device
+        if name != driver.VISIBLE:  # the caller has chosen the device
             patches.put(os.environ, name, value)
     for name in _RANK_VARIABLES:
         os.environ.pop(name, None)
@@ -60,8 +59,8 @@ def _enter(recipe: Recipe, patches: Patches) -> None:
     patches.callback(logging.disable, logging.NOTSET)
     logging.disable(logging.CRITICAL)
     patches.enter_context(contextlib.redirect_stdout(sys.stderr))
-    if not torch.cuda.is_available():
-        devices.use_cpu(patches)
+    if not devices.gpu_count():
+        placement.use_cpu(patches)
 
 
 def _attach(namespace: script.Namespace, scratch: Path) -> None:

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from safetrain.backend import devices, driver
 from safetrain.config import Settings
 from safetrain.diagnose import children, verdict
 from safetrain.diagnose.verdict import Case, Observed
@@ -17,7 +16,6 @@ from safetrain.errors import GaveUp, UsageError
 from safetrain.launch.recipe import Recipe, load_recipe
 from safetrain.state import incidents
 
-_BLOCKING = {"CUDA_LAUNCH_BLOCKING": "1", "K2_SYNC_KERNELS": "1"}
 _USAGE = "give an incident folder, or a recipe with a bad-model-R.pt and a batch-*.pt"
 
 
@@ -25,9 +23,9 @@ def replay(paths: Sequence[Path], device: str | None, *, trust: bool) -> dict[st
     case = _case(paths, trust)
     if case.batch is None:
         return verdict.judge(case, [])
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    gpus = driver.device_names(devices.gpu_count())
     host, _, own = str(case.facts.get("device")).rpartition("/")
-    device = "cuda:0" if device == "cuda" else device
+    device = device and driver.full_name(device)
     first = device or (own if host == socket.gethostname() and own in gpus else [*gpus, "cpu"][0])
     if first not in [*gpus, "cpu"]:
         raise UsageError(f"--device {first} is not here. This machine has: {', '.join([*gpus, 'cpu'])}")
@@ -38,7 +36,7 @@ def replay(paths: Sequence[Path], device: str | None, *, trust: bool) -> dict[st
 
 
 def _observe(case: Case, device: str) -> Observed:
-    environment = {**children.gpu_environment(case.recipe.environment(), device), **_BLOCKING}
+    environment = {**driver.only(device, case.recipe.environment()), **driver.SYNCHRONOUS}
     answer = children.ask("safetrain.diagnose.rerun:observe", case, device, env=environment)
     if answer.value is None or (answer.failure and not answer.crashed):
         raise GaveUp(f"the replay could not run on {device}: {answer.failure}")

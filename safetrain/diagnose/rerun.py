@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from safetrain import faults
-from safetrain.adapters import internals
-from safetrain.adapters.ddp import Replica
 from safetrain.adapters.loop import COUNTERS, LOSS_FUNCTION, Loop, tokenizer_of
+from safetrain.backend import devices, errors
+from safetrain.backend.ddp import Replica
 from safetrain.config import parse_settings
 from safetrain.data import layouts
 from safetrain.data.blame import Blame, Outcome
@@ -25,6 +25,7 @@ from safetrain.errors import UsageError
 from safetrain.patching import Patches
 from safetrain.state import checkpoints, health, loading, rng
 from safetrain.state.snapshot import ModelState
+from safetrain.step import alignment
 from safetrain.step.loading import check_inputs
 from safetrain.step.passes import Call, Passes
 from safetrain.text import one_line
@@ -47,7 +48,7 @@ def observe(post: Callable[[Observed], None], case: Case, device: str) -> Observ
         try:
             _experiment(bench, seen, post)
         except Exception as error:
-            if not faults.context_is_dead(error):
+            if errors.dead_context(error) is None:
                 raise
             seen.crash = faults.describe(error)
     return seen
@@ -61,7 +62,7 @@ def _experiment(bench: "_Bench", seen: Observed, post: Callable[[Observed], None
     with Patches() as patches:
         tracer = Tracer(bench.loop.module, patches)
         fault = bench.run(bench.batch).fault
-    fault = check_inputs(bench.batch) or fault
+    fault = check_inputs(bench.batch) or fault or alignment.check(bench.batch, bench.run)
     if fault is None:
         return
     seen.cause, seen.message, seen.traceback = fault.cause, fault.message, fault.traceback
@@ -96,7 +97,7 @@ class _Bench:
             raise UsageError(f"replay needs the script's {LOSS_FUNCTION}, and {case.recipe.script.name} has none")
         self.loop, self.batch = loop, batch
         self._facts = case.facts
-        self._model_state = ModelState(loop.module)
+        self._model_state = ModelState(loop.module, foreign=loop.arguments.values())
         self._model_state.install(patches)
         self._fresh = copy.deepcopy(loop.module.state_dict())
         try:
@@ -124,7 +125,7 @@ class _Bench:
         self.loop.module.load_state_dict(self._fresh)
         self._start = self._model_state.take(), self._start[1]
 
-    def run(self, batch: Any, autocast: internals.Autocast | None = None) -> Outcome:
+    def run(self, batch: Any, autocast: devices.Autocast | None = None) -> Outcome:
         self._model_state.restore(self._start[0])
         self._generators.restore(self._start[1])
         call = self._call(copy.copy(batch))
@@ -151,7 +152,7 @@ class _Bench:
         return Call(function, args, {name: value for name, value in given.items() if isinstance(name, str)}, batch)
 
 
-def _autocast(facts: dict[str, Any], loop: Loop) -> internals.Autocast:
+def _autocast(facts: dict[str, Any], loop: Loop) -> devices.Autocast:
     if facts.get("autocast") is not None:
         dtypes = [_DTYPES[name] for _, name in facts["autocast"]]
     else:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from safetrain.backend import driver
 from safetrain.launch.recipe import Recipe
 from safetrain.text import some
 
@@ -137,7 +138,7 @@ def _doubts(case: Case, kind: Kind, seen: Observed, runs: list[Observed]) -> lis
         doubts.append(f"the exact weights were not kept, and this used {instead}")
     if kind == "transient" and case.state is None:
         doubts.append("the random state was not kept, so dropout and masking differ from the failed step's")
-    on_gpu = "cuda" in str(case.facts.get("device")) or any(run.device != "cpu" for run in runs)
+    on_gpu = driver.names_a_gpu(str(case.facts.get("device"))) or any(run.device != "cpu" for run in runs)
     if kind == "transient" and on_gpu and all(run.device == "cpu" for run in runs if run.wavers or not run.failed):
         doubts.append("it passed only on a CPU, whose kernels differ, so a bug in a CUDA kernel would look the same")
     if kind == "code" and seen.crash and len(runs) == 1 and seen.device != "cpu":

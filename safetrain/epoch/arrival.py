@@ -8,12 +8,14 @@ import math
 from typing import Any
 
 from safetrain.adapters.loop import Loop
+from safetrain.backend import devices, driver
 from safetrain.epoch import rollback
 from safetrain.epoch.epoch import Epoch
 from safetrain.epoch.resume import Plan
 from safetrain.epoch.run import Run
-from safetrain.errors import UsageError
-from safetrain.state import saving
+from safetrain.errors import GpuLost, UsageError
+from safetrain.state import rng, saving
+from safetrain.text import one_line
 
 
 def is_behind(run: Run, loop: Loop, number: int) -> bool:
@@ -40,6 +42,7 @@ def arrive(run: Run, loop: Loop, epoch: Epoch) -> bool:
     if epoch.number != meta["epoch"]:
         raise UsageError(f"{path} is from epoch {meta['epoch']}, but the script starts at epoch {epoch.number}")
     notes = plan.notes + epoch.keeper.restore(checkpoint, path)
+    run.had_gpu = rng.is_from_gpu(meta["ranks"][0].get("rng", {}))
     if plan.continues:
         run.rollbacks = list(meta["rollbacks"])
     if run.voters.rank == 0:
@@ -71,6 +74,15 @@ def arrive(run: Run, loop: Loop, epoch: Epoch) -> bool:
     run.reporter.report("resume", text, epoch=meta["epoch"], step=meta["step"], file=str(path), notes=notes)
     plan.checkpoint, plan.notes = None, []
     return bool(meta["done"])
+
+
+def require_gpu(run: Run) -> None:
+    """Scripts fall back to the CPU when CUDA does not start, and would then train a hundred times slower."""
+    if run.had_gpu and not devices.gpu_count() and not driver.gpus_are_hidden():
+        raise GpuLost(
+            f"gave up: this run was training on a GPU, and there is none here: {one_line(devices.why_no_gpu())}\n"
+            f"See `safetrain doctor`. The same command resumes on a machine that has one. Or {driver.ON_THE_CPU}."
+        )
 
 
 def _clear_the_way(run: Run, plan: Plan) -> list[str]:

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from safetrain.adapters.ddp import Replica
 from safetrain.adapters.loop import LOSS_FUNCTION, Loop, is_training_call
+from safetrain.backend.ddp import Replica
 from safetrain.epoch.run import Run
 from safetrain.patching import Patches
 from safetrain.state import saving

@@ -58,7 +58,7 @@ def _guarded(function: F, settings: Settings) -> F:
             result = _epoch(run, loop)
         except BaseException as error:
             if isinstance(error, GaveUp):
-                run.reporter.stopped(str(error), epoch=_number(run, loop), step=loop.step)
+                run.reporter.stopped(error, epoch=_number(run, loop), step=loop.step)
                 error.recorded = True
                 run.voters.linger()  # the first rank to exit gets the others killed, and rank 0 must have written that
             run.abandon(loop)
@@ -87,6 +87,7 @@ def _epoch(run: Run, loop: Loop) -> Any:
         epoch = Epoch(run, loop, number, patches)
         if arrival.arrive(run, loop, epoch):
             return None
+        arrival.require_gpu(run)
         result = epoch.train()
     run.epochs += 1
     if run.launch is not None:

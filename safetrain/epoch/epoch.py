@@ -99,7 +99,7 @@ class Epoch:
                 return self._loop.call(**loaders), Next.FINISH
             except Exception as error:
                 for words, cause in DIVERGENCE_ERRORS.items():
-                    if words in str(error) and not isinstance(error, GaveUp):
+                    if type(error) is RuntimeError and str(error).lstrip().startswith(words):
                         self.step.diverged(Divergence(cause, words, self._last_good(cause)))
                 self.step.loop_failed(error)
                 raise

@@ -10,10 +10,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from safetrain.adapters import internals
 from safetrain.adapters.loop import COUNTERS, Loop, tokenizer_of
+from safetrain.backend import devices, internals
 from safetrain.data import layouts
 from safetrain.data.blame import Blame
 from safetrain.data.rules import Rules
@@ -25,6 +23,7 @@ from safetrain.step.passes import Call
 from safetrain.versions import versions
 
 _FRUITLESS = 2  # after this many failures in a row with no culprit, bisecting is a waste
+_NOT_FACTS = ("original", "incident", "severity", "storage")
 
 
 def examine(run: Run, loop: Loop, epoch: int, failure: Failure, fault: Fault) -> None:
@@ -36,8 +35,8 @@ def examine(run: Run, loop: Loop, epoch: int, failure: Failure, fault: Fault) ->
     if tokenize := tokenizer_of(loop.arguments):
         with contextlib.suppress(Exception):
             fault.size["tokens"] = sum(len(tokenize(text)) for text in layouts.texts(fetched.batch))
-    if fault.cause == "oom" and loop.device.type == "cuda":
-        torch.cuda.empty_cache()
+    if fault.cause == "oom":
+        devices.free_cached_memory(loop.device)
     if fault.phase != "fetch" and fault.cause not in ("oom", "dropped"):
         fault.poisoned = run.poisoned(loop)
     parts = None if fault.poisoned or fault.shared else failure.feed.parts(fetched)
@@ -75,8 +74,8 @@ def _save(run: Run, loop: Loop, epoch: int, failure: Failure, fault: Fault) -> P
         "epoch": epoch,
         "step": failure.number,
         "world_size": run.voters.world_size,
-        **{key: value for key, value in asdict(fault).items() if key not in ("original", "incident", "severity")},
-        "device_name": torch.cuda.get_device_name(loop.device) if loop.device.type == "cuda" else "cpu",
+        **{key: value for key, value in asdict(fault).items() if key not in _NOT_FACTS},
+        "device_name": devices.model_name(loop.device),
         "versions": versions(),
         "resume_point": str(entries[-1].path) if entries else None,
         "grad_scale": None if scale is None else float(scale),

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from safetrain import events
+from safetrain.errors import GaveUp
 from safetrain.faults import Fault
 from safetrain.folder import Folder
 from safetrain.text import count, one_line, printable
@@ -41,10 +42,10 @@ class Reporter:
                 self.tb_writer.add_text("safetrain/events", indented, step)
                 self.tb_writer.flush()
 
-    def stopped(self, text: str, *, epoch: int, step: int) -> None:
-        """The traceback in `text` is left to whoever catches the error; the recipe's log gets the first line."""
-        self.say(text.splitlines()[0])
-        self.report("stop", text, epoch=epoch, step=step, quiet=True)
+    def stopped(self, error: GaveUp, *, epoch: int, step: int) -> None:
+        """The traceback in its text is left to whoever catches the error; the recipe's log gets the first line."""
+        self.say(str(error).splitlines()[0])
+        self.report("stop", str(error), epoch=epoch, step=step, quiet=True, cause=error.cause)
 
     def summary(self, epoch: int, steps: int) -> None:
         words = events.summarize(self.tally.elements())

@@ -8,7 +8,7 @@ from typing import Any
 
 from safetrain import events, flight, locks
 from safetrain.epoch.context import Launch
-from safetrain.errors import UsageError
+from safetrain.errors import GpuLost, UsageError
 from safetrain.folder import Folder
 from safetrain.state import checkpoints, health, points, saving
 from safetrain.state.points import KEY, NewerFormat
@@ -94,8 +94,9 @@ def _spelled(launch: Launch) -> str:
 
 
 def _gave_up_last(folder: Folder) -> bool:
-    kinds = [event["kind"] for event in events.read(folder) if event["kind"] in ("stop", "resume")]
-    return kinds[-1:] == ["stop"]
+    """A stop for want of a GPU says nothing against the training so far."""
+    happened = [event for event in events.read(folder) if event.get("cause") != GpuLost.cause]
+    return [event["kind"] for event in happened if event["kind"] in ("stop", "resume")][-1:] == ["stop"]
 
 
 def _refuse_newer_epoch_files(folder: Folder, path: Path, epoch: int) -> None:

@@ -5,8 +5,9 @@ import shlex
 from typing import Any
 
 from safetrain import flight
-from safetrain.adapters import internals, rates
+from safetrain.adapters import rates
 from safetrain.adapters.loop import Loop
+from safetrain.backend import internals
 from safetrain.divergence import MARGIN, Divergence
 from safetrain.epoch.keeper import Keeper
 from safetrain.epoch.run import Run

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from safetrain import events
-from safetrain.adapters.ddp import unwrap
 from safetrain.adapters.loop import Loop
+from safetrain.backend import devices
+from safetrain.backend.ddp import unwrap
 from safetrain.budget import SkipBudget
 from safetrain.config import Settings
 from safetrain.data import quarantine
@@ -46,7 +47,7 @@ class Run:
         self.incidents = Incidents(self.folder, settings.guard.max_incident_mb)
         self.points = Points(self.folder)
         self.saver: Background[Written] = Background()
-        self.model_state = ModelState(loop.module)
+        self.model_state = ModelState(loop.module, foreign=loop.arguments.values())
         self.generators = rng.Generators(loop.device)
         self.budget = SkipBudget(settings.guard)
         self.watch = Watch()
@@ -56,6 +57,7 @@ class Run:
         self.iterators: dict[str, Feed] = {}  # loaders that come already started, and outlast an epoch
         self.rollbacks: list[dict[str, Any]] = []
         self.line_is_ours = self.plan.continues  # the resume points on disk belong to this run
+        self.had_gpu = False  # when the point that it was resumed from was saved
         self.calls = self.epochs = self.steps = 0
         self.after_save: Callable[[], object] | None = None
         self.most_cuts = 0  # that this rank has met in one epoch
@@ -104,7 +106,7 @@ class Run:
 
 
 def _device_name(device: torch.device, rank: int) -> str:
-    return f"{socket.gethostname()}/{device if device.type != 'cpu' else f'cpu:{rank}'}"
+    return f"{socket.gethostname()}/{device if devices.is_gpu(device) else f'cpu:{rank}'}"
 
 
 def _crashes_by_batch(folder: Folder, setup: dict[str, Any]) -> dict[tuple[int, str, int], list[events.Event]]:

@@ -5,7 +5,6 @@ and wait 30 s for them, and keep one store with stale keys across attempts.
 """
 
 import contextlib
-import datetime
 import json
 import os
 import select
@@ -20,14 +19,15 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 from safetrain.adapters import elastic
 from safetrain.errors import GaveUp
 from safetrain.launch import orders as mail
+from safetrain.launch import progress
 from safetrain.launch.orders import Ending, Mailbox, Orders
-from safetrain.launch.watchdog import Crew, Output, Remains
+from safetrain.launch.output import Output
+from safetrain.launch.watchdog import Crew, Remains
 from safetrain.launch.worker import STOP_SIGNALS
 from safetrain.patching import Patches, do_nothing
 
-_POLL, _LOOK = 0.05, 0.5  # seconds between looks at exits, and at progress
-_SLOW_AT_LEAST = 60.0
-_REPORT_WAIT = datetime.timedelta(seconds=90)
+_POLL = 0.05  # seconds between looks at exits
+SILENCE = 90.0  # seconds after which a launcher that gives no sign of life is taken to be gone
 # How long the other workers get to end by themselves, after one has ended like this.
 _GRACE: dict[Ending, float] = {"crash": 0, "resize": 0, "usage": 0, "bug": 2, "peer": 3, "gave_up": 10, "preempted": 10}
 
@@ -75,12 +75,14 @@ class Agent(LocalElasticAgent):
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         self._attempt += 1
+        local_ranks = range(worker_group.spec.local_world_size)
         self._workers_store = elastic.open_store(loopback=self._loopback) if worker_group.group_rank == 0 else None
         self._orders.store_port = self._exchange("port", self._workers_store and self._workers_store.port)[0]
         self._orders.store_host = elastic.LOOPBACK if self._loopback else elastic.master_address(self)
+        self._orders.had_gpus = max(self._orders.had_gpus, *map(self._mailbox.gpus, local_ranks))
         self._mailbox.clear()
         mail.post(self._mailbox.orders, self._orders)
-        outputs = [Output(self._mailbox, local) for local in range(worker_group.spec.local_world_size)]
+        outputs = [Output(self._mailbox, local) for local in local_ranks]
         with Patches() as patches:
             patches.set(signal, "signal", do_nothing)  # elastic's handlers would raise in place of ours
             # Blocked signals are inherited, so that a worker meets none before it has its handlers.
@@ -104,8 +106,8 @@ class Agent(LocalElasticAgent):
         crew, supervisor = self._crew, self._supervisor
         assert crew is not None
         supervisor.started()
-        deadline, told, hung, seen, slow_seen = float("inf"), False, False, 0, 0
-        looked = progressed = slow_at = time.monotonic()
+        deadline, told, hung, looked = float("inf"), False, False, time.monotonic()
+        timer = progress.HangTimer(supervisor.hang_timeout, looked)
         while None in (endings := crew.endings()) and (now := time.monotonic()) < deadline:
             select.select([output.descriptor for output in crew.outputs], [], [], _POLL)
             for output in crew.outputs:
@@ -116,18 +118,13 @@ class Agent(LocalElasticAgent):
                     break  # there is nothing to save yet
                 crew.send(signal.SIGUSR1)
                 told = True
-            if now - looked < _LOOK:
+            if now - looked < progress.LOOK:
                 continue
             looked = now
             supervisor.look(self._mailbox)
-            seen, before = self._count("progress", crew.progressed()), seen
-            progressed = now if seen != before else progressed
-            limit = supervisor.hang_timeout or float("inf")
-            # A machine whose workers may be slow says so at every look, and the others see its count rise.
-            slow_seen, before = self._count("slow", crew.may_be_slow()), slow_seen
-            slow_at = now if slow_seen != before else slow_at
-            slow = now - slow_at < 3 * _LOOK
-            hung = bool(self._count("hung", now - progressed > (max(limit, _SLOW_AT_LEAST) if slow else limit)))
+            self._show_life()
+            counts = self._count("progress", crew.progressed()), self._count("slow", crew.may_be_slow())
+            hung = bool(self._count("hung", timer.has_run_out(now, *counts)))
             if hung:
                 break
             if self._count("failed", False):
@@ -147,13 +144,27 @@ class Agent(LocalElasticAgent):
             return int(self._shared_store().add(f"safetrain/{self._attempt}/{name}", int(add)))
 
     def _exchange(self, name: str, value: Any) -> list[Any]:
-        """Every machine's `value`, in the order of their ranks."""
+        """Every machine's `value`, in the order of their ranks. It waits for as long as the others live.
+
+        One machine's workers may run on long after another's have finished, as when rank 0 averages and decodes.
+        """
         group, store = self._worker_group, self._shared_store()
         keys = [f"safetrain/{self._attempt}/{name}/{node}" for node in range(group.group_world_size or 1)]
         with self._in_touch():
             store.set(keys[group.group_rank or 0], json.dumps(value))
-            store.wait(keys, _REPORT_WAIT)
+            for node, key in enumerate(keys):
+                signs, heard_at = -1, time.monotonic()
+                while not store.check([key]):
+                    self._show_life()
+                    before, signs = signs, self._count(f"alive/{node}", False)
+                    heard_at = heard_at if signs == before else time.monotonic()
+                    if time.monotonic() - heard_at > SILENCE:
+                        raise RuntimeError(f"machine {node} has been silent for {SILENCE:g} s")
+                    time.sleep(_POLL)
             return [json.loads(store.get(key)) for key in keys]
+
+    def _show_life(self) -> None:
+        self._count(f"alive/{self._worker_group.group_rank}", True)
 
     def _shared_store(self) -> Any:
         return self._worker_group.store
@@ -162,6 +173,8 @@ class Agent(LocalElasticAgent):
     def _in_touch(self) -> Any:
         try:
             yield
+        except GaveUp:
+            raise
         except RuntimeError as error:
             raise GaveUp(
                 f"lost contact with the launcher of another machine ({str(error).splitlines()[0]}). "

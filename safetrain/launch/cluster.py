@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from safetrain.backend import network
 from safetrain.errors import UsageError
 
 MAX_WORKERS = 256
@@ -36,8 +37,17 @@ class Cluster:
         return self.nnodes == 1 or str(self.rdzv_endpoint).startswith(_LOOPBACK_NAMES)
 
     @property
+    def _host(self) -> str:
+        return str(self.rdzv_endpoint).rpartition(":")[0].strip("[]") or str(self.rdzv_endpoint)
+
+    @property
     def address(self) -> str | None:
-        return "127.0.0.1" if self.on_loopback else self.local_addr
+        """Where the others can reach this machine. Elastic would give them its name, which may not resolve."""
+        if self.on_loopback:
+            return "127.0.0.1"
+        return self.local_addr or (
+            self._host if network.is_this_machine(self._host) else network.address_towards(self._host)
+        )
 
     def workers(self, world_size: int | None) -> int:
         """Ranks on this machine. The script's `--world-size` counts those of all machines."""
@@ -64,6 +74,7 @@ class Cluster:
                 nodes=self.nnodes,
                 node_rank=self.node_rank,
                 address=self.address,
+                hosts=network.is_this_machine(self._host),
             )
         except Exception as error:
             raise UsageError(f"no rendezvous at {self.rdzv_endpoint}: {error}") from None

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from safetrain import events, evidence, files, locks, processes
+from safetrain.backend import network
 from safetrain.errors import GaveUp, Preempted, UsageError
 from safetrain.folder import Folder
+from safetrain.launch import machine, postmortem, threads
 from safetrain.launch import orders as mail
-from safetrain.launch import postmortem, threads
 from safetrain.launch.cluster import Cluster
 from safetrain.launch.orders import Mailbox, Orders
 from safetrain.launch.recipe import Recipe
@@ -24,6 +25,8 @@ from safetrain.launch.watchdog import Remains
 from safetrain.launch.worker import STOP_SIGNALS
 from safetrain.patching import Patches
 from safetrain.text import printable
+
+_LOADER_WORKERS = 2  # icefall's default
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,9 @@ def launch(recipe: Recipe, options: Options) -> None:
         raise UsageError(f"--resume-from: {options.resume_from} is not a file")
     workers = options.cluster.workers(_whole_number(recipe, "world-size"))
     orders = _orders(recipe, options)
+    loader_workers = recipe.flag("num-workers") or ""
+    if warning := machine.check_cores(workers, int(loader_workers) if loader_workers.isdecimal() else _LOADER_WORKERS):
+        say(warning)
     with Patches() as patches:
         supervisor = _Supervisor(recipe, patches)
         for number in STOP_SIGNALS:
@@ -106,8 +112,8 @@ def _supervise(
     if workers > 1:
         environment.setdefault("OMP_NUM_THREADS", "1")
     if cluster.on_loopback:
-        environment.setdefault("GLOO_SOCKET_IFNAME", processes.LOOPBACK_INTERFACE)
-        environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        environment.setdefault(network.GLOO_INTERFACE, network.LOOPBACK_INTERFACE)
+        environment.setdefault(network.NCCL_INTERFACE, network.LOOPBACK_INTERFACE)
     with Patches() as patches:
         for name, value in environment.items():
             patches.put(os.environ, name, value)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 VARIABLE = "SAFETRAIN_MAILBOX"
 
 Ending = Literal["finished", "resize", "usage", "preempted", "gave_up", "bug", "crash", "hang", "peer", "killed"]
+Topic = Literal["flight", "stderr", "stacks", "outcome", "folder", "gpus", "question", "answer"]
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Orders:
     launcher: str
     launcher_pid: int
     fixed_size: bool  # the number of workers was given, and the script's own default may not change it
+    had_gpus: int = 0  # that the workers of an earlier attempt found
     store_host: str = ""
     store_port: int = 0
 
@@ -45,8 +47,12 @@ class Mailbox:
         self.root = root
         self.orders = root / "orders.json"
 
-    def path(self, local_rank: int, kind: Literal["flight", "stderr", "stacks", "outcome", "folder"]) -> Path:
+    def path(self, local_rank: int, kind: Topic) -> Path:
         return self.root / f"{local_rank}.{kind}"
+
+    def gpus(self, local_rank: int) -> int:
+        """The number that a worker has found. It is 0 until the worker has looked."""
+        return (collect(self.path(local_rank, "gpus")) or {}).get("count", 0)
 
     def clear(self) -> None:
         for path in self.root.glob("[0-9]*.*"):

@@ -7,12 +7,14 @@ from typing import Any
 from safetrain.config import RestartConfig
 from safetrain.launch.orders import Ending
 from safetrain.launch.watchdog import Remains
-from safetrain.text import count, one_line
+from safetrain.text import count, one_line, some
 
 # An echo says least. A hang comes before it, since killing a hung run's workers causes echoes.
 _PRECEDENCE: tuple[Ending, ...] = ("usage", "resize", "gave_up", "preempted", "bug", "crash", "hang", "peer", "killed")
-_ORDER_IN_STEP = ("sampling", "fetch", "forward", "backward", "loop", "validation", "saving", "outside")
-_COLLECTIVE = re.compile(r"torch/(distributed|autograd|nn/parallel)/|safetrain/(step/vote|adapters/)")
+_WITH_A_BATCH = ("sampling", "fetch", "forward", "backward", "loop")
+# Where a thread waits for a collective. NCCL makes the GPU wait instead, so there backward is no such place.
+_COLLECTIVE = re.compile(r"torch/(distributed|nn/parallel)/|safetrain/(step/vote|backend/ddp)")
+_BACKWARD = re.compile(r"torch/autograd/")
 _MAX_STALLED = 3  # failures in a row with no progress. The second gets its batch skipped, which deserves a try.
 
 
@@ -28,42 +30,89 @@ def judge(remains: list[Remains], hang_timeout: float | None) -> Verdict:
     endings = {each.ending for each in remains}
     ending: Ending = next((ending for ending in _PRECEDENCE if ending in endings), "finished")
     candidates = [each for each in remains if each.ending == ending]
-    first = min(candidates, key=_innocence)
+    suspects = _suspects(remains, ending)
+    # Of several ranks that crashed, each has a fault of its own. Of several that hang, one may hold up the rest.
+    named = len(suspects) == 1 or ending not in ("hang", "peer")
+    first = (suspects or candidates)[0]
     if ending not in ("bug", "crash", "hang", "peer", "killed"):
-        return Verdict(ending, first.message, first)
-    cargo = first.cargo
-    where = f"at step {cargo['step']} ({first.phase})" if "step" in cargo else f"in its {first.phase} phase"
+        return Verdict(ending, first.message, first, {"cause": first.details.get("cause")})
     if ending == "bug":
-        text = f"rank {first.rank} failed {where} with an error that a restart would only repeat:\n"
+        text = f"rank {first.rank} failed {_where(first)} with an error that a restart would only repeat:\n"
         return Verdict(ending, text + first.details["traceback"].rstrip(), first, {"rank": first.rank, "cause": "bug"})
-    if ending == "hang":
-        state = "stopped (SIGSTOP)" if first.stopped else "stuck"
-        others = ", and the others wait for it" if len(remains) > 1 else ""
-        lines = [f"hang: no progress for {hang_timeout:g} s. rank {first.rank} is {state} {where}{others}"]
+    hung = ending == "hang" or (ending == "peer" and named and first.ending == "killed")
+    if hung:
+        lead = f"no progress for {hang_timeout:g} s" if ending == "hang" else one_line(candidates[0].message, 600)
+        lines = [f"hang: {lead}. {_hang(remains, suspects, first)}"]
+    elif not named:
+        first = next((each for each in candidates if each.details.get("own")), candidates[0])
+        lines = [f"the ranks lost contact {_where(first)}, and nothing shows which is at fault: {first.message}"]
+    elif ending == "crash" and "traceback" not in first.details:
+        lines = [f"rank {first.rank} {first.message} {_where(first)}"]
     else:
-        died = ending == "crash" and "traceback" not in first.details
-        lines = [
-            f"rank {first.rank} {first.message} {where}"
-            if died
-            else f"rank {first.rank} failed {where}: {first.message}"
-        ]
+        lines = [f"rank {first.rank} failed {_where(first)}: {first.message}"]
     lines += [f"it said: {one_line(words)}" for words in first.last_words if "traceback" not in first.details]
     lines += [f"in {frame}" for frame in _frames(first.stacks)[:2]]
-    holding = "position" in cargo and first.phase in _ORDER_IN_STEP[:5] and not first.details.get("innocent")
-    holding = holding and ending in ("crash", "hang")
-    if holding and cargo.get("size"):
+    cargo = first.cargo
+    holding = "position" in cargo and first.phase in _WITH_A_BATCH and not first.details.get("innocent")
+    holding = holding and (hung or ending == "crash")
+    if holding and named and cargo.get("size"):
         size = ", ".join(f"{number} {unit}" for unit, number in cargo["size"].items())
         lines.append(f"in flight on {cargo['device']}: {size}")
+    # The position is the same on every rank. The rest of the record is one rank's.
+    left_out = ("cut_ids",) if named else ("cut_ids", "device", "size", "larger_than")
     fields = {
-        "rank": first.rank,
-        "cause": "hang" if ending == "hang" else "crash",
+        "rank": first.rank if named else None,
+        "cause": "hang" if hung else "crash",
         "signal": first.details.get("signal"),
-        "device": cargo.get("device"),
-        "cut_ids": cargo.get("cut_ids", []) if holding else [],
-        "batch": {key: value for key, value in cargo.items() if key != "cut_ids"} if holding else None,
+        "device": cargo.get("device") if named else None,
+        "cut_ids": cargo.get("cut_ids", []) if holding and named else [],
+        "batch": {key: value for key, value in cargo.items() if key not in left_out} if holding else None,
         "in_flight": [{"rank": each.rank, "phase": each.phase, **each.cargo} for each in remains],
     }
-    return Verdict("hang" if ending == "hang" else "crash", "\n  ".join(lines), first, fields)
+    return Verdict("hang" if hung else "crash", "\n  ".join(lines), first, fields)
+
+
+def _where(each: Remains) -> str:
+    return f"at step {each.cargo['step']} ({each.phase})" if "step" in each.cargo else f"in its {each.phase} phase"
+
+
+def _hang(remains: list[Remains], suspects: list[Remains], first: Remains) -> str:
+    if len(suspects) == 1:
+        state = "stopped (SIGSTOP)" if first.stopped else "waiting for its GPU" if first.gpu == "busy" else "stuck"
+        waited_for = any(each is not first and each.ending != "finished" for each in remains)
+        return f"rank {first.rank} is {state} {_where(first)}" + (", and the others wait for it" * waited_for)
+    who = f"ranks {some(str(each.rank) for each in suspects)}" if 0 < len(suspects) < len(remains) else "all ranks"
+    if suspects and all(each.gpu == "busy" for each in suspects):
+        return (
+            f"{who} wait for their GPUs {_where(first)}. A kernel or a collective does not end, and nothing shows on "
+            "which GPU. Look for Xid lines in dmesg, and run with NCCL_DEBUG=WARN"
+        )
+    return f"{who} are stuck {_where(first)}, and nothing shows that one of them is the cause"
+
+
+def _suspects(remains: list[Remains], ending: Ending) -> list[Remains]:
+    """The ranks that the evidence points to, in order."""
+    if ending not in ("hang", "peer"):
+        return [each for each in remains if each.ending == ending]
+    if len(remains) == 1:
+        return remains
+    running = [each for each in remains if each.ending in ("hang", "killed")]
+    if stopped := [each for each in running if each.stopped]:
+        return stopped
+    if ending == "peer" and not any(each.details.get("timed_out") for each in remains):
+        return []  # a connection broke, and a rank that is at work may only not have noticed yet
+    if stuck := [each for each in running if _waits_for_nobody(each)]:
+        return stuck
+    if ending == "peer":
+        return []  # a rank that gave up can no longer say what its GPU was doing
+    # A GPU that hangs holds up the others' collectives, and so their GPUs look just as busy.
+    return [each for each in running if not each.waiting or each.gpu == "busy"]
+
+
+def _waits_for_nobody(each: Remains) -> bool:
+    frame = "".join(_frames(each.stacks)[:1])
+    in_collective = _COLLECTIVE.search(frame) or (each.gpu == "none" and _BACKWARD.search(frame))
+    return bool(frame) and not each.waiting and not in_collective and each.gpu in ("none", "idle")
 
 
 def _frames(stacks: str) -> list[str]:
@@ -72,15 +121,6 @@ def _frames(stacks: str) -> list[str]:
     crashed = [block for block in threads if "Current thread" in block and "Fatal Python error" in stacks]
     block = (crashed or threads or [""])[-1]
     return [line.strip() for line in block.splitlines() if line.startswith("  File")]
-
-
-def _innocence(each: Remains) -> tuple[Any, ...]:
-    """The rank that the others wait for is stopped, or is not in a collective, or is furthest behind."""
-    if each.ending != "hang":
-        return (each.rank,)
-    in_collective = any(_COLLECTIVE.search(frame) for frame in _frames(each.stacks)[:1])
-    order = _ORDER_IN_STEP.index(each.phase) if each.phase in _ORDER_IN_STEP else -1
-    return not each.stopped, each.waiting, in_collective, each.cargo.get("step", 0), order, each.rank
 
 
 class Restarts:

@@ -82,7 +82,7 @@ def _imported_holder() -> Namespace | None:
 
 def _missing_import(error: ImportError) -> UsageError:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
-    package = (error.name or "").partition(".")[0] or ("k2" if "k2" in str(error) else "")
+    package = (error.name or "").partition(".")[0] or ("k2" if Path(frames[-1].filename).parent.name == "k2" else "")
     remedy = _INSTALL.get(package, f"Install it for {sys.executable}, or add its folder to `env: {{PYTHONPATH: ...}}`.")
     return UsageError(f"{frames[-1].filename}, line {frames[-1].lineno}: {one_line(error)}. {remedy}")
 

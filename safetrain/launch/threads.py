@@ -37,7 +37,7 @@ def make_repeats_harmless() -> None:
     load_standard_modules()
     import torch
 
-    from safetrain.adapters.internals import TORCH
+    from safetrain.backend.internals import TORCH
 
     if _set_interop is not None:
         return

@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from safetrain import faults, flight, processes
+from safetrain.backend import errors, network
+from safetrain.backend.errors import Kind
 from safetrain.errors import GaveUp, PeerLost, Preempted, UsageError
+from safetrain.launch import machine, threads
 from safetrain.launch import orders as mail
-from safetrain.launch import threads
 from safetrain.launch.arguments import Argument
 from safetrain.launch.orders import Mailbox, Orders, Outcome
 from safetrain.patching import Patches
@@ -24,6 +26,12 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 STACK_SIGNAL = signal.SIGUSR2
 
 _WRAPPED = "_safetrain_wrapped"
+# Within a step these are skipped.
+_OUTSIDE_A_STEP = {
+    Kind.OUT_OF_MEMORY: "it ran out of memory outside a step",
+    Kind.GPU_BUSY: "another process holds the GPU",
+    Kind.GPU_CALL: "a CUDA call failed outside a step",
+}
 
 
 class _Resize(BaseException):
@@ -66,10 +74,12 @@ def _run(orders: Orders, mailbox: Mailbox, local_rank: int) -> Outcome:
     with processes.importing():
         import torch
 
+        from safetrain.backend import devices, placement
         from safetrain.epoch import context
-        from safetrain.launch import devices, script
+        from safetrain.launch import pulse, script
         from safetrain.state import saving
 
+    pulse.start(mailbox, local_rank)
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     context.current = launch = context.Launch(
         settings=orders.settings,
@@ -93,7 +103,7 @@ def _run(orders: Orders, mailbox: Mailbox, local_rank: int) -> Outcome:
             raise _Resize(nprocs)
         fn(rank, *args)
 
-    gpu = devices.LocalGpu(rank, local_rank) if rank != local_rank else None
+    gpu = placement.LocalGpu(rank, local_rank) if rank != local_rank else None
 
     def attach(namespace: Any) -> None:
         _guard_functions(namespace, launch)
@@ -102,9 +112,15 @@ def _run(orders: Orders, mailbox: Mailbox, local_rank: int) -> Outcome:
 
     # Never undone: the script's atexit handlers and threads run until the process ends.
     patches = Patches()
-    devices.require_gpus(int(os.environ["LOCAL_WORLD_SIZE"]))
-    if not torch.cuda.is_available():
-        devices.use_cpu(patches)
+    mail.post(mailbox.path(local_rank, "gpus"), {"count": devices.gpu_count()})
+    if (warning := machine.check_gpus(int(os.environ["LOCAL_WORLD_SIZE"]), orders.had_gpus)) and local_rank == 0:
+        print(f"safetrain: {warning}", file=sys.stderr)
+    if not devices.gpu_count():
+        placement.use_cpu(patches)
+        # Gloo takes the place of NCCL, and has to find the other machines too.
+        interface = network.nccl_interface() if network.nccl_setting() else network.interface_towards(orders.store_host)
+        if interface is not None:
+            os.environ.setdefault(network.GLOO_INTERFACE, interface)
     if gpu is not None:
         gpu.install(patches)
     patches.set(torch.multiprocessing, "spawn", spawn)
@@ -155,17 +171,21 @@ def _explain(error: BaseException) -> Outcome:
     }
     for kind, ending in endings.items():
         if isinstance(error, kind):
-            return Outcome(ending, str(error), {"recorded": getattr(error, "recorded", False)})
+            details = {"recorded": getattr(error, "recorded", False), "cause": getattr(error, "cause", None)}
+            details["timed_out"] = errors.is_timeout(error)
+            return Outcome(ending, str(error), details)
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == __package__:
         frames = frames.tb_next  # the traceback starts where that of `python train.py` would
     text = "".join(traceback.format_exception(type(error), error, frames))
-    if faults.is_peer_echo(error) and not faults.context_is_dead(error):
-        return Outcome("peer", faults.describe(error))
-    hint = faults.restart_hint(error) or (
-        "it ran out of memory outside a step" if faults.is_out_of_memory(error) else ""
-    )
-    if hint:
-        in_loader = "loader worker" in hint or "/dev/shm" in hint  # which was busy with a later batch
-        return Outcome("crash", f"{faults.describe(error)} ({hint})", {"traceback": text, "innocent": in_loader})
-    return Outcome("bug", faults.describe(error), {"traceback": text})
+    found, message = errors.kind_of(error), faults.describe(error)
+    if found in (Kind.PEER, Kind.NETWORK):
+        waited = {"timed_out": errors.is_timeout(error)}
+        # NCCL may report another rank's death as a failure of its own, so any other kind of ending comes first.
+        return Outcome("peer", message, {"own": True, "traceback": text} if found is Kind.NETWORK else waited)
+    if hint := faults.restart_hint(error, found) or _OUTSIDE_A_STEP.get(found):
+        if found is Kind.DEAD_CONTEXT and (proof := faults.describe(errors.dead_context(error) or error)) != message:
+            hint += f": {proof}"
+        in_loader = found in (Kind.LOADER_WORKER, Kind.SHARED_MEMORY)  # which was busy with a later batch
+        return Outcome("crash", f"{message} ({hint})", {"traceback": text, "innocent": in_loader})
+    return Outcome("bug", message, {"traceback": text})

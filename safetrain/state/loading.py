@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from safetrain.adapters.internals import TORCH
+from safetrain.backend.internals import TORCH
 from safetrain.errors import UsageError
 from safetrain.state import health
 from safetrain.text import one_line, some

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from safetrain.backend import devices
+
 State = dict[str, Any]
 
 
@@ -13,7 +15,7 @@ class Generators:
     """Python's, NumPy's and torch's global generators, and the private ones of the watched datasets' transforms."""
 
     def __init__(self, device: torch.device) -> None:
-        self._cuda = device if device.type == "cuda" else None
+        self._device = device
         self.warm_loaders: set[str] = set()  # those whose persistent workers have drawn their one seed
         self._private: dict[str, tuple[Any, str]] = {}
 
@@ -34,7 +36,7 @@ class Generators:
             "python": random.getstate(),
             "numpy": np.random.get_state(),
             "torch": torch.get_rng_state(),
-            "cuda": None if self._cuda is None else torch.cuda.get_rng_state(self._cuda),
+            "cuda": devices.rng_state(self._device),
             "private": {
                 name: value and value.getstate()
                 for name, value in private.items()
@@ -50,8 +52,7 @@ class Generators:
         keys = np.asarray(keys.numpy() if torch.is_tensor(keys) else keys, np.uint32)
         np.random.set_state((name, keys, position, has_gauss, gauss))
         torch.set_rng_state(state["torch"])
-        if self._cuda is not None and state["cuda"] is not None:
-            torch.cuda.set_rng_state(state["cuda"], self._cuda)
+        devices.set_rng_state(self._device, state["cuda"])
         for name, saved in state["private"].items():
             if name in self._private:
                 owner, key = self._private[name]
@@ -70,6 +71,10 @@ def portable(state: State) -> State:
         "numpy": torch.from_numpy(keys.astype(np.int64)),
     }
     return {**state, "python": (version, as_tensor["python"], gauss), "numpy": (name, as_tensor["numpy"], *rest)}
+
+
+def is_from_gpu(state: State) -> bool:
+    return state.get("cuda") is not None
 
 
 def same(first: State, second: State) -> bool:

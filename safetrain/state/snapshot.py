@@ -1,100 +1,156 @@
-"""The state of a model, other than its weights, that a forward or backward pass changes."""
+"""The state of a model, other than its weights, that a forward or backward pass changes. Copies go to the host."""
 
 import operator
-from collections.abc import Callable
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
-from safetrain.adapters import internals
-from safetrain.adapters.loop import MODULE_STATE
+from safetrain.backend import devices, internals
 from safetrain.patching import Patches
+from safetrain.state import attributes, objects
+from safetrain.state.objects import Access
 
-_PLAIN = (type(None), bool, int, float, str)
 _ABSENT = object()
 
 Gradients = list[torch.Tensor | None] | None
+
+
+class _Stashed(NamedTuple):
+    copy: torch.Tensor
+    device: torch.device
+    version: int  # torch's count of the changes made to the tensor in place
 
 
 @dataclass
 class Snapshot:
     journal: list[tuple[dict[str, Any], str, Any]]  # each attribute assigned since, with its value before
     buffers: list[tuple[torch.Tensor | None, torch.Tensor | None]]  # each buffer, and a copy of its value
+    contents: list[tuple[Access, list[Any], list[Any]]]  # objects of one kind, and what each held
+    tensors: list[tuple["weakref.ref[torch.Tensor]", _Stashed]]
 
 
 class ModelState:
-    """Buffers and plain attributes, such as `Whiten.prob`. The modules are walked once, here.
+    """Buffers, attributes such as `Whiten.prob`, and what attributes hold. `foreign` objects are no part of it.
 
-    Assignments are journalled, because copying every module's attributes costs a zipformer 3 ms a step. So an
-    attribute is rewound when it was assigned to, and a list or an object that was changed in place is not.
+    Assignments to a module are journalled, because copying every module's attributes costs a zipformer 3 ms a step.
+    The few objects that can change in place are found once, and again when their attribute is assigned to.
     """
 
-    def __init__(self, module: torch.nn.Module) -> None:
+    def __init__(self, module: torch.nn.Module, foreign: Iterable[Any] = ()) -> None:
         # torch's own layers keep all their state in buffers.
-        own = [(name, part) for name, part in module.named_modules() if not type(part).__module__.startswith("torch.")]
-        self._names = [name for name, _ in own]
-        self._dicts = [vars(part) for _, part in own]
+        parts = module.named_modules()
+        self._modules = {name: vars(part) for name, part in parts if not type(part).__module__.startswith("torch.")}
         self._members = {id(part) for part in module.modules()}
         self._slots = internals.buffer_slots(module)
-        self._initial = list(map(dict.copy, self._dicts))
+        self._skip = {id(each) for each in (*foreign, *module.parameters(), *module.buffers())}
+        self._initial = attributes.describe(self._modules, self._skip)
         self._journal: list[tuple[dict[str, Any], str, Any]] | None = None
+        self._found: dict[tuple[int, str], list[tuple[Access | None, Any]]] = {}  # in each attribute
+        self._assigned: dict[tuple[int, str], dict[str, Any]] = {}  # attributes that have to be searched again
+        self._by_kind: dict[Access | None, list[Any]] = {}  # under None, weak references to tensors
+        self._stashes = WeakIdKeyDictionary()
 
     def install(self, patches: Patches) -> None:
         def journalled(change: Callable[..., None]) -> Callable[..., None]:
             def note_and_change(module: torch.nn.Module, name: str, *value: Any) -> None:
-                if self._journal is not None and id(module) in self._members:
-                    self._journal.append((module.__dict__, name, module.__dict__.get(name, _ABSENT)))
+                if id(module) in self._members:
+                    self._note(module.__dict__, name, value[0] if value else None)
                 change(module, name, *value)
 
             return note_and_change
 
         patches.wrap(torch.nn.Module, "__setattr__", journalled)
         patches.wrap(torch.nn.Module, "__delattr__", journalled)
+        self._search_all()
+
+    def _note(self, holder: dict[str, Any], name: str, value: Any) -> None:
+        before = holder.get(name, _ABSENT)
+        if before is value:
+            return
+        if not (isinstance(before, objects.SCALARS) and isinstance(value, objects.SCALARS)):
+            self._assigned[id(holder), name] = holder
+        if self._journal is not None:
+            on_gpu = _is_stashable(before) and devices.is_gpu(before.device)
+            self._journal.append((holder, name, self._stash(before) if on_gpu else before))
+
+    def _search_all(self) -> None:
+        self._found, self._by_kind = {}, {}
+        self._assigned = {
+            (id(holder), name): holder
+            for holder in self._modules.values()
+            for name, value in internals.own_attributes(holder)
+            if not isinstance(value, objects.SCALARS)
+        }
+
+    def _search_assigned(self) -> None:
+        for key, holder in self._assigned.items():
+            found: list[tuple[Access | None, Any]] = []
+            self._found[key] = found
+            for item in objects.reachable(holder.get(key[1]), self._skip):
+                if _is_stashable(item):
+                    found.append((None, weakref.ref(item)))
+                own = getattr(item, "__dict__", None) if objects.is_plain_object(item) else None
+                found += [(way, each) for each in (item, own) if (way := objects.access(each))]
+        self._assigned, self._by_kind = {}, defaultdict(list)
+        for found in self._found.values():
+            for way, item in found:
+                self._by_kind[way].append(item)
+
+    def _stash(self, tensor: torch.Tensor) -> _Stashed:
+        """A tensor is copied again only when it has changed."""
+        stashed = self._stashes.get(tensor)
+        if stashed is None or stashed.version != internals.version(tensor):
+            stashed = self._stashes[tensor] = _Stashed(devices.stash(tensor), tensor.device, internals.version(tensor))
+        return stashed
 
     def take(self) -> Snapshot:
         """Only the newest snapshot can be restored, as often as needed, and only while `install` is in force."""
+        if self._assigned:
+            self._search_assigned()
         self._journal = []
         buffers = [holder[key] for _, holder, key in self._slots]
-        copies = [(buffer, None if buffer is None else buffer.detach().clone()) for buffer in buffers]
-        return Snapshot(self._journal, copies)
+        return Snapshot(
+            self._journal,
+            [(buffer, None if buffer is None else devices.stash(buffer)) for buffer in buffers],
+            [(way, items, list(map(way.read, items))) for way, items in self._by_kind.items() if way is not None],
+            [(each, self._stash(tensor)) for each in self._by_kind.get(None, ()) if (tensor := each()) is not None],
+        )
 
     def release(self) -> None:
         self._journal = None
 
     def restore(self, snapshot: Snapshot) -> None:
         while snapshot.journal:
-            attributes, name, before = snapshot.journal.pop()
+            holder, name, before = snapshot.journal.pop()
+            self._assigned[id(holder), name] = holder
             if before is _ABSENT:
-                attributes.pop(name, None)
+                holder.pop(name, None)
             else:
-                attributes[name] = before
+                holder[name] = before.copy.to(before.device) if isinstance(before, _Stashed) else before
         for (_, holder, key), (buffer, value) in zip(self._slots, snapshot.buffers, strict=True):
             holder[key] = buffer
             if buffer is not None and value is not None:
                 buffer.data.copy_(value)
+        for way, items, contents in snapshot.contents:
+            for item, saved in zip(items, contents, strict=True):
+                way.write(item, saved)
+        for reference, stashed in snapshot.tensors:
+            if (tensor := reference()) is not None and internals.version(tensor) != stashed.version:
+                tensor.data = stashed.copy.to(stashed.device, copy=True)
 
     def export(self) -> dict[str, Any]:
-        """The buffers, and the attributes that training has changed. The others stay the script's to set."""
-        attributes: dict[str, dict[str, Any]] = {}
-        for name, live, initial in zip(self._names, self._dicts, self._initial, strict=True):
-            for key, value in live.items():
-                changed = value is not initial.get(key, _ABSENT) or key in MODULE_STATE
-                if changed and key != "training" and isinstance(value, (*_PLAIN, torch.Tensor)):
-                    attributes.setdefault(name, {})[key] = _portable(value)
-        buffers = {name: _portable(holder[key]) for name, holder, key in self._slots if holder[key] is not None}
-        return {"attributes": attributes, "buffers": buffers}
+        """The buffers, and what training has changed in the attributes."""
+        buffers = {name: holder[key].detach().cpu() for name, holder, key in self._slots if holder[key] is not None}
+        return {**attributes.export(attributes.describe(self._modules, self._skip), self._initial), "buffers": buffers}
 
     def load(self, exported: dict[str, Any], device: torch.device) -> None:
-        for name, live, initial in zip(self._names, self._dicts, self._initial, strict=True):
-            for key, value in list(live.items()):
-                if key != "training" and isinstance(value, (*_PLAIN, torch.Tensor)):
-                    if key in initial:
-                        live[key] = initial[key]
-                    else:
-                        del live[key]
-            for key, value in exported["attributes"].get(name, {}).items():
-                live[key] = value.to(device) if isinstance(value, torch.Tensor) else value
+        attributes.load(self._modules, exported, attributes.describe(self._modules, self._skip), self._initial, device)
+        self._search_all()
         for name, holder, key in self._slots:
             saved = exported["buffers"].get(name)
             if saved is not None and holder[key] is not None and holder[key].shape == saved.shape:
@@ -103,20 +159,38 @@ class ModelState:
                 holder[key] = saved.to(device)
 
 
-def _portable(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.detach().cpu()
-    return float(value) if isinstance(value, float) else value
+def _is_stashable(value: Any) -> bool:
+    """A tensor that is part of a graph is no state, and one that was made in inference mode cannot change."""
+    if not isinstance(value, torch.Tensor):
+        return False
+    return not (value.requires_grad or value.is_inference() or objects.is_too_large(value))
 
 
-def copy_gradients(parameters: list[torch.nn.Parameter]) -> Gradients:
-    """The gradients accumulated so far. Unless the loop accumulates there are none, and nothing is copied."""
-    gradients = list(map(operator.attrgetter("grad"), parameters))
-    if set(map(type, gradients)) <= {type(None)}:
-        return None
-    return [None if gradient is None else gradient.clone() for gradient in gradients]
+class EarlierGradients:
+    """The gradients from before a backward pass. Unless the loop accumulates there are none, and nothing is copied."""
+
+    def __init__(self, parameters: list[torch.nn.Parameter]) -> None:
+        self._parameters = parameters
+        self._copies: Gradients = None
+        self._kept = False  # until they are, no backward pass has changed them
+
+    def keep(self) -> None:
+        gradients = list(map(operator.attrgetter("grad"), self._parameters))
+        if not set(map(type, gradients)) <= {type(None)}:
+            self._copies = [None if gradient is None else devices.stash(gradient) for gradient in gradients]
+        self._kept = True
+
+    def free_later_ones(self) -> None:
+        if self._kept:
+            set_gradients(self._parameters, None)
+
+    def restore(self) -> None:
+        if self._kept:
+            set_gradients(self._parameters, self._copies)
 
 
 def set_gradients(parameters: list[torch.nn.Parameter], gradients: Gradients) -> None:
     for parameter, gradient in zip(parameters, gradients or [None] * len(parameters), strict=True):
-        parameter.grad = None if gradient is None else gradient.to(parameter.device)
+        parameter.grad = None  # so that the device never holds both
+        if gradient is not None:
+            parameter.grad = gradient.to(parameter.device)

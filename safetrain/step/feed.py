@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from safetrain import faults, flight
-from safetrain.adapters import internals
+from safetrain.backend import internals
 from safetrain.data import layouts
 from safetrain.data.parts import CutParts, Parts, RowParts
 from safetrain.data.quarantine import original_id
@@ -120,8 +120,6 @@ class Feed:
         try:
             fetched = self._take_twin() if self._twin else self._take_plain()
         except BaseException as error:
-            if faults.context_is_dead(error):
-                raise
             fetched = Fetched(fault=faults.from_exception(error, "fetch", skippable=False))
         self._fresh = False
         self.exhausted = fetched.ended

@@ -27,18 +27,12 @@ def install(patches: Patches, checker: Checker) -> None:
     if k2 is None:
         return
 
-    def fenced(name: str, *, now: bool) -> Callable[[Any], Any]:
+    def fenced(name: str, check: Callable[[Checker, str, torch.Tensor], None]) -> Callable[[Any], Any]:
         def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(function)
             def checked(*args: Any, **kwargs: Any) -> Any:
-                if checker.active:
-                    what = f"the network output given to k2.{name}"
-                    scores = [value for value in (*args, *kwargs.values()) if _is_scores(value)]
-                    if not now:
-                        for tensor in scores:
-                            checker.check_later(what, tensor)
-                    elif scores and not float(torch.stack([peak(tensor) for tensor in scores]).max()) < math.inf:
-                        raise NotFinite(f"{what} has NaN or +inf")
+                for tensor in filter(_is_scores, (*args, *kwargs.values())) if checker.active else ():
+                    check(checker, f"the network output given to k2.{name}", tensor)
                 return function(*args, **kwargs)
 
             return checked
@@ -47,20 +41,38 @@ def install(patches: Patches, checker: Checker) -> None:
 
     # Every path to intersect_dense and ctc_loss goes through this class, whatever name it was imported under.
     if hasattr(k2, "DenseFsaVec"):
-        patches.wrap(k2.DenseFsaVec, "__init__", fenced("DenseFsaVec", now=True))
+        patches.wrap(k2.DenseFsaVec, "__init__", fenced("DenseFsaVec", _check_now))
     for name in ("rnnt_loss", "rnnt_loss_simple", "rnnt_loss_smoothed"):
-        patches.wrap(k2, name, fenced(name, now=True))
-    # Its kernels assert nothing, and its scores come from those just checked, so this check shares the loss's sync.
-    patches.wrap(k2, "rnnt_loss_pruned", fenced("rnnt_loss_pruned", now=False))
+        patches.wrap(k2, name, fenced(name, _defuse))
+    # Its kernels assert nothing, and nothing is indexed by its result.
+    patches.wrap(k2, "rnnt_loss_pruned", fenced("rnnt_loss_pruned", _check_later))
 
 
 def _is_scores(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() > 0
 
 
+def _check_now(checker: Checker, what: str, scores: torch.Tensor) -> None:
+    if not float(peak(scores)) < math.inf:
+        raise NotFinite(f"{what} has NaN or +inf")
+
+
+def _check_later(checker: Checker, what: str, scores: torch.Tensor) -> None:
+    checker.check_later(what, scores)
+
+
+def _defuse(checker: Checker, what: str, scores: torch.Tensor) -> None:
+    """Zero any NaN and +inf on the device, which needs no sync. The step fails later, when its loss is read."""
+    if scores.is_leaf or not scores.is_contiguous():  # a parameter or an input, or a view that cannot be written
+        return _check_now(checker, what, scores)
+    checker.check_later(what, scores)
+    scores.data.nan_to_num_(nan=0.0, posinf=0.0, neginf=-math.inf)
+
+
 def peak(tensor: torch.Tensor) -> torch.Tensor:
     """NaN or +inf if `tensor` holds one. -inf is a legal log-probability."""
-    return tensor.detach().amax().float()
+    with torch.no_grad():
+        return tensor.amax()
 
 
 def observe_lengths(patches: Patches, findings: list[Finding]) -> None:

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 
 from safetrain import faults
-from safetrain.adapters import internals
-from safetrain.adapters.ddp import Replica
 from safetrain.adapters.loop import Loop
+from safetrain.backend import devices, internals
+from safetrain.backend.ddp import Replica
 from safetrain.config import GuardConfig
 from safetrain.data.blame import Outcome
 from safetrain.data.rules import Finding
 from safetrain.faults import Fault
 from safetrain.patching import Patches
 from safetrain.state import health
+from safetrain.state.snapshot import EarlierGradients
 from safetrain.step import contiguity, fence, results
 from safetrain.step.sanitize import Sanitizer
 from safetrain.text import some
@@ -27,7 +28,7 @@ class Call:
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], batch: Any) -> None:
         self.function = function
-        self.autocast = internals.autocast_state()
+        self.autocast = devices.autocast_state()
         self.arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
         self.from_batch: dict[int | str, tuple[Any, ...]] = {}  # () is the whole batch, (key,) one entry of it
         entries = batch.items() if isinstance(batch, Mapping) else enumerate(batch) if _is_sequence(batch) else ()
@@ -69,7 +70,8 @@ class Passes:
         self._replica = replica
         self._config = config
         self._training = False
-        self._pending: list[tuple[str, torch.Tensor]] = []
+        self._pending: list[str] = []  # what each of the readings so far is the peak of
+        self._readings = devices.Readings()
         self._trainable = [parameter for parameter in loop.parameters if parameter.requires_grad]
 
     def install(self, patches: Patches) -> None:
@@ -80,7 +82,8 @@ class Passes:
 
     def check_later(self, what: str, tensor: torch.Tensor) -> None:
         """Check `tensor` for NaN and +inf together with the loss, at no sync of its own."""
-        self._pending.append((what, fence.peak(tensor)))
+        self._pending.append(what)
+        self._readings.add(fence.peak(tensor))
 
     def forward(self, run: Callable[[], Any], *, training: bool, gate: Callable[[], None] | None = None) -> Forward:
         """`gate` is called before each call of the model that might block on other ranks."""
@@ -102,7 +105,7 @@ class Passes:
                     self.check_later("the network output", tensor)
             return output
 
-        self.active, self._training, self._pending = True, training, []
+        self.active, self._training, self._pending, self._readings = True, training, [], devices.Readings()
         try:
             with Patches() as patches:
                 patches.set(self._loop.model, "forward", watched_forward)
@@ -115,20 +118,18 @@ class Passes:
             outcome.fault = _fault(error, "forward")
             outcome.fault.in_model = inside
         finally:
-            self.active, self._pending = False, []
+            self.active = False
         return outcome
 
     def _judge(self, result: Any, outcome: Forward, training: bool) -> Fault | None:
         scalars = [tensor for tensor in results.tensors(result) if tensor.numel() == 1 and tensor.is_floating_point()]
         losses = [tensor for tensor in scalars if tensor.requires_grad or not training]
         scale = internals.scale_tensor(self._loop.scaler)
-        wanted = [*(peak for _, peak in self._pending), *losses, *([] if scale is None else [scale])]
-        if not wanted:
-            return None
-        # One read of the device for all of them.
-        values = torch.stack([value.detach().reshape(()).to(self._loop.device).double() for value in wanted]).tolist()
+        for number in losses if scale is None else (*losses, scale):
+            self._readings.add(number)
+        values = self._readings.read()
         outcome.scale = math.nan if scale is None else values.pop()
-        for (what, _), value in zip(self._pending, values, strict=False):
+        for what, value in zip(self._pending, values, strict=False):
             if not value < math.inf:
                 return Fault("output", "forward", f"{what} has NaN or +inf")
         for value in values[len(self._pending) :]:
@@ -137,10 +138,13 @@ class Passes:
         outcome.loss = values[len(self._pending)] if losses else math.nan
         return None
 
-    def backward(self, outputs: list[Any], gradients: dict[int, torch.Tensor]) -> Fault | None:
+    def backward(
+        self, outputs: list[Any], gradients: dict[int, torch.Tensor], earlier: EarlierGradients
+    ) -> Fault | None:
         """Run the real backward pass of the results in `outputs`, and empty that list to free the graph."""
         self.active, self._training = True, True
         try:
+            earlier.keep()
             torch.autograd.backward(*_roots(outputs, gradients))
         except BaseException as error:
             return _fault(error, "backward")
@@ -149,20 +153,20 @@ class Passes:
             outputs.clear()
         return None
 
-    def gradient_norm(self) -> float:
-        return internals.total_norm([grad for parameter in self._trainable if (grad := parameter.grad) is not None])
-
     def check_gradients(self) -> tuple[float, Fault | None]:
-        """The norm of the gradients, and a fault if one of them is not finite."""
-        norm = self.gradient_norm()
-        if math.isfinite(norm):
-            return norm, None
-        return norm, _gradient_fault({name: value.grad for name, value in self._loop.module.named_parameters()})
+        """The norm of the gradients. The fault's cause is `gradient` if one of them is not finite."""
+        try:
+            norm = internals.total_norm([grad for each in self._trainable if (grad := each.grad) is not None])
+            if math.isfinite(norm) or self._loop.scaling:
+                return norm, None
+            return norm, _gradient_fault({name: value.grad for name, value in self._loop.module.named_parameters()})
+        except BaseException as error:
+            return math.nan, _fault(error, "backward")
 
     def trial(self, call: Call, batch: Any, gradients: dict[int, torch.Tensor] | None) -> Outcome:
         """Run `call` on this rank alone, and backward too if `gradients` are given. The caller rewinds the state."""
         findings: list[Finding] = []
-        with Patches() as patches, self._replica.alone(), internals.autocast(call.autocast), torch.enable_grad():
+        with Patches() as patches, self._replica.alone(), devices.autocast(call.autocast), torch.enable_grad():
             fence.observe_lengths(patches, findings)
             forward = self.forward(lambda: call(batch), training=True)
         fault = forward.fault
@@ -190,8 +194,6 @@ class Vetoed(BaseException):
 
 
 def _fault(error: BaseException, phase: faults.Phase) -> Fault:
-    if faults.context_is_dead(error) or faults.is_peer_echo(error):
-        raise error  # this process can no longer vote
     fault = faults.from_exception(error, phase)
     fault.in_model = phase == "backward"
     return fault

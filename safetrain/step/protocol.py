@@ -17,9 +17,9 @@ from typing import Any, NoReturn
 import torch
 
 from safetrain import faults, flight
-from safetrain.adapters import internals
-from safetrain.adapters.ddp import Replica
 from safetrain.adapters.loop import Loop, loss_and_weight
+from safetrain.backend import devices, errors, internals
+from safetrain.backend.ddp import Replica
 from safetrain.data.blame import Outcome, Trial
 from safetrain.divergence import Divergence
 from safetrain.errors import GaveUp, PeerLost
@@ -27,7 +27,7 @@ from safetrain.faults import Fault
 from safetrain.patching import Patches
 from safetrain.state import rng, saving, snapshot
 from safetrain.state.snapshot import ModelState, Snapshot
-from safetrain.step import results
+from safetrain.step import alignment, results
 from safetrain.step.contract import Failure, Measures, Next, Overseer, Unwind
 from safetrain.step.feed import Feed, Fetched
 from safetrain.step.passes import Call, Forward, Passes, Vetoed
@@ -40,6 +40,7 @@ class _Stage(enum.Enum):
     IDLE = enum.auto()
     FETCHED = enum.auto()
     FORWARDED = enum.auto()
+    IN_BACKWARD = enum.auto()
     DONE = enum.auto()
     VOID = enum.auto()  # a bad last batch has no successor: the loop finishes the step with every update held
 
@@ -153,7 +154,7 @@ class Step:
         """The loop has returned. Ranks that are still in theirs take this as the end of the data."""
         if self._stage is _Stage.VOID:
             self._settle()
-        pending = self._stage is _Stage.FORWARDED
+        pending = self._stage in (_Stage.FORWARDED, _Stage.IN_BACKWARD)
         if pending:
             self._abandon_backward()
         while self._vote(None, closed=1).closed < self._voters.world_size or pending:
@@ -170,11 +171,20 @@ class Step:
         raise Unwind(next(filter(None, self._voters.gather(trouble))))
 
     def loop_failed(self, error: Exception) -> None:
-        """The loop's own code raised. If that was in preparing its batch, skip the batch and raise `Unwind`."""
-        if self._stage is not _Stage.FETCHED or faults.restart_hint(error):
+        """The loop's own code raised. Skip the batch and raise `Unwind`, if that was in preparing it, or if there
+        was no memory left to begin the backward pass.
+        """
+        kind, pending = errors.kind_of(error), self._stage is _Stage.FORWARDED
+        skippable = kind is errors.Kind.OUT_OF_MEMORY if pending else self._stage is _Stage.FETCHED
+        if not skippable or faults.restart_hint(error, kind):
             return
-        fault = faults.from_exception(error, "forward")
-        self._redo(self._vote(fault, left_loop=1), fault)
+        fault = faults.from_exception(error, "backward" if pending else "forward")
+        if pending:
+            self._abandon_backward()
+        tally = self._vote(fault, left_loop=1)
+        if pending:
+            self._replica.reset()
+        self._redo(tally, fault)
 
     @contextlib.contextmanager
     def _without_error_dumps(self) -> Iterator[None]:
@@ -222,7 +232,7 @@ class Step:
             flight.beat("forward")
             vetoes: list[Ballot] = []
             try:
-                forward = self._passes.forward(
+                forward = self._shifted_transcripts() or self._passes.forward(
                     lambda batch=batch: call(batch),  # type: ignore[misc]
                     training=True,
                     gate=lambda vetoes=vetoes: self._gate(vetoes),  # type: ignore[misc]
@@ -242,6 +252,15 @@ class Step:
                 return False
             batch = step.fetched.batch
 
+    def _shifted_transcripts(self) -> Forward | None:
+        batch = self._current().fetched.batch
+        if not alignment.is_doubtful(batch):
+            return None
+        generators = self._generators.capture()
+        fault = alignment.check(batch, self._trial(None))
+        self._generators.restore(generators)
+        return None if fault is None else Forward(fault=fault)
+
     def _gate(self, vetoes: list[Ballot]) -> None:
         tally = self._voters.vote(Ballot())
         if tally.bad:
@@ -252,6 +271,7 @@ class Step:
         step = self._open
         if step is None or step.stand_ins is not stand_ins:
             raise GaveUp("the loop called backward twice on one loss, or on an old one. safetrain cannot guard that.")
+        self._stage = _Stage.IN_BACKWARD
         with self._without_error_dumps():
             self._backward(dict(stand_ins.gradients))
 
@@ -259,28 +279,29 @@ class Step:
         step = self._current()
         while True:
             flight.beat("backward")
-            earlier = snapshot.copy_gradients(self._loop.parameters)
+            earlier = snapshot.EarlierGradients(self._loop.parameters)
             self._replica.before_backward()
-            fault = self._passes.backward(step.outputs, gradients)
+            fault = self._passes.backward(step.outputs, gradients, earlier)
             unsound = None
             if fault is not None:
+                earlier.free_later_ones()  # finishing the reduction needs as much memory
                 self._finish_reduction(fault)
-            elif self.check_gradients:
-                step.measures.grad_norm, unsound = self._passes.check_gradients()
-            elif self._loop.scaling and self._loop.step % _NORM_EVERY == 0:
-                step.measures.grad_norm = self._passes.gradient_norm() / step.measures.scale
+            elif self.check_gradients or (self._loop.scaling and self._loop.step % _NORM_EVERY == 0):
+                norm, found = self._passes.check_gradients()
+                step.measures.grad_norm = norm / step.measures.scale if self._loop.scaling else norm
+                fault, unsound = (None, found) if found and found.cause == "gradient" else (found, None)
             tally = self._vote(fault, bad_gradients=unsound is not None)
             if not tally.bad:
                 self._finish_pass()
                 return
             shared = self._replica.reduces and self._voters.world_size > 1
             self._replica.reset()
-            snapshot.set_gradients(self._loop.parameters, earlier)
+            earlier.restore()
             if not (tally.faults or tally.closed or tally.dropped):
                 fault = self._trace_gradient(unsound, gradients) if shared else unsound
             if not self._redo(tally, fault, gradients):
                 return
-            with internals.autocast(step.calls[-1].autocast), torch.enable_grad():
+            with devices.autocast(step.calls[-1].autocast), torch.enable_grad():
                 if not self._forward(step.fetched.batch):
                     return
             fresh = results.info_of(step.outputs[-1])
@@ -310,9 +331,9 @@ class Step:
         if self._stage is _Stage.VOID:
             self.leave()
             return True
-        if self._stage in (_Stage.FETCHED, _Stage.FORWARDED):
+        if self._stage in (_Stage.FETCHED, _Stage.FORWARDED, _Stage.IN_BACKWARD):
             # The loop has a `continue` of its own. That is its business, unless some ranks did not take it.
-            pending = self._stage is _Stage.FORWARDED
+            pending = self._stage is not _Stage.FETCHED
             if pending:
                 self._abandon_backward()
             tally = self._vote(None, dropped=1)

@@ -106,6 +106,7 @@ class StandIns:
     def release(self) -> None:
         """Break the cycle through the anchor's hook, which Python's collector cannot see."""
         self._anchor = None
+        self.gradients.clear()  # the loop's loss leads to them, and lives on into the next step
 
 
 class _StandIn(torch.autograd.Function):

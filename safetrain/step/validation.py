@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from safetrain import flight
-from safetrain.adapters.ddp import Replica
 from safetrain.adapters.loop import BEST_VALID, LOSS_FUNCTION, Loop
+from safetrain.backend.ddp import Replica
+from safetrain.data.blame import Outcome
 from safetrain.faults import Fault
 from safetrain.state import rng
-from safetrain.step import results
+from safetrain.step import alignment, results
 from safetrain.step.feed import Feed, Fetched
-from safetrain.step.passes import Passes
+from safetrain.step.passes import Call, Passes
 
 
 @dataclass
@@ -87,7 +88,9 @@ class Validation:
         fetched = self._fetched
         if fetched is None:
             return function(*args, **kwargs)
-        if fetched.fault is None:
+        if fetched.fault is None and (shifted := self._shifted_transcripts(function, args, kwargs, fetched.batch)):
+            self._note(shifted, fetched)
+        elif fetched.fault is None:
             forward = self._passes.forward(lambda: function(*args, **kwargs), training=False)
             self._report.sanitized += self._passes.sanitizer.reset()
             if forward.result is not None:
@@ -102,6 +105,19 @@ class Validation:
         if outline is None:
             outline = results.outline((torch.zeros((), device=self._loop.device), {"loss": 0, "frames": 0}))
         return results.blank(outline, training=False)
+
+    def _shifted_transcripts(self, function: Callable[..., Any], args: Any, kwargs: Any, batch: Any) -> Fault | None:
+        if not alignment.is_doubtful(batch):
+            return None
+        call, generators = Call(function, args, kwargs, batch), self._generators.capture()
+
+        def trial(rows: Any) -> Outcome:
+            with self._replica.alone():
+                return Outcome(self._passes.forward(lambda: call(rows), training=False).fault)
+
+        fault = alignment.check(batch, trial if call.repeatable else None)
+        self._generators.restore(generators)
+        return fault
 
     def _note(self, fault: Fault, fetched: Fetched) -> None:
         if fault.original is not None:

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from safetrain import faults, flight, processes
+from safetrain import faults, flight
+from safetrain.backend import errors, groups
+from safetrain.backend.errors import Kind
 from safetrain.errors import PeerLost
 
 T = TypeVar("T")
@@ -46,12 +48,7 @@ class Voters:
         together = not alone and dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if together else 0
         self.world_size = dist.get_world_size() if together else 1
-        self._group: Any = None
-        if self.world_size > 1:
-            # On a busy core, Gloo's I/O thread would displace the thread that holds its lock, and then spin on that
-            # lock for a whole time slice.
-            with processes.starting_patient_threads():
-                self._group = dist.new_group(backend="gloo")
+        self._group: Any = groups.new_cpu_group() if self.world_size > 1 else None
         ballots = torch.zeros(self.world_size, len(Ballot._fields), dtype=torch.float64, device="cpu")
         self._ballots = ballots.numpy()
         self._rows = list(ballots)
@@ -111,7 +108,7 @@ class Voters:
         try:
             yield
         except RuntimeError as error:
-            if faults.restart_hint(error) and not faults.is_peer_echo(error):
+            if errors.kind_of(error) in (Kind.LOADER_WORKER, Kind.SHARED_MEMORY, Kind.DEAD_CONTEXT):
                 raise  # torch reports a dead loader worker from a signal handler, wherever the process is
             raise PeerLost(f"rank {self.rank} lost contact with another rank: {faults.describe(error)}") from None
         flight.beat()

@@ -12,10 +12,12 @@ from lhotse import CutSet
 
 from safetrain.adapters import elastic
 from safetrain.demo import corpus
-from tests.helpers import FSDD, cli, flags
+from tests.helpers import cli, flags
 
 ROOT = Path(os.environ.get("ICEFALL_ROOT", "")).absolute()
-RECIPES = Path(__file__).parents[2] / "recipes"
+FSDD = Path(os.environ.get("FSDD", "fsdd")).absolute()
+TESTS = Path(__file__).parents[1]
+RECIPES = TESTS.parent / "recipes"
 LIBRISPEECH = ROOT / "egs/librispeech/ASR"
 DEADLINE = 900
 
@@ -67,7 +69,7 @@ def data_flags(data):
 
 
 def script_environment(exp_dir, plant):
-    paths = [str(ROOT), str(Path(__file__).with_name("site")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [str(ROOT), str(TESTS / "site"), str(TESTS.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     plant = json.dumps({**plant, "notes": str(exp_dir)} if plant else {})
     return {"PYTHONPATH": os.pathsep.join(paths), "PLANT": plant, "PYTHONDONTWRITEBYTECODE": "1"}
 

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from safetrain.backend import groups
+from safetrain.backend.internals import TORCH
 from safetrain.errors import NeedsRestart, UsageError
 from safetrain.patching import Patches
 
@@ -100,10 +102,25 @@ class Replica:
         ddp = self._ddp
         if self._expected and not self.backward_gap:
             # Buckets that were launched before the failure may still be in use.
-            dist.barrier(ddp.process_group, device_ids=ddp.device_ids if _is_nccl(ddp.process_group) else None)
+            dist.barrier(ddp.process_group, device_ids=ddp.device_ids if groups.is_nccl(ddp.process_group) else None)
             ddp.reducer._reset_state()
             ddp._has_rebuilt_buckets = False
+            if TORCH < (2, 4) and ddp.find_unused_parameters:
+                self._clear_used_map()
         self.step_done()
+
+    def _clear_used_map(self) -> None:
+        """These versions forget which parameters were used only at the end of a reduction, so run one, of zeros."""
+        parameters = [parameter for parameter in self._ddp.parameters() if parameter.requires_grad]
+        gradients = [parameter.grad for parameter in parameters]
+        for parameter in parameters:
+            parameter.grad = None
+        with torch.enable_grad():
+            nothing = [parameter.flatten()[:0].sum() for parameter in parameters]
+        self._ddp.reducer.prepare_for_backward(nothing)
+        torch.autograd.backward(nothing)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
 
     def step_done(self) -> None:
         self._expected = False
@@ -115,10 +132,6 @@ class Replica:
             if self._ddp is not None:
                 patches.set(self._ddp, "forward", self._ddp.module.__call__)
             yield
-
-
-def _is_nccl(group: Any) -> bool:
-    return "nccl" in dist.get_backend(group)
 
 
 def unwrap(model: torch.nn.Module) -> torch.nn.Module:

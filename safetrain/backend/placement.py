@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from safetrain.adapters.internals import TORCH
-from safetrain.errors import UsageError
+from safetrain.backend.internals import TORCH
 from safetrain.patching import Patches, do_nothing
 
 
@@ -52,14 +51,6 @@ def use_cpu(patches: Patches) -> None:
     for name in ("custom_fwd", "custom_bwd"):  # the zipformer's own autograd functions take their autocast from these
         patches.wrap(torch.amp, name, _changing(2, "device_type", lambda _: "cpu"))
     patches.wrap(torch.amp.GradScaler, "__init__", _changing(1, "device", lambda _: "cpu", "cpu"))
-
-
-def require_gpus(workers: int) -> None:
-    if torch.cuda.is_available() and torch.cuda.device_count() < workers:
-        raise UsageError(
-            f"{workers} ranks need {workers} GPUs, and this machine shows {torch.cuda.device_count()}. "
-            'Lower --world-size, or train on the CPU with CUDA_VISIBLE_DEVICES="".'
-        )
 
 
 class LocalGpu:

@@ -1,6 +1,5 @@
 """Torch's private and version-dependent API, apart from DDP's and elastic's."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch.utils.data import IterableDataset, dataloader
 
 TORCH = tuple(int(part) for part in torch.__version__.split("+")[0].split(".")[:2])
 
-Autocast = tuple[tuple[str, torch.dtype], ...]
+_MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 
 
 def total_norm(tensors: Sequence[torch.Tensor]) -> float:
@@ -32,21 +31,14 @@ def abandon_scaler_step(scaler: Any) -> None:
         scaler.update(float(scaler.get_scale()))
 
 
-def autocast_state() -> Autocast:
-    """The device types with autocast on, and their dtypes."""
-    if TORCH >= (2, 4):
-        kinds = [kind for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)]
-        return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds)
-    cuda = [("cuda", torch.get_autocast_gpu_dtype())] if torch.is_autocast_enabled() else []
-    return tuple(cuda + ([("cpu", torch.get_autocast_cpu_dtype())] if torch.is_autocast_cpu_enabled() else []))
+def version(tensor: torch.Tensor) -> int:
+    """A number that rises whenever `tensor` is changed in place."""
+    return tensor._version
 
 
-@contextlib.contextmanager
-def autocast(state: Autocast) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for kind, dtype in state:
-            stack.enter_context(torch.autocast(kind, dtype=dtype))
-        yield
+def own_attributes(attributes: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The entries of a module's `__dict__`, without those that torch keeps in every module."""
+    return ((name, value) for name, value in attributes.items() if name not in _MODULE_FIELDS)
 
 
 def buffer_slots(module: torch.nn.Module) -> list[tuple[str, dict[str, Any], str]]:

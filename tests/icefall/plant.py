@@ -14,7 +14,12 @@ import os
 import signal
 from pathlib import Path
 
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
 PLANT = json.loads(os.environ.get("PLANT", "{}"))
+steps, armed = 0, []
 
 
 def note(what):
@@ -82,12 +87,7 @@ def after_step(optimizer, args, kwargs):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-if PLANT:
-    import torch
-    import torch.distributed as dist
-    from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-
-    steps, armed = 0, []
+def install():
     register_optimizer_step_pre_hook(before_step)
     register_optimizer_step_post_hook(after_step)
     if "oom" in PLANT:

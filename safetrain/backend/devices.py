@@ -1,0 +1,162 @@
+"""The device interface. Each function does the right thing on the CPU too, so callers need not ask where they run."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from concurrent import futures
+
+import torch
+
+from safetrain.backend.internals import TORCH
+
+Autocast = tuple[tuple[str, torch.dtype], ...]
+
+_PROBE_SECONDS = 5.0
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def gpu_count() -> int:
+    """GPUs that can be used. torch's own count includes those whose driver does not work."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def supports_gpus() -> bool:
+    """Whether this torch was built with CUDA."""
+    return bool(torch.backends.cuda.is_built())
+
+
+def why_no_gpu() -> str:
+    """Why `gpu_count` is 0, in the words of torch or the driver."""
+    if not supports_gpus():
+        return "this torch was built without CUDA"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return str(error)
+    return "CUDA shows no device"
+
+
+def gpu(index: int) -> torch.device:
+    return torch.device("cuda", index)
+
+
+def select(device: torch.device) -> None:
+    """Make `device` the one that this thread's collectives use."""
+    if is_gpu(device):
+        torch.cuda.set_device(device)
+
+
+def model_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if is_gpu(device) else "cpu"
+
+
+def use_exact_kernels() -> None:
+    """Full float32 precision, and the same result each time, for the rest of this process."""
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.deterministic = True
+
+
+# Random numbers and autocast
+
+
+def rng_state(device: torch.device) -> torch.Tensor | None:
+    """The state of the device's own generator. The CPU has none beside torch's global one."""
+    return torch.cuda.get_rng_state(device) if is_gpu(device) else None
+
+
+def set_rng_state(device: torch.device, state: torch.Tensor | None) -> None:
+    if is_gpu(device) and state is not None:
+        torch.cuda.set_rng_state(state, device)
+
+
+def autocast_state() -> Autocast:
+    """The device types with autocast on, and their dtypes."""
+    if TORCH >= (2, 4):
+        kinds = [kind for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)]
+        return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds)
+    cuda = [("cuda", torch.get_autocast_gpu_dtype())] if torch.is_autocast_enabled() else []
+    return tuple(cuda + ([("cpu", torch.get_autocast_cpu_dtype())] if torch.is_autocast_cpu_enabled() else []))
+
+
+@contextlib.contextmanager
+def autocast(state: Autocast) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for kind, dtype in state:
+            stack.enter_context(torch.autocast(kind, dtype=dtype))
+        yield
+
+
+# Memory. The guard keeps nothing on a GPU: a batch that fits must still fit, and the zipformer's Balancer changes
+# what it does with the number of bytes in use.
+
+
+def free_cached_memory(device: torch.device) -> None:
+    if is_gpu(device):
+        torch.cuda.empty_cache()
+
+
+def stash(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy in host memory, made without waiting for the device.
+
+    It can be copied back to that device at once. The host may read it only after the next sync.
+    """
+    return (tensor.detach() if tensor.requires_grad else tensor).to("cpu", non_blocking=True, copy=True)
+
+
+class Readings:
+    """Single numbers from the device. However many there are, reading them costs one sync."""
+
+    def __init__(self) -> None:
+        self._copies: list[torch.Tensor] = []
+        self._sources: set[torch.device] = set()
+
+    def add(self, number: torch.Tensor) -> None:
+        self._copies.append(stash(number.reshape(()) if number.ndim else number))
+        self._sources.add(number.device)
+
+    def read(self) -> list[float]:
+        for device in filter(is_gpu, self._sources):
+            torch.cuda.synchronize(device)
+        return torch.stack(self._copies).tolist() if self._copies else []
+
+
+# Health
+
+
+def gpus_in_use() -> list[torch.device]:
+    """Those on which this process has had a tensor. A loader worker has none, even if it was forked from a trainer."""
+    return [gpu(index) for index in range(torch.cuda.device_count()) if torch.cuda.max_memory_allocated(index)]
+
+
+def has_unfinished_work() -> bool:
+    """Whether a GPU is still at something that this process has asked of it. It does not wait."""
+    return not all(torch.cuda.current_stream(device).query() for device in gpus_in_use())
+
+
+def probe() -> Exception | None:
+    """The error with which the GPUs in use refuse even the smallest job, as they do for good once a kernel has failed.
+
+    A GPU that does not answer in time gives None. It may be waiting in a collective for a rank that has gone.
+    """
+    answer: futures.Future[Exception | None] = futures.Future()
+
+    def ask() -> None:
+        # A launch that failed harmlessly in another library leaves its error for the next one to report, once.
+        answer.set_result(_refusal() and _refusal())
+
+    threading.Thread(target=ask, name="safetrain-probe", daemon=True).start()
+    return answer.result() if futures.wait([answer], _PROBE_SECONDS).done else None
+
+
+def _refusal() -> Exception | None:
+    for device in gpus_in_use():
+        try:
+            torch.zeros(1, device=device).item()
+        except torch.cuda.OutOfMemoryError:
+            continue
+        except Exception as error:
+            return error
+    return None

@@ -1,0 +1,58 @@
+"""GPUs as they look from outside CUDA: by name, in the environment and on the bus. It imports no torch."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+CPU = "cpu"
+# With these, a kernel's error is raised by the call that launched it.
+SYNCHRONOUS = {"CUDA_LAUNCH_BLOCKING": "1", "K2_SYNC_KERNELS": "1"}
+ON_THE_CPU = 'train on the CPU with CUDA_VISIBLE_DEVICES=""'
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+_PCI = Path("/sys/bus/pci/devices")
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+
+
+def device_names(count: int) -> list[str]:
+    return [f"cuda:{index}" for index in range(count)]
+
+
+def full_name(name: str) -> str:
+    return "cuda:0" if name == "cuda" else name
+
+
+def names_a_gpu(name: str) -> bool:
+    """`name` is a device's, as in `cuda:1`, or as events have it, in `host/cuda:1`."""
+    return name.rpartition("/")[2].startswith("cuda")
+
+
+def only(device: str, environment: Mapping[str, str]) -> dict[str, str]:
+    """`environment`, changed so that `device`, which is `cpu` or `cuda:N`, is the only one that a script can pick."""
+    if device == CPU:
+        return {**environment, VISIBLE: ""}
+    index = int(device.partition(":")[2] or 0)
+    visible = [name for name in environment.get(VISIBLE, "").split(",") if name]
+    return {**environment, VISIBLE: visible[index] if index < len(visible) else str(index)}
+
+
+def toolkit_version() -> str | None:
+    """The CUDA that torch was built with, if torch has been imported."""
+    return getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None)
+
+
+def is_supported_by(k2: Any) -> bool:
+    return bool(k2.with_cuda)
+
+
+def gpus_are_hidden(environment: Mapping[str, str] = os.environ) -> bool:
+    """Whether the user has asked for the CPU."""
+    return environment.get(VISIBLE) in ("", "-1")
+
+
+def cards() -> int:
+    """NVIDIA GPUs on this machine's bus, whether or not they have a driver."""
+    vendors = [path for path in _PCI.glob("*/vendor") if path.read_text().startswith(_NVIDIA)]
+    return sum(path.with_name("class").read_text().startswith(_DISPLAY_CLASS) for path in vendors)

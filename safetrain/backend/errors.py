@@ -1,0 +1,150 @@
+"""What an error of torch, CUDA, NCCL, Gloo or the operating system means.
+
+Messages hold paths and transcripts, so an error is judged by its type, its error number and the state of the GPU.
+Where torch gives only a RuntimeError, the words with which torch itself begins the message decide.
+"""
+
+import enum
+import errno
+import re
+import sys
+
+
+class Kind(enum.Enum):
+    DEAD_CONTEXT = enum.auto()  # every later CUDA call in this process fails too
+    OUT_OF_MEMORY = enum.auto()
+    GPU_BUSY = enum.auto()  # another process has it to itself
+    GPU_CALL = enum.auto()  # one call failed, and the GPU still works
+    PEER = enum.auto()  # another rank has gone, or does not answer
+    NETWORK = enum.auto()  # NCCL failed on this rank
+    SHARED_MEMORY = enum.auto()
+    LOADER_WORKER = enum.auto()
+    OTHER = enum.auto()
+
+
+_OPENINGS = {
+    Kind.OUT_OF_MEMORY: re.compile(
+        r"CUDA( (driver )?error:)? out of memory|(CUDA|cuDNN|cuFFT) error: \w+_ALLOC(ATION)?_FAILED|std::bad_alloc"
+        r"|(\[enforce fail at alloc_cpu\.cpp:\d+\][^:]*)?DefaultCPUAllocator: (can't allocate|not enough) memory"
+        r"|unable to mmap \d+ bytes from file <filename not specified>"
+    ),
+    Kind.SHARED_MEMORY: re.compile(r"unable to [\w ()]+ </torch_\d|DataLoader worker \(pid \d+\) .* signal: Bus error"),
+    Kind.LOADER_WORKER: re.compile(r"DataLoader worker \(pid|DataLoader timed out|Pin memory thread exited"),
+    Kind.PEER: re.compile(
+        r"(Gloo connectFullMesh failed with )?\[\S*gloo/\S+\] .*"
+        r"(closed by peer|reset by peer|Timed out|Broken pipe|Socket closed|Read error|Read timeout)"
+        r"|Application timeout caused pair closure|NCCL communicator was aborted"
+    ),
+    Kind.NETWORK: re.compile(r"NCCL [eE]rror"),
+    Kind.GPU_BUSY: re.compile(r"CUDA error: (all )?CUDA-capable device"),
+    Kind.GPU_CALL: re.compile(r"(CUDA|CUDA driver|cuDNN|cuFFT) error"),
+}
+# Used only where there is no GPU to probe, as when the very first allocation on it has failed.
+_FATAL_OPENING = re.compile(
+    r"CUDA error: (an illegal|device-side assert|misaligned address|unspecified launch failure|uncorrectable"
+    r"|the launch timed out|hardware stack error|invalid program counter|unknown error)"
+    r"|(CUDA|cuDNN) error: \w+_EXECUTION_FAILED|\s*Some bad things happened"
+)
+_NCCL_LOST_PEER = re.compile(
+    r"ncclRemoteError|remote (peer|process)|(Watchdog caught|Caught) collective operation timeout"
+)
+_TIMED_OUT = re.compile(r"[Tt]imed out|operation timeout")
+_CUDA_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+
+# torch raises a loader worker's or TorchScript's error again, with the real message after a traceback.
+_RETOLD = re.compile(
+    r"Caught \w+ in (DataLoader worker|pin memory|replica)|The following operation failed in the Torch"
+)
+_REAL_MESSAGE = re.compile(r"^[\w.]+Error: ", re.MULTILINE)
+# What follows a message and says nothing of this error. lhotse's "extra info" holds whole manifests.
+_FOOTER = re.compile(
+    r"Search for `cudaError|CUDA kernel errors might be|For debugging consider passing|Compile with `TORCH_USE_CUDA"
+    r"|If reserved (but unallocated )?memory is|Exception raised from |frame #\d+: |\[extra info\]"
+)
+
+_STORAGE_ERRNOS = {
+    *(errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE, errno.ENOSPC),
+    *(errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETUNREACH),
+}
+# lhotse keeps only the text of each audio backend's error.
+_LHOTSE_ERRNO = re.compile(r"^Exception #\d+ \(<[^>]*>\): <class '\w+'>: \[Errno (\d+)\]", re.MULTILINE)
+
+
+def kind_of(error: BaseException) -> Kind:
+    """On a GPU, this waits for the work that is under way."""
+    if dead_context(error) is not None:
+        return Kind.DEAD_CONTEXT
+    kinds = [_kind_of_link(link) for link in chain(error)]
+    if Kind.SHARED_MEMORY in kinds:  # torch reports the worker's death on top of its cause
+        return Kind.SHARED_MEMORY
+    return next((kind for kind in kinds if kind is not Kind.OTHER), Kind.OTHER)
+
+
+def dead_context(error: BaseException) -> BaseException | None:
+    """If the CUDA context is dead after `error`, the error that shows it."""
+    if "torch" in sys.modules:
+        from safetrain.backend import devices
+
+        if devices.gpus_in_use():
+            return devices.probe()
+    return next((link for link in chain(error) if _FATAL_OPENING.match(_torch_message(link))), None)
+
+
+def _kind_of_link(error: BaseException) -> Kind:
+    name = type(error).__name__
+    if isinstance(error, MemoryError) or name == "OutOfMemoryError" or errno.ENOMEM in _error_numbers(error):
+        return Kind.OUT_OF_MEMORY
+    if name == "AcceleratorError" and getattr(error, "error_code", None) == _CUDA_OUT_OF_MEMORY:
+        return Kind.OUT_OF_MEMORY
+    if name in ("DistNetworkError", "DistStoreError"):
+        return Kind.PEER
+    message = _torch_message(error)
+    by_type = {"DistBackendError": Kind.NETWORK, "AcceleratorError": Kind.GPU_CALL}.get(name, Kind.OTHER)
+    kind = next((kind for kind, opening in _OPENINGS.items() if opening.match(message)), by_type)
+    return Kind.PEER if kind is Kind.NETWORK and _NCCL_LOST_PEER.search(message) else kind
+
+
+def _torch_message(error: BaseException) -> str:
+    if not isinstance(error, RuntimeError):
+        return ""
+    message = str(error)
+    return _REAL_MESSAGE.split(message.rpartition("Traceback")[2], 1)[-1] if _RETOLD.match(message) else message
+
+
+def _error_numbers(error: BaseException) -> set[int | None]:
+    if type(error).__name__ == "AudioLoadingError":
+        return set(map(int, _LHOTSE_ERRNO.findall(str(error))))
+    return {error.errno} if isinstance(error, OSError) else set()
+
+
+def is_storage_error(error: BaseException) -> bool:
+    """Whether the disk or the network failed, which says nothing of the file that was being read."""
+    return any(
+        isinstance(link, (TimeoutError, ConnectionError)) or _error_numbers(link) & _STORAGE_ERRNOS
+        for link in chain(error)
+    )
+
+
+def is_timeout(error: BaseException) -> bool:
+    """Whether this rank gave up waiting for the others, as opposed to losing its connection to them."""
+    lost = (link for link in chain(error) if _kind_of_link(link) is Kind.PEER)
+    return any(_TIMED_OUT.search(str(link)) for link in lost)
+
+
+def watchdog_error(last_words: list[str]) -> RuntimeError | None:
+    """If these are the last lines of a process that NCCL's watchdog aborted, the error that it had met."""
+    said = "\n".join(last_words).partition("what():")[2].partition("watchdog thread terminated with exception:")[2]
+    return RuntimeError(f"NCCL error:{said}") if said else None
+
+
+def without_footer(message: str) -> str:
+    return _FOOTER.split(message, 1)[0]
+
+
+def chain(error: BaseException | None) -> list[BaseException]:
+    """`error`, and those that led to it."""
+    links: list[BaseException] = []
+    while error is not None and error not in links:
+        links.append(error)
+        error = error.__cause__ or error.__context__
+    return links

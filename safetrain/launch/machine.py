@@ -1,0 +1,40 @@
+"""Whether this machine gives a launcher's ranks the GPUs and the cores that they need."""
+
+import os
+
+from safetrain.backend import driver
+from safetrain.errors import GpuLost, UsageError
+from safetrain.text import count, one_line
+
+
+def check_gpus(ranks: int, had: int) -> str | None:
+    """For a worker. `had` is the number of GPUs before this restart. Returns a warning, if there is one."""
+    from safetrain.backend import devices
+
+    found = devices.gpu_count()
+    if found < min(had, ranks):
+        state = f"it shows only {found}" if found else f"CUDA does not start: {one_line(devices.why_no_gpu())}"
+        raise GpuLost(
+            f"gave up: this machine had {count(had, 'GPU')} before the restart, and now {state}\n"
+            "See `safetrain doctor`, and the Xid lines in dmesg. The same command resumes on a machine that works."
+        )
+    if 0 < found < ranks:
+        raise UsageError(
+            f"{ranks} ranks need {ranks} GPUs, and this machine shows {found}. "
+            f"Lower --world-size, or {driver.ON_THE_CPU}."
+        )
+    if not found and not driver.gpus_are_hidden() and (devices.supports_gpus() or driver.cards()):
+        return f"there is no GPU to train on: {one_line(devices.why_no_gpu())}"
+    return None
+
+
+def check_cores(ranks: int, loader_workers: int) -> str | None:
+    """A warning if a scheduler or `taskset` has confined this process to fewer cores than the run has processes."""
+    allowed, wanted = len(os.sched_getaffinity(0)), ranks * (1 + loader_workers)
+    if allowed >= min(wanted, os.cpu_count() or 1):
+        return None
+    return (
+        f"{count(ranks, 'rank')} and {count(ranks * loader_workers, 'loader worker')} share "
+        f"{count(allowed, 'CPU core')}, so the GPUs will wait. Under SLURM, give both sbatch and srun "
+        f"--cpus-per-task={wanted} or more."
+    )

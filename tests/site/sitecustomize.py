@@ -1,0 +1,17 @@
+"""With this folder on PYTHONPATH, every interpreter loads what its environment asks for before its program starts."""
+
+import os
+
+if os.environ.get("SIMULATED_GPUS"):
+    from tests.gpu import simulator
+
+    simulator.install()
+    if os.environ.get("SIMULATED_K2"):
+        from tests.gpu.simulator import k2_bridge
+
+        k2_bridge.install()
+
+if os.environ.get("PLANT", "{}") != "{}":
+    from tests.icefall import plant
+
+    plant.install()
