@@ -5,12 +5,33 @@ os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported, here and in eve
 import pytest
 from hypothesis import settings
 
+from tests import gpu
+from tests.gpu import simulator
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
     parser.addoption("--icefall", action="store_true", help="run only the tests that need k2 and ICEFALL_ROOT")
+    parser.addoption("--gpus", default="2", help="`real`, or the number of simulated GPUs, for tests/gpu")
+
+
+@pytest.fixture(scope="session")
+def gpus(pytestconfig):
+    """At most two. `env` shows them to a new process."""
+    wanted = pytestconfig.getoption("--gpus")
+    if wanted != "real" and (obstacle := simulator.obstacle()):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(obstacle)
+    return gpu.find(wanted)
+
+
+@pytest.fixture(scope="session")
+def simulated(gpus):
+    """For faults that cannot be staged on a real GPU."""
+    if not gpus.simulated:
+        pytest.skip("needs the simulator")
+    return gpus
 
 
 def pytest_collection_modifyitems(config, items):

@@ -134,9 +134,9 @@ def train_toy(rank, world_size, exp_dir, guard=None, loop=None, fails=False, **f
     )
 
 
-def reference(world_size, **flags):
+def reference(world_size, gpus=None, **flags):
     """Each rank's result in the plain run with these flags. Tests that ask for the same run share it."""
-    return _reference(world_size, json.dumps(flags, sort_keys=True))
+    return _reference(world_size, json.dumps({**flags, "gpus": gpus}, sort_keys=True))
 
 
 @functools.cache
@@ -162,10 +162,10 @@ def events(exp_dir, *kinds):
     return [event for event in found if not kinds or event["kind"] in kinds]
 
 
-def start(*words, env=None, program=("-m", "safetrain"), **options):
+def start(*words, env=None, gpus=None, program=("-m", "safetrain"), **options):
     """Start the command line, or another Python `program`. Its output goes to a file, which `finish` reads."""
     log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-    process = interpreters.python(*program, *words, env={**NO_GPU, **(env or {})}, log=log.name, **options)
+    process = interpreters.python(*program, *words, env={**(gpus or NO_GPU), **(env or {})}, log=log.name, **options)
     process.log = log
     return process
 
@@ -210,7 +210,7 @@ def toy_command(exp_dir, *options, **values):
 
 
 def load(path):
-    return torch.load(path, weights_only=False)
+    return torch.load(path, "cpu", weights_only=False)
 
 
 def final(exp_dir, rank=0):

@@ -37,7 +37,7 @@ def test_validation_survives_with_its_collectives_aligned(tmp_path):
     cases = [[]] + [bad_validation(kind, 0, batches) for kind in kinds for batches in ([0], [0, 1])]
     cases += [bad_validation("model:error", 2, [0]), bad_validation("nan_output", 1, [2])]
     for healthy, *results in on_ranks(3, validation_cases, tmp_path, cases):
-        for result, faults in zip(results, cases[1:], strict=True):
+        for result in results:
             assert result.state["best_valid_loss"] == pytest.approx(healthy.state["best_valid_loss"], rel=0.3)
     for number, faults in enumerate(cases):
         found = events(tmp_path / str(number))

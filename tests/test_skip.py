@@ -24,6 +24,11 @@ CAUSES = {
     "backward:error": "exception",
     "backward_late:oom": "oom",
     "loop:error": "exception",
+    "before_backward:oom": "oom",
+}
+GPU_CAUSES = {
+    **dict.fromkeys((f"{place}:exhaust" for place in ("model", "before_backward", "backward", "backward_late")), "oom"),
+    **dict.fromkeys(("model:bad_call", "backward:bad_call"), "exception"),
 }
 ONE_OF_EACH_PHASE = ["load:error", "before:error", "model:oom", "nan_loss", "nan_backward", "backward:error"]
 
@@ -51,13 +56,13 @@ def compare(rank, world_size, folder, cases, flags):
     return outcomes
 
 
-def check(tmp_path, world_size, cases, **flags):
+def check(tmp_path, world_size, cases, gpus=None, **flags):
     cases = [faults for faults in cases if runnable(faults, world_size)]
-    for outcomes in on_ranks(world_size, compare, tmp_path, cases, flags):
+    for outcomes in on_ranks(world_size, compare, tmp_path, cases, flags, gpus=gpus):
         for faults, (different, plain_trace, trace) in zip(cases, outcomes, strict=True):
             assert not different, f"{faults}: {different[:5]}"
             # An error in the loop's own code is the one fault that takes the other ranks out through `except:`.
-            assert "except" not in trace or faults[0]["kind"] == "loop:error"
+            assert "except" not in trace or faults[0]["kind"].startswith(("loop:", "before_backward:"))
             # The loop saw the batch and the loss_info that were trained. Only a bad last batch adds a held step.
             assert [step for step in trace if step in plain_trace] == plain_trace, faults
     for number, faults in enumerate(cases):
@@ -69,9 +74,10 @@ def check(tmp_path, world_size, cases, **flags):
         assert [event["kind"] for event in skips] == ["skip"] * len({(f.get("epoch"), f["batch"]) for f in faults})
         if len(faults) == 1:
             (fault,) = faults
-            assert (skips[0]["cause"], skips[0]["rank"]) == (CAUSES[fault["kind"]], fault.get("rank", 0)), fault
+            cause = {**CAUSES, **GPU_CAUSES}[fault["kind"]]
+            assert (skips[0]["cause"], skips[0]["rank"]) == (cause, fault.get("rank", 0)), fault
             assert skips[0]["step"] == fault["batch"] + 1 + 8 * (fault.get("epoch", 1) - 1)
-        assert not list(folder.glob("ba*.pt"))
+        assert not list(folder.glob("ba*.pt")) or faults[0]["kind"].startswith("before_backward:")
 
 
 @pytest.mark.parametrize("find_unused", [0, 1])

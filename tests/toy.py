@@ -15,6 +15,7 @@ import os
 import random
 import signal
 import time
+import warnings
 from collections import defaultdict
 from datetime import timedelta
 from pathlib import Path
@@ -27,6 +28,8 @@ import torch.multiprocessing as mp
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader
+
+warnings.filterwarnings("ignore", "`torch.cuda.amp.GradScaler")  # the only spelling that every torch has
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 OOM = "CUDA out of memory. Tried to allocate 2.00 GiB"
@@ -463,16 +466,14 @@ def build(rank, world_size, args):
         optimizer.load_state_dict(saved["optimizer"])
     count = params.batches + (params.extra_batches[rank] if params.extra_batches else 0)
     workers = {"num_workers": params.num_workers, "persistent_workers": bool(params.persistent)}
-    fp16 = params.dtype == "fp16"
+    scaler = torch.amp.GradScaler(device.type, init_scale=4.0) if params.dtype == "fp16" else None
     return {
         "params": params,
         "model": model,
         "model_avg": model_avg,
         "optimizer": optimizer,
         "scheduler": scheduler,
-        "scaler": torch.amp.GradScaler(device.type, init_scale=4.0)
-        if fp16
-        else torch.cuda.amp.GradScaler(enabled=False),
+        "scaler": scaler or torch.cuda.amp.GradScaler(enabled=False),
         "train_dl": DataLoader(Data(params, rank), None, sampler=Sampler(params, rank, count), **workers),
         "valid_dl": DataLoader(Data(params, rank), None, sampler=Sampler(params, rank, params.valid_batches + rank)),
         "tb_writer": None,

@@ -12,8 +12,9 @@ import operator
 import random
 import sys
 import types
-from collections import deque
-from collections.abc import Callable, Container, Iterator
+import weakref
+from collections import ChainMap, deque
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,6 +61,16 @@ def reachable(value: Any, skip: Container[int]) -> list[Any]:
 
     found = list(itertools.islice(walk(), MAX_VALUES + 1))
     return found if len(found) <= MAX_VALUES else []
+
+
+def ids_of(values: Iterable[Any]) -> Container[int]:
+    """Numbers and texts have no identity, and an object that has gone no longer owns its id."""
+    weak: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+    strong = {}
+    for value in values:
+        if not isinstance(value, SCALARS):
+            (weak if type(value).__weakrefoffset__ else strong)[id(value)] = value
+    return ChainMap(weak, strong)
 
 
 def is_too_large(value: Any) -> bool:

@@ -47,7 +47,7 @@ class ModelState:
         self._modules = {name: vars(part) for name, part in parts if not type(part).__module__.startswith("torch.")}
         self._members = {id(part) for part in module.modules()}
         self._slots = internals.buffer_slots(module)
-        self._skip = {id(each) for each in (*foreign, *module.parameters(), *module.buffers())}
+        self._skip = objects.ids_of((*foreign, *module.parameters(), *module.buffers()))
         self._initial = attributes.describe(self._modules, self._skip)
         self._journal: list[tuple[dict[str, Any], str, Any]] | None = None
         self._found: dict[tuple[int, str], list[tuple[Access | None, Any]]] = {}  # in each attribute

@@ -6,6 +6,9 @@ if os.environ.get("SIMULATED_GPUS"):
     from tests.gpu import simulator
 
     simulator.install()
+    from safetrain.diagnose import probes
+
+    probes.GPU_SIZE = 64  # half precision is slow on a CPU
     if os.environ.get("SIMULATED_K2"):
         from tests.gpu.simulator import k2_bridge
 

@@ -26,7 +26,8 @@ def _driver_error():
 def device_count():
     """Like NVML, which torch asks first, it may count GPUs that CUDA cannot start."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return int(os.environ["SIMULATED_GPUS"]) if visible is None else len([name for name in visible.split(",") if name])
+    present = [str(index) for index in range(int(os.environ["SIMULATED_GPUS"]))]
+    return len(present if visible is None else set(present) & set(visible.split(",")))
 
 
 def is_available():
@@ -115,6 +116,8 @@ def install():
         memory_allocated=lambda device=None: ops.memory(_index(device))[0],
         memory_reserved=lambda device=None: ops.memory(_index(device))[0],
         max_memory_allocated=lambda device=None: ops.memory(_index(device))[1],
+        max_memory_reserved=lambda device=None: ops.memory(_index(device))[1],
+        set_sync_debug_mode=lambda mode: ops.warn_on_sync(mode == "warn"),
         reset_peak_memory_stats=lambda device=None: ops.reset_peak(_index(device)),
         mem_get_info=lambda device=None: (TOTAL_MEMORY - ops.memory(_index(device))[0], TOTAL_MEMORY),
         current_stream=lambda device=None: SimpleNamespace(query=ops.is_idle),

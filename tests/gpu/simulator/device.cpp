@@ -44,7 +44,8 @@ struct State {
   std::vector<at::Generator> generators;
   bool faulted = false;  // a kernel has failed
   bool dead = false;     // and the host has heard of it
-  int64_t kernels = 0, syncs = 0, cap = 0, allocated[MOST_DEVICES] = {}, peak[MOST_DEVICES] = {};
+  bool warns_on_sync = false;
+  int64_t cap = 0, allocated[MOST_DEVICES] = {}, peak[MOST_DEVICES] = {};
 }& state = *new State;
 
 thread_local DeviceIndex current = 0;
@@ -78,7 +79,6 @@ void deliver() {
 
 void synchronize() {
   if (!state.faulted) drain();
-  state.syncs++;
   state.dead = state.faulted;
   fail_if_dead();
   deliver();
@@ -275,7 +275,6 @@ void launch(const OperatorHandle& op, Stack* stack) {
     return std::any_of(storages.begin(), storages.end(), [&](auto* data) { return each.storages.count(data); });
   });
   stack->resize(stack->size() - count);
-  state.kernels++;
 
   // A kernel that works in place has no result to wait for, so it queues up. Any other holds the host until the
   // stream is empty, as a full launch queue would.
@@ -286,7 +285,10 @@ void launch(const OperatorHandle& op, Stack* stack) {
     state.stream.push_back([op, arguments] { return run_cpu_kernel(op, arguments), true; });
     return stack->push_back(first);
   }
-  if (READING.count(name) || (download && !delayed) || (upload && !non_blocking)) synchronize();
+  if (READING.count(name) || (download && !delayed) || (upload && !non_blocking)) {
+    if (state.warns_on_sync) TORCH_WARN("called a synchronizing CUDA operation");
+    synchronize();
+  }
   if (!state.faulted) drain();
   if (upload) deliver();
   const Stack results = ASSERTING.count(name) ? run_asserting_kernel(op, arguments) : run_cpu_kernel(op, arguments);
@@ -380,7 +382,7 @@ TORCH_LIBRARY(simulator, library) {
     if (!state.faulted) drain();
     return on_host(tensor);
   });
-  library.def("on_device", [](const Tensor& tensor) { return state.kernels++, on_device(tensor); });
+  library.def("on_device", [](const Tensor& tensor) { return on_device(tensor); });
   library.def("generator", generator);
   library.def("synchronize", [] {
     await([](const Collective&) { return true; });
@@ -398,7 +400,7 @@ TORCH_LIBRARY(simulator, library) {
   library.def("memory", [](int64_t device) { return std::tuple(state.allocated[device], state.peak[device]); });
   library.def("reset_peak", [](int64_t device) { state.peak[device] = state.allocated[device]; });
   library.def("forget_memory", [] { std::fill_n(state.peak, MOST_DEVICES, 0); });
-  library.def("counts", [] { return std::tuple(state.kernels, state.syncs); });
+  library.def("warn_on_sync", [](bool on) { state.warns_on_sync = on; });
   library.def("track", [](WorkPointer work, std::vector<Tensor> tensors, double timeout) {
     Collective collective{work, {}, Clock::now() + std::chrono::milliseconds(int64_t(1000 * timeout))};
     for (const auto& tensor : tensors) collective.storages.insert(tensor.storage().data());
