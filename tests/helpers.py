@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 import safetrain
+from safetrain.processes import starting_patient_threads
 from tests import interpreters, toy
 
 TOY = Path(toy.__file__)
@@ -93,7 +94,8 @@ def rank_main(rank, world_size, folder, seconds, on_gpus):
             torch.cuda.set_device(rank)
         if world_size > 1 or on_gpus:
             backend, store = "nccl" if on_gpus else "gloo", f"file://{folder}/store"
-            dist.init_process_group(backend, store, timedelta(seconds=seconds), world_size, rank)
+            with starting_patient_threads():  # with more ranks than cores, Gloo's own would spin most of the time
+                dist.init_process_group(backend, store, timedelta(seconds=seconds), world_size, rank)
         outcome = True, pkgutil.resolve_name(name)(rank, world_size, *args, **kwargs)
     except BaseException:
         outcome = False, traceback.format_exc()

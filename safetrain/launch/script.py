@@ -36,11 +36,14 @@ def run_script(script: Path, attach: Callable[[Namespace], None], name: str = "_
     module = types.ModuleType(name)
     namespace = vars(module)
 
+    imported_before = set(sys.modules)
+
     def hook(last: bool) -> None:
-        holder = namespace if callable(namespace.get(EPOCH_FUNCTION)) else _imported_holder() if last else None
-        if holder is not None:
+        own = callable(namespace.get(EPOCH_FUNCTION))
+        holders = [namespace] if own else _imported_holders(imported_before) if last else []
+        for holder in holders:
             attach(holder)
-        elif last:
+        if last and not holders:
             raise UsageError(f"{script} has no {EPOCH_FUNCTION} function, so there is nothing to guard")
 
     namespace.update({"__file__": str(script), _HOOK: hook})
@@ -74,10 +77,11 @@ def _hook_call(last: bool, near: ast.stmt | None) -> ast.stmt:
     return call if near is None else ast.copy_location(call, near)
 
 
-def _imported_holder() -> Namespace | None:
-    """A thin script may import the real one and call its `main`."""
-    spaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
-    return next((space for space in spaces if isinstance(space.get(EPOCH_FUNCTION), types.FunctionType)), None)
+def _imported_holders(imported_before: set[str]) -> list[Namespace]:
+    """A thin script may import the real one and call its `main`. That one may import a sibling with a loop too."""
+    modules = [module for name, module in list(sys.modules.items()) if name not in imported_before]
+    spaces = (getattr(module, "__dict__", {}) for module in modules)
+    return [space for space in spaces if isinstance(space.get(EPOCH_FUNCTION), types.FunctionType)]
 
 
 def _missing_import(error: ImportError) -> UsageError:
