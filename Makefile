@@ -1,19 +1,25 @@
 VENV ?= .venv
 PYTHON ?= python3
+GPUS ?= real
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-icefall survey
+.PHONY: demo test lint test-gpu test-icefall survey
 
 demo: $(VENV)/.ready
 	$(BIN)/safetrain demo
 
 test: $(VENV)/.ready
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 3 --dist worksteal
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# It uses the environment that has your CUDA torch, and installs nothing. GPUS=2 selects two simulated ones.
+test-gpu:
+	FRESH_INTERPRETERS=1 $(PYTHON) -m pytest -q --gpus $(GPUS) tests/gpu
+	FRESH_INTERPRETERS=1 $(PYTHON) -m benchmarks.gpu --gpus $(GPUS)
 
 # k2 is tied to one torch, so this uses the environment that has your k2, not the venv.
 test-icefall:

@@ -1,7 +1,6 @@
 """What the benchmarks share."""
 
 import contextlib
-import statistics
 import sys
 from unittest import mock
 
@@ -14,16 +13,11 @@ from safetrain.step import loading
 from tests.icefall import kit
 
 
-def default_zipformer(data, rank):
+def default_zipformer(data, rank, **changes):
     """A context that gives the call of its `train_one_epoch`, with a learning rate of zero."""
     flags = {**kit.DATA_FLAGS, **kit.data_flags(data), "full_libri": 0, "use_ctc": 1, "max_duration": 24, "base_lr": 0}
+    flags.update(changes)
     return rebuilt(load_recipe(kit.recipe("egs/librispeech/ASR/zipformer/train.py", data / f"rank-{rank}", **flags)))
-
-
-def spread(values, unit="", scale=1.0, sign=""):
-    """The median, and the range."""
-    low, middle, high = (scale * value for value in (min(values), statistics.median(values), max(values)))
-    return f"{middle:{sign}.2f}{unit} ({low:{sign}.2f} to {high:{sign}.2f})"
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.common import spread
+from benchmarks.figures import spread
 from safetrain.adapters import elastic
 from safetrain.demo import corpus, train
 from tests.helpers import cli, flags

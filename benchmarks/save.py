@@ -16,7 +16,8 @@ from unittest import mock
 import psutil
 
 import safetrain
-from benchmarks.common import default_zipformer, spread
+from benchmarks.common import default_zipformer
+from benchmarks.figures import spread
 from safetrain.epoch.keeper import Keeper
 from tests import helpers
 from tests.icefall import kit

@@ -16,7 +16,7 @@ import psutil
 import torch
 
 import safetrain
-from benchmarks.common import spread
+from benchmarks.figures import spread
 from safetrain import metrics
 
 

@@ -20,7 +20,8 @@ from lhotse.utils import fix_random_seed
 from torch.nn.parallel import DistributedDataParallel
 
 import safetrain
-from benchmarks.common import counting_reads, default_zipformer, spread
+from benchmarks.common import counting_reads, default_zipformer
+from benchmarks.figures import spread
 from safetrain import flight
 from safetrain.backend import internals
 from tests import helpers

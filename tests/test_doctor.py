@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from safetrain.backend.errors import Kind
 from safetrain.diagnose import children, doctor, environment
 from safetrain.diagnose.children import Answer
 from tests.helpers import cli
@@ -37,6 +38,28 @@ def test_a_crash_or_a_hang_in_a_probe_is_a_finding():
     assert finding.level == "problem" and finding.remedy
     assert "graph compilation" in finding.text and "SIGABRT" in finding.text and "row_splits" in finding.text
     assert "did not end in time" in children.ask(f"{__name__}:hangs", seconds=0.5).failure
+
+
+@pytest.mark.parametrize(
+    ("reason", "built_with_cuda", "cards", "level"),
+    [
+        ("Found no NVIDIA driver on your system.", True, 4, "problem"),
+        ("Found no NVIDIA driver on your system.", True, 0, "warning"),
+        ("The NVIDIA driver on your system is too old (found version 11040).", True, 0, "problem"),
+        ("this torch was built without CUDA", False, 4, "problem"),
+    ],
+)
+def test_a_missing_or_old_driver_is_named(reason, built_with_cuda, cards, level):
+    finding = doctor.judge_no_gpu(reason, built_with_cuda, cards, hidden=False)
+    assert finding.level == level and reason in finding.text and "Install" in finding.remedy
+
+
+def test_a_failure_on_every_gpu_or_for_want_of_memory_is_not_laid_on_the_hardware():
+    models = {"cuda:0": "H100", "cuda:1": "H100"}
+    unsupported, full = Answer(None, "no kernel image is available"), Answer(None, "OOM", kind=Kind.OUT_OF_MEMORY)
+    for answers in ([unsupported, unsupported], [steady("a"), full]):
+        findings = doctor.compare_devices(dict(zip(models, answers, strict=True)), models)
+        assert findings and all(each.level == "problem" and "hardware" not in each.text for each in findings)
 
 
 def steady(digest, error=1e-7):

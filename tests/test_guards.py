@@ -103,6 +103,21 @@ def test_contiguity_lasts_for_the_step_only(tmp_path, monkeypatch, options):
     assert products() == [False] * 8
 
 
+def test_in_backward_only_a_plain_transpose_stays_as_it_is(tmp_path, monkeypatch):
+    seen, penalize = [], toy.Moody.penalize
+
+    def spying(self, gradient):
+        square = torch.ones(4, 4)
+        with Spy() as spy:
+            _ = square.t() @ square, square[::2, ::2] @ square[:2], square[:, :2].t() @ square
+        seen.append(spy.contiguous)
+        return penalize(self, gradient)
+
+    monkeypatch.setattr(toy.Moody, "penalize", spying)
+    train_toy(0, 1, tmp_path, {})
+    assert seen and all(each == [False, True, True] for each in seen)
+
+
 @pytest.mark.parametrize("flags", [{}, {"bug": 1}])
 def test_every_patch_is_undone(tmp_path, flags):
     arguments = toy_arguments(0, 1, tmp_path, faults=[{"kind": "nan_loss", "batch": 7}], **flags)

@@ -80,7 +80,7 @@ def test_a_dirty_corpus_on_two_ranks(tmp_path):
     )
 
 
-def small_run(exp_dir, cuts, guard, epochs=1, transforms=(), max_cuts=6, model=None):
+def small_run(exp_dir, cuts, guard, epochs=1, transforms=(), max_cuts=6, model=None, valid_cuts=None):
     torch.manual_seed(0)
     params = train.Params(exp_dir=exp_dir, batch_idx_train=0, best_valid_loss=1e9, subsampling_factor=4)
     params.update(device="cpu", log_interval=99)
@@ -89,7 +89,7 @@ def small_run(exp_dir, cuts, guard, epochs=1, transforms=(), max_cuts=6, model=N
     dataset = K2SpeechRecognitionDataset(cut_transforms=list(transforms))
     loaders = [
         DataLoader(dataset, None, sampler=SimpleCutSampler(CutSet.from_cuts(some), max_cuts=max_cuts))
-        for some in (cuts, cuts[:1])
+        for some in (cuts, valid_cuts or cuts[:1])
     ]
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 1)
     for params.cur_epoch in range(1, epochs + 1):

@@ -1,10 +1,12 @@
 """Promises 1, 2 and 3: invisible when healthy, no trace of a skipped batch, and ranks that agree."""
 
 import pytest
+import torch
 
+import safetrain
 from safetrain.backend.internals import TORCH
-from tests import toy
-from tests.helpers import differences, events, load, needs_cpu_scaler, on_ranks, train_toy
+from tests import families, toy
+from tests.helpers import differences, events, load, needs_cpu_scaler, on_ranks, toy_arguments, train_toy
 
 EXACT = {"contiguous": False}
 CAUSES = {
@@ -101,6 +103,32 @@ def test_first_second_after_validation_and_last_batch(tmp_path, world_size, find
     ]
     cases += [[{"kind": "nan_loss", "epoch": 2, "batch": batch}] for batch in (0, 7) if not find_unused]
     check(tmp_path, world_size, cases, find_unused=find_unused, num_epochs=2 - find_unused)
+
+
+class Branching(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.rare = torch.nn.Linear(8, 2), torch.nn.Linear(2, 2)
+
+    def forward(self, x, ids, params):
+        x = toy.Tap.apply(self.first(x), lambda gradient: toy.struck(params, ids, "backward") or gradient)
+        return self.rare(x) if "-b2-" in ids[0] else x
+
+
+def fail_in_the_only_step_that_uses_a_layer(rank, world_size, folder):
+    arguments = toy_arguments(rank, 1, folder, faults=[{"kind": "backward:oom", "rank": 1, "batch": 2}])
+    model = torch.nn.parallel.DistributedDataParallel(Branching(), find_unused_parameters=True)
+    params, loader = arguments["params"], arguments["train_dl"]
+    loader.sampler.set_epoch(1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    safetrain.guard(families.accumulating_by_step)(params, model, optimizer, loader, world_size)
+
+
+@pytest.mark.skipif(TORCH < (2, 2), reason="there an error in backward is a restart")
+def test_ddp_forgets_which_parameters_the_failed_step_used(tmp_path):
+    """torch 2.2 and 2.3 do not by themselves, and then fail every later step."""
+    on_ranks(2, fail_in_the_only_step_that_uses_a_layer, tmp_path)
+    assert [(event["kind"], event["cause"]) for event in events(tmp_path)] == [("skip", "oom")]
 
 
 def test_a_bad_last_batch_on_which_the_loop_would_validate_average_and_save(tmp_path):

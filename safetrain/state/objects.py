@@ -24,6 +24,7 @@ MAX_VALUES = 10_000  # in one attribute. More than that is a table, such as a vo
 MAX_BYTES = 64 << 20  # in one tensor or array
 
 SCALARS = (type(None), bool, int, float, str)
+_SCALAR_TYPES = frozenset(SCALARS)
 # Their objects are loggers, locks, files, graphs and the like, which must not be rewound.
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "k2", "_k2", "lhotse", "tensorboard", "safetrain"}
 
@@ -66,7 +67,7 @@ def reachable(value: Any, skip: Container[int]) -> list[Any]:
 def ids_of(values: Iterable[Any]) -> Container[int]:
     """Numbers and texts have no identity, and an object that has gone no longer owns its id."""
     weak: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-    strong = {}
+    strong: dict[int, Any] = {}
     for value in values:
         if not isinstance(value, SCALARS):
             (weak if type(value).__weakrefoffset__ else strong)[id(value)] = value
@@ -84,6 +85,13 @@ class Access(NamedTuple):
 
     read: Callable[[Any], Any]
     write: Callable[[Any, Any], object]
+    members: Callable[[Any], Iterable[Any]] | None = None  # of such a copy, if it can hold other objects
+
+
+def member_ids(way: Access, copies: list[Any]) -> set[int]:
+    """The ids of the objects in `copies`, which `way` has read. Numbers and texts are left out."""
+    members = itertools.chain.from_iterable(map(way.members, copies)) if way.members else ()
+    return {id(member) for member in members if type(member) not in _SCALAR_TYPES}
 
 
 def access(value: Any) -> Access | None:
@@ -129,7 +137,7 @@ def _write_slots(live: Any, saved: dict[str, Any]) -> None:
         object.__setattr__(live, name, value)
 
 
-_SLOTS = Access(_read_slots, _write_slots)
+_SLOTS = Access(_read_slots, _write_slots, dict.values)
 GENERATORS: dict[type, Access] = {
     random.Random: Access(random.Random.getstate, random.Random.setstate),
     torch.Generator: Access(lambda live: live.get_state(), lambda live, saved: live.set_state(saved)),
@@ -139,8 +147,8 @@ GENERATORS: dict[type, Access] = {
     ),
 }
 _ACCESS: dict[type, Access] = {
-    dict: Access(dict, _write_dict),
-    **dict.fromkeys((list, set, deque), Access(list, _write_items)),
+    dict: Access(dict, _write_dict, dict.values),
+    **dict.fromkeys((list, set, deque), Access(list, _write_items, iter)),
     np.ndarray: Access(np.copy, _write_array),
     **GENERATORS,
 }

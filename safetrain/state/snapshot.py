@@ -18,6 +18,7 @@ from safetrain.state.objects import Access
 _ABSENT = object()
 
 Gradients = list[torch.Tensor | None] | None
+Contents = list[tuple[Access, list[Any], list[Any]]]  # the objects of each kind, and what each of them held
 
 
 class _Stashed(NamedTuple):
@@ -30,7 +31,7 @@ class _Stashed(NamedTuple):
 class Snapshot:
     journal: list[tuple[dict[str, Any], str, Any]]  # each attribute assigned since, with its value before
     buffers: list[tuple[torch.Tensor | None, torch.Tensor | None]]  # each buffer, and a copy of its value
-    contents: list[tuple[Access, list[Any], list[Any]]]  # objects of one kind, and what each held
+    contents: Contents
     tensors: list[tuple["weakref.ref[torch.Tensor]", _Stashed]]
 
 
@@ -38,7 +39,8 @@ class ModelState:
     """Buffers, attributes such as `Whiten.prob`, and what attributes hold. `foreign` objects are no part of it.
 
     Assignments to a module are journalled, because copying every module's attributes costs a zipformer 3 ms a step.
-    The few objects that can change in place are found once, and again when their attribute is assigned to.
+    The few objects that can change in place are found once, and again when their attribute is assigned to or one of
+    them has gained a new member.
     """
 
     def __init__(self, module: torch.nn.Module, foreign: Iterable[Any] = ()) -> None:
@@ -53,6 +55,8 @@ class ModelState:
         self._found: dict[tuple[int, str], list[tuple[Access | None, Any]]] = {}  # in each attribute
         self._assigned: dict[tuple[int, str], dict[str, Any]] = {}  # attributes that have to be searched again
         self._by_kind: dict[Access | None, list[Any]] = {}  # under None, weak references to tensors
+        self._attribute_of: dict[int, tuple[dict[str, Any], str]] = {}  # for each object that was found, by its id
+        self._members_seen: set[int] = set()
         self._stashes = WeakIdKeyDictionary()
 
     def install(self, patches: Patches) -> None:
@@ -79,7 +83,7 @@ class ModelState:
             self._journal.append((holder, name, self._stash(before) if on_gpu else before))
 
     def _search_all(self) -> None:
-        self._found, self._by_kind = {}, {}
+        self._found, self._by_kind, self._attribute_of = {}, {}, {}
         self._assigned = {
             (id(holder), name): holder
             for holder in self._modules.values()
@@ -89,6 +93,8 @@ class ModelState:
 
     def _search_assigned(self) -> None:
         for key, holder in self._assigned.items():
+            for _, item in self._found.get(key, ()):
+                self._attribute_of.pop(id(item), None)
             found: list[tuple[Access | None, Any]] = []
             self._found[key] = found
             for item in objects.reachable(holder.get(key[1]), self._skip):
@@ -96,10 +102,24 @@ class ModelState:
                     found.append((None, weakref.ref(item)))
                 own = getattr(item, "__dict__", None) if objects.is_plain_object(item) else None
                 found += [(way, each) for each in (item, own) if (way := objects.access(each))]
+            self._attribute_of.update({id(item): (holder, key[1]) for _, item in found})
         self._assigned, self._by_kind = {}, defaultdict(list)
         for found in self._found.values():
             for way, item in found:
                 self._by_kind[way].append(item)
+
+    def _read_contents(self) -> Contents:
+        return [(way, items, list(map(way.read, items))) for way, items in self._by_kind.items() if way is not None]
+
+    def _note_new_members(self, contents: Contents) -> None:
+        """Mark the attributes that hold an object which the last search did not see."""
+        changed = [each for each in self._by_kind.get(None, ()) if each() is None]
+        for way, items, held in contents:
+            if not objects.member_ids(way, held) <= self._members_seen:
+                pairs = zip(items, held, strict=True)
+                changed += [item for item, own in pairs if not objects.member_ids(way, [own]) <= self._members_seen]
+        for holder, name in filter(None, map(self._attribute_of.get, map(id, changed))):
+            self._assigned[id(holder), name] = holder
 
     def _stash(self, tensor: torch.Tensor) -> _Stashed:
         """A tensor is copied again only when it has changed."""
@@ -110,14 +130,18 @@ class ModelState:
 
     def take(self) -> Snapshot:
         """Only the newest snapshot can be restored, as often as needed, and only while `install` is in force."""
+        contents = self._read_contents()
+        self._note_new_members(contents)
         if self._assigned:
             self._search_assigned()
+            contents = self._read_contents()
+            self._members_seen = set().union(*(objects.member_ids(way, held) for way, _, held in contents))
         self._journal = []
         buffers = [holder[key] for _, holder, key in self._slots]
         return Snapshot(
             self._journal,
             [(buffer, None if buffer is None else devices.stash(buffer)) for buffer in buffers],
-            [(way, items, list(map(way.read, items))) for way, items in self._by_kind.items() if way is not None],
+            contents,
             [(each, self._stash(tensor)) for each in self._by_kind.get(None, ()) if (tensor := each()) is not None],
         )
 

@@ -16,7 +16,8 @@ from safetrain.patching import Patches
 
 
 class Checker(Protocol):
-    active: bool
+    @property
+    def active(self) -> bool: ...
 
     def check_later(self, what: str, tensor: torch.Tensor) -> None: ...
 

@@ -64,21 +64,25 @@ class Forward:
 
 class Passes:
     def __init__(self, loop: Loop, replica: Replica, config: GuardConfig) -> None:
-        self.active = False  # inside a guarded pass
+        self._phase: faults.Phase | None = None
         self.sanitizer = Sanitizer(loop.module, config.sanitize)
         self._loop = loop
         self._replica = replica
         self._config = config
-        self._training = False
         self._pending: list[str] = []  # what each of the readings so far is the peak of
         self._readings = devices.Readings()
         self._trainable = [parameter for parameter in loop.parameters if parameter.requires_grad]
+
+    @property
+    def active(self) -> bool:
+        """Whether a guarded pass is running."""
+        return self._phase is not None
 
     def install(self, patches: Patches) -> None:
         fence.install(patches, self)
         self.sanitizer.install(patches, lambda: self.active)
         if self._config.contiguous:
-            contiguity.install(patches, lambda: self.active and self._training)
+            contiguity.install(patches, lambda: self._phase)
 
     def check_later(self, what: str, tensor: torch.Tensor) -> None:
         """Check `tensor` for NaN and +inf together with the loss, at no sync of its own."""
@@ -105,7 +109,7 @@ class Passes:
                     self.check_later("the network output", tensor)
             return output
 
-        self.active, self._training, self._pending, self._readings = True, training, [], devices.Readings()
+        self._phase, self._pending, self._readings = "forward" if training else "validation", [], devices.Readings()
         try:
             with Patches() as patches:
                 patches.set(self._loop.model, "forward", watched_forward)
@@ -118,7 +122,7 @@ class Passes:
             outcome.fault = _fault(error, "forward")
             outcome.fault.in_model = inside
         finally:
-            self.active = False
+            self._phase = None
         return outcome
 
     def _judge(self, result: Any, outcome: Forward, training: bool) -> Fault | None:
@@ -142,14 +146,14 @@ class Passes:
         self, outputs: list[Any], gradients: dict[int, torch.Tensor], earlier: EarlierGradients
     ) -> Fault | None:
         """Run the real backward pass of the results in `outputs`, and empty that list to free the graph."""
-        self.active, self._training = True, True
+        self._phase = "backward"
         try:
             earlier.keep()
             torch.autograd.backward(*_roots(outputs, gradients))
         except BaseException as error:
             return _fault(error, "backward")
         finally:
-            self.active = False
+            self._phase = None
             outputs.clear()
         return None
 
@@ -171,7 +175,7 @@ class Passes:
             forward = self.forward(lambda: call(batch), training=True)
         fault = forward.fault
         if fault is None and gradients is not None:
-            self.active = True
+            self._phase = "backward"
             try:
                 # Unlike backward, this accumulates nothing and so fires none of DDP's hooks.
                 losses, incoming = _roots([forward.result], gradients)
@@ -182,7 +186,7 @@ class Passes:
             except BaseException as error:
                 fault = _fault(error, "backward")
             finally:
-                self.active = False
+                self._phase = None
         self.sanitizer.reset()
         if fault is not None and fault.original is not None:
             raise fault.original

@@ -12,7 +12,7 @@ from lhotse import CutSet
 
 from safetrain.adapters import elastic
 from safetrain.demo import corpus
-from tests.helpers import cli, flags
+from tests.helpers import NO_GPU, cli, flags
 
 ROOT = Path(os.environ.get("ICEFALL_ROOT", "")).absolute()
 FSDD = Path(os.environ.get("FSDD", "fsdd")).absolute()
@@ -83,18 +83,20 @@ def recipe(script, exp_dir, plant=None, workdir=None, **args):
     return path
 
 
-def guarded(script, exp_dir, *options, plant=None, expect=0, **args):
+def guarded(script, exp_dir, *options, plant=None, gpus=None, expect=0, **args):
     words = [word for option in options for word in ([option] if option.startswith("--") else ["--set", option])]
-    return cli("run", *words, recipe(script, exp_dir, plant, **args), expect=expect, deadline=DEADLINE).output
+    return cli(
+        "run", *words, recipe(script, exp_dir, plant, **args), gpus=gpus, expect=expect, deadline=DEADLINE
+    ).output
 
 
-def plain(script, exp_dir, plant=None, **args):
+def plain(script, exp_dir, plant=None, gpus=None, **args):
     """`python script`, with nothing of safetrain in the process."""
     exp_dir.mkdir(parents=True, exist_ok=True)
     store = elastic.open_store(loopback=True)
-    env = {**os.environ, **script_environment(exp_dir, {"plain": True, **(plant or {})}), "CUDA_VISIBLE_DEVICES": ""}
+    env = {**os.environ, **(gpus or NO_GPU), **script_environment(exp_dir, {"plain": True, **(plant or {})})}
     env.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port), TORCHELASTIC_USE_AGENT_STORE="True")
-    env["GLOO_SOCKET_IFNAME"] = "lo"
+    env["GLOO_SOCKET_IFNAME"] = env["NCCL_SOCKET_IFNAME"] = "lo"
     command = [sys.executable, ROOT / script, *flags(exp_dir=exp_dir, **args)]
     return subprocess.run(command, cwd=exp_dir.parent, env=env, capture_output=True, text=True, timeout=DEADLINE)
 

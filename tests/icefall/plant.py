@@ -1,12 +1,16 @@
 """Plants faults in icefall's scripts from outside, since the scripts are never edited. PLANT holds a JSON object:
 
 plain     swap NCCL for Gloo, for a run without safetrain
-drop      the training loader never holds this batch of its first epoch
-rank      the one that meets `oom` and `kill`; by default the last
+drop      the training loader never holds these batches of its first epoch
+rank      the one that meets `oom`, `nan`, `dead` and `kill`; by default the last
 oom       after this many optimizer steps, that rank's next backward runs out of memory
 poison    this optimizer step leaves a NaN in the weights
 diverge   [first, last]: the learning rate is 100 times too high in these optimizer steps
-kill      after this many optimizer steps, that rank is killed, once in the life of the folder `notes`
+nan       after this many optimizer steps, that rank's next training batch holds a NaN
+dead      after this many optimizer steps, a device assert kills that rank's CUDA context
+kill      after this many optimizer steps, that rank is killed
+
+Each of `oom`, `nan`, `dead` and `kill` fires once in the life of the folder `notes`.
 """
 
 import json
@@ -25,6 +29,11 @@ steps, armed = 0, []
 def note(what):
     with open(Path(PLANT["notes"], "fired.txt"), "a") as file:
         file.write(what + "\n")
+
+
+def fired():
+    path = Path(PLANT["notes"], "fired.txt")
+    return path.read_text().split() if path.exists() else []
 
 
 def is_victim():
@@ -47,8 +56,9 @@ def drop_batch():
     def without_one(self):
         if getattr(self._index_sampler, "shuffle", False):
             drawn.append(None)
-            if len(drawn) == PLANT["drop"] + 1:
+            while len(drawn) - 1 in PLANT["drop"]:
                 next_index(self)
+                drawn.append(None)
                 note("drop")
         return next_index(self)
 
@@ -56,9 +66,10 @@ def drop_batch():
 
 
 def run_out_of_memory(gradient):
-    if "oom" in PLANT:
-        del PLANT["oom"]
+    if "oom" not in fired():
         note("oom")
+        if gradient.is_cuda:
+            torch.empty(1 << 42, dtype=torch.uint8, device=gradient.device)
         raise RuntimeError("CUDA out of memory. Tried to allocate 20.00 GiB")
 
 
@@ -66,6 +77,16 @@ def after_forward(module, args, output):
     # The hook of the first module to run fires last, when DDP has launched most of its buckets.
     if steps == PLANT.get("oom") and is_victim() and torch.is_tensor(output) and output.grad_fn and not armed:
         armed.append(output.register_hook(run_out_of_memory))
+
+
+def before_forward(module, args):
+    if is_victim() and module.training and type(module).__name__ == "Conv2dSubsampling":
+        if steps == PLANT.get("nan") and "nan" not in fired():
+            note("nan")
+            args[0][0, 5, 5] = float("nan")
+        if steps == PLANT.get("dead") and "dead" not in fired():
+            note("dead")
+            torch.zeros(2, device="cuda").gather(0, torch.full((1,), 5, device="cuda"))
 
 
 def before_step(optimizer, args, kwargs):
@@ -82,7 +103,7 @@ def after_step(optimizer, args, kwargs):
     if steps == PLANT.get("poison"):
         note("poison")
         optimizer.param_groups[0]["params"][-1].data.fill_(float("nan"))
-    if steps == PLANT.get("kill") and is_victim() and not Path(PLANT["notes"], "fired.txt").exists():
+    if steps == PLANT.get("kill") and is_victim() and "kill" not in fired():
         note("kill")
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -92,7 +113,9 @@ def install():
     register_optimizer_step_post_hook(after_step)
     if "oom" in PLANT:
         torch.nn.modules.module.register_module_forward_hook(after_forward)
-    if PLANT.get("plain"):
+    if PLANT.keys() & {"nan", "dead"}:
+        torch.nn.modules.module.register_module_forward_pre_hook(before_forward)
+    if PLANT.get("plain") and not torch.cuda.is_available():
         use_gloo()
     if "drop" in PLANT:
         drop_batch()

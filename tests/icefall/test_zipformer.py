@@ -55,13 +55,32 @@ def test_a_healthy_run_equals_the_plain_run(small, reference, tmp_path):
 
 
 def test_a_backward_oom_equals_never_having_had_the_batch(small, tmp_path):
-    assert kit.plain(SCRIPT, tmp_path / "plain", {"drop": 3}, **small).returncode == 0
+    assert kit.plain(SCRIPT, tmp_path / "plain", {"drop": [3]}, **small).returncode == 0
     kit.guarded(SCRIPT, tmp_path / "exp", EXACT, plant={"oom": 3}, **small)
     assert (toy.fired(tmp_path / "plain"), toy.fired(tmp_path / "exp")) == (["drop"] * 2, ["oom"])
     (skip,) = events(tmp_path / "exp")
     assert (skip["cause"], skip["phase"], skip["rank"], skip["step"]) == ("oom", "backward", 1, 4)
     assert not differences(saved(tmp_path / "plain"), saved(tmp_path / "exp"))
     print("\nzipformer: a backward OOM on rank 1 equals the plain run without that batch, bit for bit")
+
+
+def test_two_gpus_in_fp16_through_a_nan_batch_an_oom_and_a_dead_context(small, gpus, tmp_path):
+    values, env = {**small, "use_fp16": 1, "use_ctc": 0}, {**gpus.env, "SIMULATED_K2": "1"}
+    result = kit.plain(SCRIPT, tmp_path / "plain", {"drop": [2, 5]}, env, **values)
+    assert result.returncode == 0 and "Device: cuda:1" in result.stderr, result.stderr[-3000:]
+    plant = {"nan": 2, "oom": 4, "dead": 9}
+    kit.guarded(SCRIPT, tmp_path / "exp", EXACT, "checkpoint.every_steps=2", plant=plant, gpus=env, **values)
+    assert toy.fired(tmp_path / "exp") == ["nan", "oom", "dead"]
+    happened = events(tmp_path / "exp")
+    assert [(event["kind"], event.get("cause"), event.get("rank")) for event in happened] == [
+        ("skip", "output", 1),
+        ("skip", "oom", 1),
+        ("restart", "crash", 1),
+        ("resume", None, None),
+    ]
+    assert happened[1]["phase"] == "backward" and "the CUDA context is dead" in happened[2]["message"]
+    assert not differences(saved(tmp_path / "plain"), saved(tmp_path / "exp"))
+    print(f"\nzipformer: {'simulated ' * gpus.simulated}GPUs, fp16, three faults: equals the plain run, bit for bit")
 
 
 def test_a_kill_is_resumed_exactly(small, reference, tmp_path):

@@ -1,0 +1,9 @@
+"""How the benchmarks print a figure."""
+
+import statistics
+
+
+def spread(values, unit="", scale=1.0, sign=""):
+    """The median, and the range."""
+    low, middle, high = (scale * value for value in (min(values), statistics.median(values), max(values)))
+    return f"{middle:{sign}.2f}{unit} ({low:{sign}.2f} to {high:{sign}.2f})"

@@ -1,0 +1,60 @@
+"""The operators and syncs that the guard adds to a step of icefall's default zipformer. Needs k2 and ICEFALL_ROOT.
+
+python -m benchmarks.operators [--gpus real]
+
+It runs the script's own train_one_epoch in fp16, on the same two cuts with the same seeds, plain and guarded.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from lhotse.utils import fix_random_seed
+
+import safetrain
+from benchmarks.common import default_zipformer
+from benchmarks.counting import counting, per_step, report
+from safetrain.data import layouts
+from safetrain.state.snapshot import ModelState
+from tests import gpu, helpers
+from tests.icefall import kit
+
+STEPS = 2
+
+
+def measure(rank, ranks, folder):
+    with default_zipformer(folder, rank, use_fp16=1, use_ctc=0, max_duration=12) as loop:
+        namespace, params = loop.source.namespace, loop.params
+        namespace["compute_validation_loss"] = lambda **_: namespace["MetricsTracker"]()
+        batch = layouts.select_rows(next(iter(loop.arguments["train_dl"])), [0, 1])
+        start = ModelState(loop.module)
+        exported = start.export()
+
+        def epoch(function, steps):
+            fix_random_seed(0)
+            params.update(batch_idx_train=5000, exp_dir=folder)
+            start.load(exported, loop.device)
+            loop.arguments["optimizer"].state.clear()  # ScaledAdam does more on some of its steps
+            with mock.patch("safetrain.epoch.keeper.Keeper.save"), counting() as counts:
+                function(**{**loop.arguments, "train_dl": [batch] * steps})
+            return counts
+
+        epoch(loop.function, 1)
+        plain, guarded = (
+            per_step(epoch(function, 1), epoch(function, 1 + STEPS), STEPS)
+            for function in (loop.function, safetrain.guard(loop.function))
+        )
+        size = sum(each.numel() for each in loop.parameters)
+        return [f"{size / 1e6:.1f}M parameters, a batch of {tuple(batch['inputs'].shape)}", *report(plain, guarded)]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpus", default="1", help="`real`, or the number of simulated GPUs")
+    gpus = gpu.find(parser.parse_args().gpus)
+    helpers.DEADLINE = 3600
+    with tempfile.TemporaryDirectory() as folder:
+        kit.librispeech_like(Path(folder), 40)
+        print("on the simulator" if gpus.simulated else "on a GPU")
+        print(*helpers.on_ranks(1, measure, Path(folder), gpus={**gpus.env, "SIMULATED_K2": "1"})[0], sep="\n")
