@@ -127,6 +127,7 @@ def test_every_patch_is_undone(tmp_path, flags):
         torch.Tensor,
         torch.nn.Module,
         torch.linalg,
+        torch.autograd,
         torch.nn.functional,
         shutil,
         os,

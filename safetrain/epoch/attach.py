@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from safetrain.adapters.loop import LOSS_FUNCTION, Loop, is_training_call
 from safetrain.backend.ddp import Replica
 from safetrain.epoch.run import Run
@@ -29,6 +31,7 @@ class Attachment:
         run.model_state.install(patches)
         saving.install(patches, loop.source.namespace)
         patches.put(loop.source.namespace, "enumerate", guarded_enumerate(self.step))
+        patches.wrap(torch.autograd, "backward", self._guarded_backward)
         name = loop.source.loss_function
         if name == LOSS_FUNCTION:
             for namespace in loop.loss_namespaces():
@@ -48,6 +51,13 @@ class Attachment:
             return LoaderProxy(loader, lambda: self.validation.batches(name, loader))
 
         return {name: proxy(name, loader) for name, loader in self._loop.valid_loaders.items()}
+
+    def _guarded_backward(self, backward: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(backward)
+        def guarded(*args: Any, **kwargs: Any) -> None:
+            self.step.backward(lambda: backward(*args, **kwargs))
+
+        return guarded
 
     def _guarded(self, function: Callable[..., Any], look_up: Callable[[], Any] | None = None) -> Callable[..., Any]:
         loop = self._loop

@@ -150,6 +150,12 @@ class Step:
         step.stand_ins = step.stand_ins or results.StandIns(self._on_backward)
         return step.stand_ins.replace(result)
 
+    def backward(self, run: Callable[[], None]) -> None:
+        """Every call of `torch.autograd.backward` comes here, the model's own too."""
+        if self._open is None or self._open.stand_ins is None or self._stage is not _Stage.FORWARDED:
+            return run()
+        self._open.stand_ins.backward(run)
+
     def close(self) -> None:
         """The loop has returned. Ranks that are still in theirs take this as the end of the data."""
         if self._stage is _Stage.VOID:

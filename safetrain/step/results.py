@@ -83,15 +83,33 @@ def blank(shape: Any, *, training: bool) -> Any:
 class StandIns:
     """Copies of the losses that lead to no graph. When the loop calls backward on them, `on_backward` runs instead.
 
-    It runs in a hook of a CPU tensor, and so on the thread that called backward, not on autograd's CUDA thread:
-    it may fetch data and be interrupted like any other code of the loop.
+    It runs on the thread that called backward, not on autograd's CUDA thread, so it may fetch data and be interrupted
+    like any other code of the loop.
     """
 
     def __init__(self, on_backward: Callable[["StandIns"], None]) -> None:
         self.gradients: dict[int, torch.Tensor] = {}  # by the position of the loss among those replaced
         self._count = 0
+        self._on_backward = on_backward
+        self._deferred: list[None] | None = None
         self._anchor: torch.Tensor | None = torch.zeros((), requires_grad=True, device="cpu")
-        self._anchor.register_hook(lambda _: on_backward(self))
+        self._anchor.register_hook(
+            lambda _: on_backward(self) if self._deferred is None else self._deferred.append(None)
+        )
+
+    def backward(self, run: Callable[[], None]) -> None:
+        """`run` is the loop's call of backward. `on_backward` follows it, instead of running inside it.
+
+        Inside, it would be as deeply nested as the backward passes that a zipformer's own modules start. On a GPU,
+        autograd then interleaves those with it, and sums the gradients in another order than in the plain run.
+        """
+        reached = self._deferred = []
+        try:
+            run()
+        finally:
+            self._deferred = None
+        if reached:
+            self._on_backward(self)
 
     def replace(self, result: Any) -> Any:
         return map_tensors(result, self._replace)

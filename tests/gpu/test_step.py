@@ -8,7 +8,7 @@ import torch
 import safetrain
 from benchmarks.counting import counting
 from tests import families, toy
-from tests.helpers import differences, events, on_ranks, train_toy
+from tests.helpers import differences, events, on_ranks, toy_arguments, train_toy
 from tests.test_skip import EXACT, GPU_CAUSES, check
 
 
@@ -96,3 +96,38 @@ def syncs_added(rank, world_size, folder):
 
 def test_the_guard_adds_two_syncs_to_a_step_and_one_under_a_scaler(tmp_path, gpus):
     assert on_ranks(gpus.count, syncs_added, tmp_path, gpus=gpus.env) == [[2, 1]] * gpus.count
+
+
+class Nested(torch.nn.Linear):
+    """Two branches. As in the zipformer's Whiten, one of them runs a backward pass of its own inside backward."""
+
+    def forward(self, x, ids, params):
+        def noting(name):
+            return lambda gradient: params.order.append(name) or gradient
+
+        def nested(gradient):
+            with torch.enable_grad():
+                toy.Tap.apply(gradient.detach().requires_grad_(), noting("inner")).backward(gradient)
+            return gradient
+
+        for _ in range(20):  # a forward pass makes more nodes than a backward pass, and so has the higher numbers
+            _ = self.weight * 1
+        y = super().forward(x)
+        return toy.Tap.apply(y, noting("outer")) + toy.Tap.apply(y, nested)
+
+
+def order_of_backward(rank, world_size, folder):
+    orders = []
+    for wrap in (lambda loop: loop, safetrain.guard):
+        given, model = toy_arguments(0, 1, folder, batches=3), Nested(8, 2).cuda()
+        given["params"].order = []
+        optimizer = torch.optim.SGD(model.parameters(), 0)
+        wrap(families.accumulating_by_step)(given["params"], model, optimizer, given["train_dl"], 1)
+        orders.append(given["params"].order)
+    return orders
+
+
+def test_backward_runs_in_the_same_order_as_without_the_guard(tmp_path, gpus):
+    """Gradients are summed in that order, so another one rounds differently."""
+    ((plain, guarded),) = on_ranks(1, order_of_backward, tmp_path, gpus=gpus.env)
+    assert guarded == plain == ["inner", "outer"] * 3

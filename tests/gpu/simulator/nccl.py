@@ -25,6 +25,7 @@ class _Work(dist.Work):
     def wait(self, timeout=None):
         if self._transfer is not None:
             ops.await_work(self._transfer)
+        self._tensors = None
         return True
 
     def get_future(self):
