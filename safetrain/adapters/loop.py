@@ -95,7 +95,7 @@ class Loop:
         self.module = unwrap(self.model)
         self.parameters = list(self.module.parameters())
         self.device = self.parameters[0].device if self.parameters else torch.device("cpu")
-        self.scaler = self.arguments.get("scaler")
+        self.scaler: Any = self.arguments.get("scaler")
         self.model_avg: torch.nn.Module | None = self.arguments.get("model_avg")
         self.tb_writer = self.arguments.get("tb_writer")
         given = {name: value for name, value in self.arguments.items() if value is not None}

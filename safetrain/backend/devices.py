@@ -8,10 +8,12 @@ from concurrent import futures
 import torch
 
 from safetrain.backend.internals import TORCH
+from safetrain.patching import Patches
 
 Autocast = tuple[tuple[str, torch.dtype], ...]
 
 _PROBE_SECONDS = 5.0
+_FEW_NUMBERS = 16 * 512  # bytes. Each takes a block of 512.
 
 
 def is_gpu(device: torch.device) -> bool:
@@ -96,6 +98,21 @@ def autocast(state: Autocast) -> Iterator[None]:
 def free_cached_memory(device: torch.device) -> None:
     if is_gpu(device):
         torch.cuda.empty_cache()
+
+
+def memory_in_use(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device) if is_gpu(device) else 0
+
+
+def discount_memory(patches: Patches, excess: int) -> None:
+    """Hide from the model that a few more or fewer single numbers are on the GPU than in a run without the fault.
+
+    They are the loop's own, such as the loss of its last step, which a resumed loop does not have.
+    """
+    if 0 < abs(excess) <= _FEW_NUMBERS:
+        patches.wrap(
+            torch.cuda, "memory_allocated", lambda real: lambda *args, **kwargs: real(*args, **kwargs) - excess
+        )
 
 
 def stash(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 from safetrain import flight
 from safetrain.adapters import protections, rates
 from safetrain.adapters.loop import DIVERGENCE_ERRORS, LOSS_FUNCTION, Loop
+from safetrain.backend import devices
 from safetrain.data import layouts
 from safetrain.divergence import Divergence
 from safetrain.epoch import examiner, rollback
@@ -41,6 +42,7 @@ class Epoch:
         self._responder = Responder(run, loop, number)
         self._trouble: Divergence | None = None
         self._pending_rng: dict[str, Any] | None = None
+        self._pending_memory: int | None = None
         self._sanitized: Counter[str] = Counter()
         self._first_step = loop.step
         self._clock = time.monotonic()
@@ -62,7 +64,7 @@ class Epoch:
         """Set the loop's count and, just before its next fetch, the generators."""
         own = self.keeper.own_part(point)
         self.step.index = index
-        self._pending_rng = own.get("rng")
+        self._pending_rng, self._pending_memory = own.get("rng"), own.get("gpu_memory")
         for name, state in own.get("loop_rng", {}).items():
             if name in self._loop.generators:
                 self._loop.generators[name].setstate(state)
@@ -183,6 +185,9 @@ class Epoch:
                 "are passed over, so some cuts may be repeated or missed in this epoch"
             )
             run.reporter.report("data_changed", text, epoch=self.number, step=self._loop.step)
+        if self._pending_memory is not None:
+            self.step.excess_memory = devices.memory_in_use(self._loop.device) - self._pending_memory
+            self._pending_memory = None
         self._exchange_news(tally)
         path = None
         if tally.save or (tally.stop and not self._loop.has_engine):

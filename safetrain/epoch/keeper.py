@@ -4,9 +4,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from safetrain import flight
 from safetrain.adapters import rates
 from safetrain.adapters.loop import COUNTERS, Loop
+from safetrain.backend import devices
 from safetrain.divergence import Divergence
 from safetrain.epoch.run import Run
 from safetrain.errors import UsageError
@@ -56,6 +59,7 @@ class Keeper:
                 "rng": rng.portable(generators),
                 "loop_rng": loop_rng,
                 "model": run.model_state.export(),
+                "gpu_memory": None if fetching is None else devices.memory_in_use(self._loop.device),
                 "feeds": {name: feed.export(before_last=feed is fetching) for name, feed in self._feeds.items()},
             }
             ranks = run.voters.gather(own)
@@ -151,6 +155,8 @@ class Keeper:
                 "Use the flags that it was trained with, or another --exp-dir."
             ) from None
         loop.params.update(meta["counters"])
+        if loop.scaling and loop.step:  # a scaler makes its tensors when it is first used
+            loop.scaler.scale(torch.zeros((), device=loop.device))
         if "model" in (own := self.own_part(checkpoint)):
             run.model_state.load(own["model"], loop.device)
         snapshot.set_gradients(loop.parameters, meta.get("gradients"))

@@ -58,6 +58,7 @@ class _Open:
     model: Snapshot | None = None
     rng: dict[str, Any] | None = None
     buffers_due: bool = False
+    memory: int = 0  # in use on the GPU when the forward pass began, or would have been without a resume
     calls: list[Call] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
     stand_ins: results.StandIns | None = None
@@ -79,6 +80,7 @@ class Step:
         self.index = 0  # the loop's batch_idx for the next batch
         self.outline: Any = None  # of the last good result
         self.loop_rng: dict[str, Any] = {}
+        self.excess_memory = 0  # on the GPU in the first step after a resume, against the run that saved the point
         self.check_gradients = not loop.scaling
         self.trained = 0  # since the loop was last entered
         self._loop, self._voters, self._replica, self._passes = loop, voters, replica, passes
@@ -134,6 +136,7 @@ class Step:
         if step.model is None:
             step.model, step.rng = self._model_state.take(), self._generators.capture()
             step.buffers_due = self._replica.buffers_due
+            step.memory, self.excess_memory = devices.memory_in_use(self._loop.device) - self.excess_memory, 0
         step.calls.append(Call(function, args, kwargs, step.shown))
         self._overseer.before_forward(step.feed, step.fetched, step.calls[-1])
         with self._without_error_dumps():
@@ -238,11 +241,14 @@ class Step:
             flight.beat("forward")
             vetoes: list[Ballot] = []
             try:
-                forward = self._shifted_transcripts() or self._passes.forward(
-                    lambda batch=batch: call(batch),  # type: ignore[misc]
-                    training=True,
-                    gate=lambda vetoes=vetoes: self._gate(vetoes),  # type: ignore[misc]
-                )
+                with Patches() as patches:
+                    if len(step.calls) == 1:
+                        devices.discount_memory(patches, devices.memory_in_use(self._loop.device) - step.memory)
+                    forward = self._shifted_transcripts() or self._passes.forward(
+                        lambda batch=batch: call(batch),  # type: ignore[misc]
+                        training=True,
+                        gate=lambda vetoes=vetoes: self._gate(vetoes),  # type: ignore[misc]
+                    )
             except Vetoed:
                 forward = Forward()
             tally = vetoes[0] if vetoes else self._vote(forward.fault, _measured(forward))

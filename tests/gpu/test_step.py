@@ -9,6 +9,7 @@ import safetrain
 from benchmarks.counting import counting
 from tests import families, toy
 from tests.helpers import differences, events, on_ranks, toy_arguments, train_toy
+from tests.test_resume import EVERY_2, dies, launched
 from tests.test_skip import EXACT, GPU_CAUSES, check
 
 
@@ -41,7 +42,7 @@ def memory_in_use(rank, world_size, folder):
         faults = [{"kind": "backward:exhaust", "rank": world_size - 1, "batch": 3}]
         plain, skipping = seen("plain", None, dtype=dtype), seen(f"skip-{dtype}", EXACT, dtype=dtype, faults=faults)
         without = seen("plain", None, dtype=dtype, drop=[[1, 3]])
-        found[dtype] = plain, seen(dtype, EXACT, dtype=dtype), without[4:], skipping[5:]
+        found[dtype] = plain, seen(dtype, EXACT, dtype=dtype), without, skipping[:3] + skipping[4:]
     return found
 
 
@@ -50,7 +51,22 @@ def test_the_model_sees_as_much_memory_in_use_as_without_the_guard(tmp_path, gpu
     for found in on_ranks(gpus.count, memory_in_use, tmp_path, gpus=gpus.env):
         for dtype, (plain, guarded, without_the_batch, after_the_skip) in found.items():
             assert len(plain) == 8 and guarded == plain
-            assert toy.fired(tmp_path / f"skip-{dtype}") and after_the_skip == without_the_batch
+            assert toy.fired(tmp_path / f"skip-{dtype}")
+            assert after_the_skip == without_the_batch or not gpus.simulated  # an OOM empties a real allocator's cache
+
+
+def memory_after_a_resume(rank, world_size, folder):
+    flags = {"dtype": "fp16", "find_unused": 1, "num_epochs": 2}  # as in the zipformer, DDP keeps its first buckets
+    plain = [measured(train_toy, rank, world_size, folder / "plain", **flags)[1] for _ in range(2)][-1]
+    measured(launched, rank, world_size, folder, guard=EVERY_2, faults=dies(5, rank=rank), fails=True, **flags)
+    within = measured(launched, rank, world_size, folder, **{**flags, "num_epochs": 1})[1]
+    return plain[4:], within + measured(launched, rank, world_size, folder, **flags)[1]
+
+
+def test_the_model_sees_the_same_memory_in_use_after_a_resume(tmp_path, simulated):
+    """A real allocator's count depends on what it has cached, and so differs in a new process."""
+    for plain, resumed in on_ranks(simulated.count, memory_after_a_resume, tmp_path, gpus=simulated.env):
+        assert len(plain) == 12 and resumed == plain
 
 
 def accumulate_in_tight_memory(rank, world_size, folder):
