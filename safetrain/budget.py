@@ -2,10 +2,12 @@
 
 from collections import deque
 
+from safetrain import commands
 from safetrain.config import GuardConfig
 from safetrain.faults import NUMERIC, Fault
 
 WINDOW = 200
+HEALTHY_SECONDS = 3600.0  # of training, after which earlier restarts and rollbacks no longer count
 
 
 class SkipBudget:
@@ -49,19 +51,19 @@ def blames_model(faults: list[Fault]) -> bool:
     return 2 * sum(fault.cause in NUMERIC and not fault.culprits for fault in faults) > len(faults)
 
 
-def advice(faults: list[Fault], config: GuardConfig) -> str:
+def advice(faults: list[Fault], config: GuardConfig, invocation: commands.Invocation) -> str:
     """The likely cause of a spent budget, and what to type next."""
 
     def most(matches: list[bool]) -> bool:
         return 2 * sum(matches) > len(matches)
 
     incident = next((fault.incident for fault in faults if fault.incident), None)
-    replay = f" Examine one with: safetrain replay {incident}" if incident else ""
+    replay = f" Examine one with: {commands.replay(incident)}" if incident else ""
     if most([fault.cause == "oom" for fault in faults]):
         return "The batches do not fit in memory. Lower --max-duration."
     if most([bool(fault.culprits) or fault.cause in ("load", "input", "dropped") for fault in faults]):
-        salvage = "" if config.on_bad_batch == "salvage" else ", or train around them with guard.on_bad_batch: salvage"
-        return f"The data is the likely cause. Find the bad cuts with `safetrain check --read RECIPE.yaml`{salvage}."
+        salvage = "" if config.on_bad_batch == "salvage" else " Train around it with guard.on_bad_batch: salvage."
+        return f"The data is the likely cause.{salvage} Find the bad cuts with:\n  {invocation.check()}"
     if blames_model(faults):
         return f"Clean inputs give numbers that are not finite: suspect the model or the precision.{replay}"
     return f"A fault that meets so many batches is likely a bug in the recipe.{replay}"

@@ -9,6 +9,7 @@ from typing import Any
 _HISTORY = 2000
 _BLOCK = 25  # steps in one median of the loss
 _SUSTAINED, _FORGIVEN = 30, 2  # the loss must be high on all but 2 of 30 steps
+_JUMP = 3  # steps
 MARGIN = 3  # weights go bad a little before the loss shows it
 _SCALE_FLOOR = 1e-4  # icefall gives up at 1e-5
 _SCALE_LOW, _SCALE_FALL, _SCALE_STEPS = 2.0**-6, 2.0**6, 12  # icefall starts dumping models below 0.01
@@ -28,7 +29,7 @@ class Watch:
     def __init__(self) -> None:
         self._losses: deque[tuple[int, float]] = deque(maxlen=_HISTORY)
         self._scales: deque[tuple[int, float]] = deque(maxlen=_HISTORY)
-        self._seen = 0
+        self._seen = self._high_steps = 0
         self._best = math.inf  # the lowest median
         self._first = math.nan  # the first median
 
@@ -36,6 +37,32 @@ class Watch:
         """Take the loss per frame of `step` and the grad scale that it began with. NaN means not measured."""
         collapse = self._collapse(step, scale) if scale == scale else None
         return collapse or (self._rise(step, loss) if math.isfinite(loss) else None)
+
+    @property
+    def is_calm(self) -> bool:
+        """Whether the last loss shows no sign of a rise."""
+        return not self._losses or not self._losses[-1][1] > self._best + self._allowance() / 2
+
+    @property
+    def has_just_jumped(self) -> bool:
+        """Whether the loss has been too high for a few steps, which is not yet long enough for an alarm."""
+        return self._high_steps == _JUMP
+
+    @property
+    def rise(self) -> float:
+        """How far the loss now lies above its best."""
+        return self._level() - self._best
+
+    def accept_level(self) -> None:
+        """The rise was the data's doing. Only one from the new level counts from now on."""
+        self._best = self._level()
+        self._first = max(self._first, self._best)
+        self._losses.clear()
+        self._seen = self._high_steps = 0
+
+    def _level(self) -> float:
+        steps = _JUMP if self.has_just_jumped else min(len(self._losses), _SUSTAINED)
+        return statistics.median(self._losses[-back][1] for back in range(1, steps + 1))
 
     def last_good(self, step: int) -> int:
         """The last step before `step` that showed neither a falling scale nor a raised loss."""
@@ -72,12 +99,13 @@ class Watch:
             self._best = min(self._best, median)
             self._first = median if math.isnan(self._first) else self._first
         limit = self._best + self._allowance()
+        self._high_steps = self._high_steps + 1 if loss > limit else 0
         if not loss > limit or len(losses) < _SUSTAINED:
             return None
         lately = [losses[-back][1] for back in range(1, _SUSTAINED + 1)]
         if sum(value <= limit for value in lately) > _FORGIVEN:
             return None
-        message = f"the loss rose from {self._best:.3g} to {statistics.median(lately):.3g} a frame and stayed there"
+        message = f"the loss rose from {self._best:.3g} to {self._level():.3g} a frame and stayed there"
         return Divergence("loss_rise", message, self.last_good(step))
 
     def _allowance(self) -> float:
@@ -104,4 +132,5 @@ class Watch:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._losses = deque(state.get("losses", ()), _HISTORY)
         self._scales = deque(state.get("scales", ()), _HISTORY)
+        self._high_steps = 0
         self._seen, self._best, self._first = state.get("levels", (0, math.inf, math.nan))

@@ -5,14 +5,18 @@ from pathlib import Path
 
 
 class Folder:
-    """The paths under `<exp-dir>/safetrain/`. Making one creates nothing on disk."""
+    """The paths under `<exp-dir>/safetrain/`. Making one creates nothing on disk.
 
-    def __init__(self, exp_dir: str | os.PathLike[str]) -> None:
+    A run that must leave the experiment's records as they are keeps its own under `scratch`.
+    """
+
+    def __init__(self, exp_dir: str | os.PathLike[str], scratch: Path | None = None) -> None:
         self.exp_dir = Path(exp_dir).absolute()
-        self.root = self.exp_dir / "safetrain"
+        self.root = scratch or self.exp_dir / "safetrain"
         self.events = self.root / "events.jsonl"
         self.metrics = self.root / "metrics.csv"
         self.quarantine = self.root / "quarantine.txt"
+        self.saves = self.root / "saves.jsonl"
         self.incidents = self.root / "incidents"
         self.checkpoints = self.root / "checkpoints"
-        self.set_aside = self.root / "set-aside"
+        self.set_aside = self.exp_dir / "safetrain/set-aside"

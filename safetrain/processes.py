@@ -51,20 +51,43 @@ def starting_patient_threads() -> Iterator[None]:
         yield
 
 
-def kill_group(process: subprocess.Popen[bytes]) -> None:
-    """End a child that leads a process group, and all that it started."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.kill()
-    with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver
-        process.wait(30)
+class Child:
+    """A child process that leads a process group.
 
+    Its id stays ours, even after its end, until `kill` has reaped it. So no signal can reach a stranger with that id.
+    """
 
-def signal_main_thread(process: subprocess.Popen[bytes], number: int) -> None:
-    """A stopped process then handles the signal before its main thread moves on."""
-    send = getattr(ctypes.CDLL(None), "tgkill", None)
-    if process.poll() is None and (send is None or send(process.pid, process.pid, int(number))):
-        process.send_signal(number)
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        self.pid, self._process = process.pid, process
+
+    def exit_code(self) -> int | None:
+        """As `Popen.poll` gives it, but without reaping."""
+        if self._process.returncode is not None:
+            return self._process.returncode
+        try:
+            ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:  # something else has reaped it
+            return self._process.poll()
+        return ended and (ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status)
+
+    def send(self, number: int) -> None:
+        if self.exit_code() is None:
+            os.kill(self.pid, number)
+
+    def send_to_main_thread(self, number: int) -> None:
+        """A stopped process then handles the signal before its main thread moves on."""
+        send = getattr(ctypes.CDLL(None), "tgkill", None)
+        if self.exit_code() is None and (send is None or send(self.pid, self.pid, int(number))):
+            self.send(number)
+
+    def kill(self) -> None:
+        """End it, and all that it started."""
+        self.send(signal.SIGKILL)
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+            with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver
+                self._process.wait(30)
 
 
 def die_with_parent(parent: int) -> None:

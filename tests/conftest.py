@@ -12,6 +12,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_signing_key(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 def pytest_addoption(parser):
     parser.addoption("--icefall", action="store_true", help="run only the tests that need k2 and ICEFALL_ROOT")
     parser.addoption("--gpus", default="2", help="`real`, or the number of simulated GPUs, for tests/gpu")

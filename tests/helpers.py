@@ -2,11 +2,13 @@
 
 import faulthandler
 import functools
+import hashlib
 import json
 import multiprocessing
 import os
 import pickle
 import pkgutil
+import shlex
 import signal
 import subprocess
 import sys
@@ -219,6 +221,17 @@ def final(exp_dir, rank=0):
     state = load(Path(exp_dir) / f"final-{rank}.pt")
     del state["lr"]
     return state
+
+
+def contents(folder, pattern="**/*.pt"):
+    """A digest of each file, by its path in `folder`."""
+    paths = filter(Path.is_file, folder.glob(pattern))
+    return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+
+
+def printed_commands(text):
+    """The arguments of each command that a message gives on a line of its own."""
+    return [shlex.split(line)[1:] for line in text.splitlines() if line.startswith("  safetrain ")]
 
 
 def wait_for(condition, seconds=DEADLINE):

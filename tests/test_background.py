@@ -60,10 +60,10 @@ def test_training_goes_on_meanwhile_and_the_files_are_the_same(tmp_path, monkeyp
     options = {**EXACT, "checkpoint": {"every_steps": 2, "keep": 99}}
     write, after_backward, moved_on, order = saving.write, toy.after_backward, threading.Event(), []
 
-    def held_write(point, path):
+    def held_write(point, path, *args):
         if "step-2" in path.name:
             order.append(moved_on.wait(60))
-        write(point, path)
+        write(point, path, *args)
 
     def noting(params, *rest):
         if params.batch_idx_train == 4:
@@ -85,10 +85,10 @@ def test_training_goes_on_meanwhile_and_the_files_are_the_same(tmp_path, monkeyp
 def test_a_full_disk_is_reported_and_costs_no_earlier_point(tmp_path, monkeypatch):
     write = saving.write
 
-    def full(point, path):
+    def full(point, path, *args):
         if point["safetrain"]["step"] in (4, 6):
             raise OSError(errno.ENOSPC, "No space left on device")
-        write(point, path)
+        write(point, path, *args)
 
     monkeypatch.setattr(saving, "write", slowly(full))
     train_toy(0, 1, tmp_path, EVERY_2)

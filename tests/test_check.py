@@ -1,11 +1,12 @@
 """`safetrain check` on manifests."""
 
+import contextlib
 import gzip
 import json
 
 import pytest
 from click.testing import CliRunner
-from lhotse import load_manifest
+from lhotse import load_manifest, load_manifest_lazy
 from lhotse.testing.dummies import dummy_recording
 
 from safetrain.cli import main
@@ -38,13 +39,26 @@ def changed(line, text=None, **fields):
     return json.dumps(cut)
 
 
-@pytest.mark.parametrize("name", ["cuts.jsonl", "cuts.jsonl.gz", "gzipped.jsonl"])
+@pytest.mark.parametrize(
+    ("name", "start", "separator", "flaw"),
+    [
+        ("cuts.jsonl", "", "\r\n", None),
+        ("cuts.jsonl.gz", "", "\n", None),
+        ("cuts.jsonl.gz", "\ufeff", "\n", "line 1: starts with a byte-order mark"),
+        ("cuts.jsonl", "", "\r\n\r\n", "line 2: is blank"),
+        ("gzipped.jsonl", "", "\n", "is not named *.jsonl.gz"),
+    ],
+)
 @pytest.mark.parametrize("jobs", [1, 2])
-def test_a_clean_manifest_in_any_dress(tmp_path, lines, name, jobs):
-    data = ("\ufeff" + "\r\n\r\n".join(lines)).encode()
+def test_a_manifest_is_clean_only_if_lhotse_loads_it(tmp_path, lines, name, start, separator, flaw, jobs):
+    data = (start + separator.join(lines) + separator).encode()
     (tmp_path / name).write_bytes(gzip.compress(data) if "gz" in name else data)
-    code, output = check("--read", "-j", jobs, tmp_path / name)
-    assert code == 0 and output.startswith("40 cuts, 0.02 hours") and ": 0 bad" in output
+    code, output = check("--read", "-j", jobs, tmp_path / name, "-o", tmp_path / "clean.jsonl.gz")
+    assert output.startswith("40 cuts, 0.02 hours") and ": 0 bad" in output
+    assert (code, "lhotse cannot load" in output) == (bool(flaw), bool(flaw)) and (flaw or "") in output
+    with pytest.raises(ValueError) if flaw else contextlib.nullcontext():
+        assert len(list(load_manifest_lazy(tmp_path / name))) == 40
+    assert len(list(load_manifest_lazy(tmp_path / "clean.jsonl.gz"))) == 40
 
 
 def test_each_reason_is_counted_with_its_line_and_the_rest_is_written(tmp_path, lines):

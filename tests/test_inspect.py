@@ -30,6 +30,19 @@ def facts(path):
     return json.loads(output, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
 
 
+def test_only_the_repairs_that_a_resume_makes_are_listed(tmp_path):
+    train_toy(0, 1, tmp_path, {})
+
+    def repairs(name, poisoned=False):
+        checkpoint = {**load(tmp_path / name), "grad_scaler": {"scale": 1e-6}}
+        checkpoint["model"]["last.bias"][0] *= float("nan") if poisoned else 1
+        torch.save(checkpoint, tmp_path / "changed.pt")
+        return facts(tmp_path / "changed.pt")["repairs_on_resume"]
+
+    assert "grad scale" in repairs("epoch-1.pt")[0]
+    assert repairs("epoch-1.pt", poisoned=True) == repairs("safetrain/checkpoints/epoch-1-end-step-8.pt") == []
+
+
 def test_checkpoints_ours_and_icefalls(tmp_path):
     train_toy(0, 1, tmp_path, {})
     ours = facts(tmp_path / "safetrain/checkpoints/epoch-1-end-step-8.pt")
@@ -47,7 +60,7 @@ def test_checkpoints_ours_and_icefalls(tmp_path):
     torch.save(checkpoint, tmp_path / "bad-model-0.pt")
     theirs = facts(tmp_path / "bad-model-0.pt")
     assert (theirs["healthy"], theirs["grad_scale"], theirs["non_finite"]) == (False, 1e-6, ["model.last.bias"])
-    assert theirs["worst_tensors"][0]["name"] == "model.last.bias" and "grad scale" in theirs["repairs_on_resume"][0]
+    assert theirs["worst_tensors"][0]["name"] == "model.last.bias"
     assert "NOT HEALTHY" in inspect(tmp_path / "bad-model-0.pt", "--trust")[1]
 
 

@@ -67,12 +67,13 @@ def test_the_same_command_resumes_finishes_and_goes_on(tmp_path):
 def launched(rank, world_size, exp_dir, launch=None, guard=None, **flags):
     """A launcher's worker, without the cost of starting one."""
     context.current = launch = context.Launch(rank=rank, **launch or {})
-    saving.state.source = None
     try:
-        return train_toy(rank, world_size, exp_dir, {**EXACT, **(guard or {})}, **flags)
+        with Patches() as patches:
+            launch.saves.install(patches)
+            return train_toy(rank, world_size, exp_dir, {**EXACT, **(guard or {})}, **flags)
     finally:
         launch.locks.close()
-        context.current, saving.state.held_since, saving.state.source = None, None, None
+        context.current = None
 
 
 def dies(batch, epoch=1, rank=0):
@@ -244,7 +245,7 @@ def test_the_source_file_outlives_pruning_and_later_files_are_set_aside(tmp_path
     before = (tmp_path / "checkpoint-2.pt").read_bytes()
     launched(0, 1, tmp_path, resume_from(tmp_path / "checkpoint-2.pt"), save_every_n=2, keep_last_k=1)
     assert (tmp_path / "checkpoint-2.pt").read_bytes() == before
-    assert len(list((tmp_path / "safetrain/set-aside/after-step-2").iterdir())) == 3
+    assert len(list((tmp_path / "safetrain/set-aside/after-step-2").glob("checkpoint-*"))) == 3
 
 
 @pytest.mark.parametrize(("drawn", "step", "position"), [(14, 10, 10), (11, 10, 10), (9, 30, 5), (None, 10, 10)])
@@ -286,7 +287,7 @@ def test_pruning_spares_the_last_healthy_checkpoint(tmp_path):
     for step, value in ((1, 1.0), (2, 1.0), (3, float("nan"))):
         torch.save({"model": {"weight": torch.tensor([value])}}, tmp_path / f"checkpoint-{step}.pt")
     with Patches() as patches:
-        saving.install(patches)
+        saving.SafeSaves().install(patches)
         for step in (1, 2):
             os.remove(str(tmp_path / f"checkpoint-{step}.pt"))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-2.pt", "checkpoint-3.pt"]
@@ -294,7 +295,7 @@ def test_pruning_spares_the_last_healthy_checkpoint(tmp_path):
 
 def write_a_shared_cache(rank, world_size, path):
     with Patches() as patches:
-        saving.install(patches)
+        saving.SafeSaves().install(patches)
         for _ in range(30):
             torch.save(torch.ones(10_000), path)
 

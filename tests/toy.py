@@ -22,6 +22,7 @@ from pathlib import Path
 from shutil import copyfile
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
@@ -93,6 +94,18 @@ def compute_for_a_while():
         sum(range(1000))
 
 
+def suspend_the_job():
+    """As a scheduler does: the launcher and all ranks stop for longer than the tests' hang timeout, and go on."""
+    launcher = psutil.Process(os.getppid())
+    job = [launcher, *launcher.children()]
+    if not (helper := os.fork()):
+        [each.suspend() for each in job]
+        time.sleep(3)
+        [each.resume() for each in job]
+        os._exit(0)
+    os.waitpid(helper, 0)
+
+
 def device_assert():
     torch.zeros(2, device="cuda").gather(0, torch.full((1,), 5, device="cuda"))
 
@@ -119,8 +132,11 @@ def strike(kind):
         "sleep": lambda: time.sleep(600),
         "native_hang": lambda: [ctypes.PyDLL(None).sleep(600) for _ in range(9)],  # holds the GIL
         "sigterm": lambda: (os.kill(os.getppid(), signal.SIGTERM), time.sleep(0.5)),
+        "sighup": lambda: (os.kill(os.getppid(), signal.SIGHUP), time.sleep(0.5)),
+        "suspend": suspend_the_job,
         "compute": compute_for_a_while,
         "spin": lambda: sum(itertools.repeat(0)),  # in native code, as CUDA and NCCL do while they wait
+        "debug": breakpoint,
         "pause": lambda: time.sleep(2.5),
         # These need a GPU. A device assert and a long kernel return at once, and show at the next sync.
         "exhaust": lambda: torch.empty(1 << 42, dtype=torch.uint8, device="cuda"),
@@ -158,6 +174,8 @@ class Data(torch.utils.data.Dataset):
         inputs = torch.randn(4, 60 if planted(self.params, ids, "long") else 6 + number % 3, 8, generator=generator)
         if not self.params.num_workers:
             inputs += 0.01 * (torch.rand(()) + random.random() + np.random.rand())
+        if self.params.harder_from and [epoch, number] >= self.params.harder_from:
+            inputs *= 4
         struck(self.params, ids, "load")
         if kind := planted(self.params, ids, "nan_input", "inf_input"):
             inputs[1, 2, 3] = float(kind[:3])
@@ -408,6 +426,10 @@ def train_one_epoch(
             raise
         trace.append((params.cur_epoch, batch_idx, batch["ids"][0], loss_info["first"] / loss_info["frames"]))
         time.sleep(params.step_sleep)
+        if params.chatty:
+            print(f"step {params.batch_idx_train}", flush=True)
+        if params.print_diagnostics and batch_idx == 4:
+            return
         if rank == 0 and params.batch_idx_train % params.average_period == 0:
             update_averaged_model(params, model, model_avg)
         if rank == 0 and params.batch_idx_train % params.save_every_n == 0:
@@ -438,11 +460,12 @@ def get_parser():
         **{"valid_batches": 2, "valid_interval": 4, "num_workers": 0, "persistent": 0, "data_seed": 0, "scan": 0},
         **{"find_unused": 0, "batch_norm": 1, "average_period": 2, "save_every_n": 1000, "keep_last_k": 30, "bug": 0},
         **{"dtype": "fp32", "zero_grad": "after", "lr": 0.003, "step_sleep": 0.0, "valid_sleep": 0.0, "log_loads": 0},
-        **{"gpu": 0, "timeout": 1800.0},
+        **{"gpu": 0, "timeout": 1800.0, "seed": 0, "chatty": 0, "print_diagnostics": 0, "export": 0},
+        **{"finetune_ckpt": ""},
     }
     for name, value in defaults.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=type(value), default=value)
-    for name in ("faults", "drop", "extra-batches", "overflows"):
+    for name in ("faults", "drop", "extra-batches", "overflows", "harder-from"):
         parser.add_argument(f"--{name}", type=json.loads, default=[])
     return parser
 
@@ -493,13 +516,17 @@ def epochs(arguments, loop):
     params = arguments["params"]
     for epoch in range(params.start_epoch, params.num_epochs + 1):
         if epoch % 2:  # so that the generators also have to carry over an epoch's end
-            seed(epoch + 10 * arguments["rank"])
+            seed(params.seed + epoch + 10 * arguments["rank"])
         arguments["train_dl"].sampler.set_epoch(epoch)
         params.cur_epoch = epoch
         loop(**arguments)
+        if params.print_diagnostics:
+            return
         names = ("params", "rank", "model", "model_avg", "optimizer", "scheduler", "scaler")
         save_checkpoint(**{name: arguments[name] for name in names})
         struck(params, [cut_id(arguments["rank"], epoch, 0)], "between")
+    if params.export and arguments["rank"] == 0:
+        torch.save(getattr(arguments["model"], "module", arguments["model"]).state_dict(), params.exp_dir / "export.pt")
 
 
 def final_state(arguments):

@@ -1,6 +1,7 @@
 """What safetrain knows of icefall's training loops: the names of their arguments and helpers."""
 
 import dis
+import functools
 import inspect
 import random
 import re
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+from safetrain.adapters import dataflow
 from safetrain.backend.ddp import unwrap
 from safetrain.errors import UsageError
 from safetrain.patching import Patches, do_nothing
@@ -54,6 +56,10 @@ class Source:
         if LOSS_FUNCTION in self.namespace:
             return LOSS_FUNCTION
         return "get_losses" if self.uses("get_losses") else "forward"
+
+    @functools.cached_property
+    def batch_use(self) -> dataflow.BatchUse:
+        return dataflow.batch_use(self.code, self.loss_function, TRAIN_LOADER.fullmatch)
 
     @property
     def counts_with_enumerate(self) -> bool:

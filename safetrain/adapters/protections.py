@@ -13,6 +13,8 @@ def gaps(source: Source, *, engine: bool = False, backward_gap: str | None = Non
             "there is no compute_loss, so a skip re-enters the loop; an optimizer that has stepped stays so"
         )
         found["validation"] = "there is no compute_loss, so only batches that fail to load or hold NaN are passed over"
+    elif not source.counts_with_enumerate and (obstacle := source.batch_use.obstacle):
+        found["exact skip"] = f"{obstacle}, so a skip re-enters the loop, and its own count of batches starts over"
     if not source.counts_with_enumerate:
         found["exact resume"] = "the loop counts batch_idx itself, so after a resume it validates at other steps"
     if backward_gap:

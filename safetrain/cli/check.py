@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("targets", metavar="RECIPE.yaml | CUTS.jsonl.gz...", nargs=-1, required=True, type=Path)
+@click.argument(
+    "words", metavar="RECIPE.yaml|SCRIPT.py [-- SCRIPT ARGUMENTS] | CUTS.jsonl.gz...", nargs=-1, required=True
+)
+@click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a key of the recipe.")
 @click.option("--read", is_flag=True, help="Also read every feature file, or the audio of a cut that has none.")
 @click.option("--output", "-o", type=Path, metavar="FILE", help="Write the good cuts of one manifest to a new file.")
 @click.option("--bpe-model", type=Path, metavar="FILE", help="Count tokens with this SentencePiece model.")
@@ -27,7 +30,8 @@ if TYPE_CHECKING:
 @click.option("--examples", type=click.IntRange(1), default=10, show_default=True, help="Cuts shown for each reason.")
 @click.option("--jobs", "-j", type=click.IntRange(1, 256), help="Processes. [the cores, up to 16]")
 def command(
-    targets: tuple[Path, ...],
+    words: tuple[str, ...],
+    overrides: tuple[str, ...],
     read: bool,
     output: Path | None,
     bpe_model: Path | None,
@@ -39,6 +43,8 @@ def command(
 ) -> None:
     """Find bad cuts before training. Exits 1 if there are any."""
     os.environ.update(driver.only(driver.CPU, {}))
+    is_recipe = words[0].endswith((".yaml", ".yml", ".py"))
+    targets = [Path(word) for word in (words[:1] if is_recipe else words)]
     if missing := [target for target in targets if not target.is_file()]:
         raise UsageError(f"{missing[0]} is not a file")
     from tqdm import tqdm
@@ -51,10 +57,12 @@ def command(
         check.refuse_existing(output := output.absolute())
     tokenize = corpus.sentencepiece(bpe_model) if bpe_model else None
     paths, rules = list(targets), Rules()
-    if targets[0].suffix in (".yaml", ".yml"):
-        if len(targets) > 1:
+    if overrides and not is_recipe:
+        raise UsageError("--set needs a recipe")
+    if is_recipe:
+        if words[1:] and not words[1].startswith("-"):
             raise UsageError("give one recipe, or any number of manifests")
-        recipe = load_recipe(targets[0])
+        recipe = load_recipe(targets[0], overrides, words[1:])
         paths, rules = corpus.of_recipe(recipe, _note)
         os.chdir(recipe.workdir)  # where the manifests' relative paths start
     if output is not None and len(paths) > 1:
@@ -75,6 +83,8 @@ def command(
             paths, rules, read=read, jobs=jobs, outliers=not keep_outliers, examples=examples, progress=bar.update
         )
     _show(result)
+    if check.UNLOADABLE in result.reasons and output is None:
+        click.echo("Training would stop at this. --output FILE.jsonl.gz writes a manifest that lhotse loads.")
     if rules.tokenize is None:
         click.echo("No tokenizer is known, so each word counted as one token. Give --bpe-model for the exact rules.")
     if not read:
@@ -89,14 +99,17 @@ def _note(text: str) -> None:
 
 
 def _show(result: "Result") -> None:
-    bad = sum(reason.cuts for reason in result.reasons.values())
+    from safetrain.diagnose.check import UNLOADABLE
+
+    bad = sum(reason.cuts for rule, reason in result.reasons.items() if rule != UNLOADABLE)
     where = ", ".join(path.name for path in result.paths)
     click.echo(f"{count(result.cuts, 'cut')}, {result.seconds / 3600:.2f} hours, in {one_line(where, 400)}: {bad} bad")
     for rule, reason in sorted(result.reasons.items(), key=lambda item: -item[1].cuts):
-        click.echo(f"\n{rule}: {reason.cuts}, {reason.seconds / 3600:.3g} hours")
+        click.echo(f"\n{rule}: {reason.cuts}" + (f", {reason.seconds / 3600:.3g} hours" * (rule != UNLOADABLE)))
         for example in reason.examples:
             cut = "" if example.cut_id is None else f"cut {one_line(example.cut_id)} "
-            click.echo(f"  {one_line(result.paths[example.file].name)}, line {example.line}: {cut}{example.reason}")
+            line = f", line {example.line}:" if example.line else ""
+            click.echo(f"  {one_line(result.paths[example.file].name)}{line} {cut}{example.reason}")
         if reason.cuts > len(reason.examples):
             click.echo(f"  and {reason.cuts - len(reason.examples)} more")
     click.echo()

@@ -1,4 +1,3 @@
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -34,15 +33,18 @@ def command(
 
     Options go before the recipe. What follows it goes to the script.
     """
+    from safetrain import terminal
+    from safetrain.commands import Invocation
     from safetrain.diagnose import environment
     from safetrain.launch import launcher
     from safetrain.launch.cluster import Cluster
     from safetrain.launch.recipe import load_recipe
 
+    terminal.ignore_failed_writes()
     extra = script_args[1:] if script_args[:1] == ("--",) else script_args
     recipe = load_recipe(target, overrides, extra)
     for finding in environment.quick_checks(recipe):
         launcher.say(f"{finding.text} {finding.remedy}")
-    words = [word for override in overrides for word in ("--set", override)]
-    again = shlex.join(["safetrain", "run", *words, str(target), *extra])
-    launcher.launch(recipe, launcher.Options(resume_from, trust, Cluster(**cluster), again))
+    machines = Cluster(**cluster)
+    invocation = Invocation(str(target), list(extra), list(overrides), ["--trust"] * trust + machines.options())
+    launcher.launch(recipe, launcher.Options(invocation, resume_from, trust, machines))

@@ -1,7 +1,7 @@
 """`quarantine.txt`: the cuts that salvage leaves out. One id a line; a tab starts its reason."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from safetrain import files
@@ -19,7 +19,7 @@ def original_id(cut_id: str) -> str:
     return _COPY.sub("", cut_id) if "_dup" in cut_id else cut_id
 
 
-def read(path: Path) -> set[str]:
+def read(path: Path, warn: Callable[[str], None] = lambda message: None) -> set[str]:
     try:
         data = path.read_bytes()
     except FileNotFoundError:
@@ -33,11 +33,28 @@ def read(path: Path) -> set[str]:
     version = re.match(r"# safetrain quarantine, version (\d+)", lines[0])
     if version and int(version[1]) > VERSION:
         raise UsageError(f"{path} has version {version[1]}, and this safetrain reads version {VERSION}. Upgrade it.")
-    return {name for line in lines if not line.startswith("# ") and (name := line.partition("\t")[0].strip())}
+    banned = set()
+    for number, line in enumerate(lines, 1):
+        name, tab, _ = line.lstrip().partition("\t")
+        name = "" if line.startswith("# ") else name.strip()
+        banned.add(name)
+        # An id may itself hold a space or a comma, so a line that was typed without a tab bans both readings.
+        if name and not tab and (first := _first_field(name)) != name:
+            banned.add(first)
+            warn(
+                f"{path}, line {number}, has no tab. Leaving out a cut named `{one_line(first)}` or `{one_line(name)}`"
+            )
+    return {each for name in banned if name for each in (name, original_id(name))}
 
 
-def add(path: Path, culprits: Iterable[Culprit]) -> None:
-    """An id that no line could hold is left out. Its cut is still salvaged when it comes up."""
+def _first_field(line: str) -> str:
+    quoted = re.match(r"""(["'])(.+?)\1""", line)
+    return quoted[2] if quoted else re.split(r"[\s,;]", line)[0]
+
+
+def add(path: Path, culprits: Iterable[Culprit]) -> int:
+    """Returns the number of new lines. An id that no line could hold is left out, and is salvaged when it comes up."""
     names = {original_id(culprit.id): culprit.reason for culprit in culprits}
     lines = [f"{name}\t{one_line(reason)}\n" for name, reason in names.items() if not re.search(r"[\t\r\n]", name)]
     files.append(path, "".join(lines), _HEADER)
+    return len(lines)

@@ -25,6 +25,7 @@ from safetrain.diagnose.manifests import Chunk
 from safetrain.errors import GaveUp, UsageError
 from safetrain.faults import describe
 
+UNLOADABLE = "lhotse cannot load the file"  # for a flaw that spoils no cut
 MAX_OUTLIERS = 1000  # of each kind. More than that are no longer rare.
 _BINS = 8  # for each doubling, in a histogram
 _READ_CHUNK = 1 << 15  # bytes of manifest; reading audio is slow, so the work is handed out in smaller pieces
@@ -95,13 +96,15 @@ class Result:
     _marks: dict[int, bytearray] = field(default_factory=dict)  # a bit for each line, up to a file's last bad one
 
     def add(self, bad: Bad) -> None:
-        if self.is_bad(bad.file, bad.line):
+        if bad.rule != UNLOADABLE and self.is_bad(bad.file, bad.line):
             return
         reason = self.reasons.setdefault(bad.rule, Reason())
         reason.cuts += 1
         reason.seconds += bad.seconds
         if len(reason.examples) < self.examples:
             reason.examples.append(bad)
+        if bad.rule == UNLOADABLE:
+            return
         marks = self._marks.setdefault(bad.file, bytearray())
         marks.extend(bytes(max(0, bad.line // 8 + 1 - len(marks))))
         marks[bad.line // 8] |= 1 << bad.line % 8
@@ -135,9 +138,12 @@ def scan(
         for name, spread in tally.spreads.items():
             total.spreads[name].absorb(spread)
     if not result.cuts:
-        first = next((reason.examples[0] for reason in result.reasons.values() if reason.examples), None)
+        first = next((reason.examples[0] for rule, reason in result.reasons.items() if rule != UNLOADABLE), None)
         detail = f" Line {first.line} {first.reason}" if first else ""
         raise UsageError(f"there is no cut in {', '.join(map(str, paths))}: give a lhotse CutSet in JSONL.{detail}")
+    for file, path in enumerate(paths):
+        if reason := manifests.misnaming(path):
+            result.add(Bad(file, 0, None, 0.0, UNLOADABLE, reason))
     for name, (factor, words) in _OUTLIERS.items() if outliers else ():
         usual = total.spreads[name].usual_top()
         for value, file, line, cut_id, seconds in total.spreads[name].largest:
@@ -177,6 +183,7 @@ def _judge_chunk(file: int, chunk: Chunk) -> Tally:
     tally = Tally()
     if chunk.broken:
         tally.bad.append(Bad(file, chunk.first, None, 0.0, "broken line", chunk.broken))
+    tally.bad += [Bad(file, number, None, 0.0, UNLOADABLE, reason) for number, reason in chunk.obstacles()]
     measured: dict[str, list[tuple[float, int, int, str, float]]] = {name: [] for name in _OUTLIERS}
     durations, dense, sparse = measured.values()
     tokens = 0

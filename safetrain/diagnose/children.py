@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,13 +37,13 @@ def ask(target: str, *args: Any, env: dict[str, str] | None = None, seconds: flo
         (mailbox / "question").write_bytes(pickle.dumps((target, args, os.getpid())))
         command = [sys.executable, *processes.python_arguments(__name__), folder]
         with open(mailbox / "output", "wb") as output:
-            child = subprocess.Popen(command, stdout=output, stderr=output, env=env, start_new_session=True)
+            process = subprocess.Popen(command, stdout=output, stderr=output, env=env, start_new_session=True)
+            child, deadline = processes.Child(process), time.monotonic() + (seconds or float("inf"))
             try:
-                code = child.wait(seconds)
-            except subprocess.TimeoutExpired:
-                code = None
+                while (code := child.exit_code()) is None and time.monotonic() < deadline:
+                    time.sleep(0.01)
             finally:
-                processes.kill_group(child)
+                child.kill()
         answer = pickle.loads((mailbox / "answer").read_bytes()) if (mailbox / "answer").exists() else Answer()
         said = map(errors.without_footer, (mailbox / "output").read_text(errors="replace").splitlines())
         last = [line for line in said if line.strip()][-1:]

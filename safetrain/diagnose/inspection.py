@@ -10,7 +10,7 @@ import torch
 from safetrain.data import layouts, rules
 from safetrain.errors import UsageError
 from safetrain.faults import describe
-from safetrain.state import checkpoints, health, incidents, loading, points
+from safetrain.state import checkpoints, health, incidents, loading, points, saving
 
 _WORST = 5
 
@@ -57,7 +57,9 @@ def _checkpoint(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
     tensors = [each for each in tensors if each["non_finite"] or each["name"].startswith("model.")]
     tensors.sort(key=lambda each: (not each["non_finite"], not each["name"].startswith("model."), -each["max_abs"]))
     scale = checkpoints.grad_scale(checkpoint)
-    repairs = [note.removeprefix("repaired: ") for note in checkpoints.repair(checkpoint)]
+    repairs = [] if meta else [note.removeprefix("repaired: ") for note in checkpoints.repair(checkpoint)]
+    if saving.find_poison(checkpoint, meta.get("exempt", ())):
+        repairs = []  # --resume-from will not use this file
     return {
         "kind": "checkpoint",
         "healthy": not bad,

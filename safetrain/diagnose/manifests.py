@@ -13,7 +13,7 @@ from safetrain.errors import UsageError
 
 MAX_LINE = 64 << 20
 _BLOCK = 1 << 20
-_BOM = b"\xef\xbb\xbf"
+_BOM, _GZIP = b"\xef\xbb\xbf", b"\x1f\x8b"
 
 
 class Chunk(NamedTuple):
@@ -28,6 +28,27 @@ class Chunk(NamedTuple):
             if line := line.removeprefix(_BOM).strip():
                 yield number, line
 
+    def obstacles(self) -> Iterator[tuple[int, str]]:
+        """What `lines` passes over, and lhotse stops at."""
+        lines = self.data.split(b"\n")
+        for number, line in enumerate(lines[:-1] if not lines[-1] else lines, self.first):
+            if line.startswith(_BOM):
+                yield number, "starts with a byte-order mark"
+            elif not line.strip():
+                yield number, "is blank"
+
+
+def misnaming(path: Path) -> str | None:
+    """lhotse goes by a file's name, and not by its contents."""
+    with open(path, "rb") as file:
+        gzipped = file.read(2) == _GZIP
+    ending = ".jsonl.gz" if gzipped else ".jsonl"
+    return (
+        None
+        if path.name.endswith(ending)
+        else f"is {'gzipped' if gzipped else 'plain'} JSONL, and is not named *{ending}"
+    )
+
 
 def chunks(path: Path, size: int = _BLOCK) -> Iterator[Chunk]:
     """A file is gzipped if it starts like one, whatever its name."""
@@ -36,7 +57,7 @@ def chunks(path: Path, size: int = _BLOCK) -> Iterator[Chunk]:
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     with raw:
-        stream: IO[bytes] | gzip.GzipFile = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        stream: IO[bytes] | gzip.GzipFile = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == _GZIP else raw
         number, rest = 1, b""
         while True:
             broken = None

@@ -1,8 +1,5 @@
 """`safetrain replay`: finding the files of a failed step, and the devices to run it on."""
 
-import contextlib
-import os
-import re
 import socket
 from collections.abc import Sequence
 from pathlib import Path
@@ -60,27 +57,19 @@ def _case(paths: Sequence[Path], trust: bool) -> Case:
 
 def _incident(folder: Path, recipe: Recipe | None, trust: bool) -> Case:
     facts = incidents.read_facts(folder)
-    own = _was_written_here(folder, facts)
+    own = incidents.is_own(folder, facts)
 
     def kept(name: str) -> Path | None:
         return folder / name if (folder / name).is_file() else None
 
     weights = kept(incidents.WEIGHTS)
     point = Path(str(facts.get("resume_point")))
-    fallback = point if own and point.is_file() else None
+    beside = folder.parent.parent / point.parent.name / point.name  # where it is if the experiment has moved
+    fallback = next(filter(Path.is_file, (beside, point)), None) if own else None
     recipe = recipe or _recorded_recipe(folder, facts, allowed=own or trust or kept(incidents.BATCH) is None)
     return Case(
         recipe, kept(incidents.BATCH), weights or fallback, kept(incidents.STATE), facts, bool(weights), trust, own
     )
-
-
-def _was_written_here(folder: Path, facts: dict[str, Any]) -> bool:
-    """Whether the folder that the incident names as its own holds this very incident."""
-    home = Path(str(facts.get("folder")))
-    with contextlib.suppress(OSError):
-        if home.is_absolute() and not re.match(r"/+(proc|dev)/", os.path.normpath(home)):
-            return (home / incidents.FACTS).read_bytes() == (folder / incidents.FACTS).read_bytes()
-    return False
 
 
 def _recorded_recipe(folder: Path, facts: dict[str, Any], *, allowed: bool) -> Recipe:

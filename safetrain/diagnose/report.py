@@ -2,7 +2,6 @@
 
 import io
 import re
-import shlex
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from safetrain import events, evidence
+from safetrain import commands, events, evidence
 from safetrain.errors import UsageError
 from safetrain.events import Event
 from safetrain.folder import Folder
@@ -139,17 +138,17 @@ def _advice(folder: Folder, happened: list[Event], faults: list[Event], culprits
     advice += [f"{finding[0].upper()}{finding[1:]}." for finding in evidence.findings(happened)]
     if culprits:
         remedy = "Salvage leaves them out." if folder.quarantine.exists() else "Set guard.on_bad_batch: salvage."
-        advice.append(
-            f"{count(len(culprits), 'cut')} made steps fail. {remedy} `safetrain check --read` finds the rest."
-        )
+        rest = "To find the rest, run `safetrain check --read` on the recipe or its manifests."
+        advice.append(f"{count(len(culprits), 'cut')} made steps fail. {remedy} {rest}")
     if ooms := sum(event.get("cause") == "oom" for event in faults):
         advice.append(f"Memory ran out {count(ooms, 'time')}. Lower --max-duration to keep those batches.")
     if any(event["kind"] == "rollback" for event in faults):
         advice.append("The run diverged and was rolled back. Next time, start with a lower learning rate or with bf16.")
     unexplained = [event for event in faults if event["kind"] == "skip" and event.get("incident")]
+    unexplained = [event for event in unexplained if (folder.incidents / Path(str(event["incident"])).name).is_dir()]
     unexplained = [event for event in unexplained if not event.get("culprits") and event.get("cause") != "oom"]
     if unexplained:
-        command = f"safetrain replay {shlex.quote(str(unexplained[-1]['incident']))}"
+        command = commands.replay(folder.incidents / Path(str(unexplained[-1]["incident"])).name)
         advice.append(f"{count(len(unexplained), 'step')} failed with no cut to blame. Examine the last: {command}")
     return advice or ["Nothing needs your attention."]
 

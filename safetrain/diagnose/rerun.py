@@ -27,7 +27,7 @@ from safetrain.state import checkpoints, health, loading, rng
 from safetrain.state.snapshot import ModelState
 from safetrain.step import alignment
 from safetrain.step.loading import check_inputs
-from safetrain.step.passes import Call, Passes
+from safetrain.step.passes import Call, Passes, entry_at
 from safetrain.text import one_line
 
 _DTYPES = {str(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32)}
@@ -135,7 +135,7 @@ class _Bench:
     def _call(self, batch: Any) -> Call:
         loop, function = self.loop, self.loop.source.namespace[LOSS_FUNCTION]
         sources: dict[str, Callable[[Any], Any]] = {
-            "batch": lambda place: batch[place[0]] if place else batch,
+            "batch": lambda place: entry_at(batch, place),
             "value": lambda value: value,
             "argument": loop.arguments.get,
         }

@@ -4,18 +4,20 @@ The script runs its epoch loop from the top. Epochs before the point's return at
 nothing depends on a `--start-epoch` flag or on an epoch file that may be gone.
 """
 
+import contextlib
 import math
 from typing import Any
 
 from safetrain.adapters.loop import Loop
 from safetrain.backend import devices, driver
-from safetrain.epoch import rollback
+from safetrain.epoch import resume
 from safetrain.epoch.epoch import Epoch
-from safetrain.epoch.resume import Plan
+from safetrain.epoch.keeper import Keeper
 from safetrain.epoch.run import Run
 from safetrain.errors import GpuLost, UsageError
-from safetrain.state import rng, saving
-from safetrain.text import one_line
+from safetrain.state import rng
+from safetrain.state.saving import Hold
+from safetrain.text import one_line, some
 
 
 def is_behind(run: Run, loop: Loop, number: int) -> bool:
@@ -25,8 +27,23 @@ def is_behind(run: Run, loop: Loop, number: int) -> bool:
         return False
     if loop.has_engine:
         raise UsageError("safetrain cannot resume a DeepSpeed run. Use the recipe's own flags.")
-    saving.state.held_since = -math.inf
+    # With a lowered --num-epochs the script ends here, and may then save or export its model.
+    first = number - run.calls + 1
+    is_last = number == loop.params.get("num_epochs", math.inf) - (first == 0)
+    loaded = is_last and _load_epoch_file(run, loop, number)
+    reason = f"epoch {number} was trained by an earlier run, and its weights are not loaded"
+    run.saves.hold = Hold(other_files=not loaded, reason=reason)
     return True
+
+
+def _load_epoch_file(run: Run, loop: Loop, number: int) -> bool:
+    path = run.folder.exp_dir / f"epoch-{number}.pt"
+    if found := resume.first_healthy([path], run.folder, [], trust=run.trust):
+        with contextlib.suppress(UsageError):
+            Keeper(run, loop, number, {}).restore(found[1], path)
+            run.reporter.say(f"this run has gone past epoch {number}, so the script ends with the weights of {path}")
+            return True
+    return False
 
 
 def arrive(run: Run, loop: Loop, epoch: Epoch) -> bool:
@@ -44,12 +61,15 @@ def arrive(run: Run, loop: Loop, epoch: Epoch) -> bool:
     notes = plan.notes + epoch.keeper.restore(checkpoint, path)
     run.had_gpu = rng.is_from_gpu(meta["ranks"][0].get("rng", {}))
     if plan.continues:
-        run.rollbacks = list(meta["rollbacks"])
-    if run.voters.rank == 0:
-        notes += _clear_the_way(run, plan)
+        run.rollbacks = list(meta.get("rollbacks", ()))
+    if plan.points_are_ours and run.voters.rank == 0:
+        place = (meta["epoch"], meta["step"], meta["done"])
+        if moved_to := run.points.set_aside([entry for entry in run.points.entries() if entry[:3] > place]):
+            notes.append(f"the unusable points are now in {moved_to}")
     if meta["done"]:
         # A kill may have come between this point and the recipe's own save of the epoch, which is then made now.
-        saving.state.held_since = path.stat().st_mtime if plan.continues else -math.inf
+        is_own_point = plan.continues and "version" in meta
+        run.saves.hold = Hold(path.stat().st_mtime if is_own_point else -math.inf, other_files=False)
         if "version" not in meta:
             # icefall's file is from after whatever the script does to the scheduler between the epoch and its save.
             run.after_save = lambda: epoch.keeper.restore(checkpoint, path)
@@ -63,8 +83,8 @@ def arrive(run: Run, loop: Loop, epoch: Epoch) -> bool:
         ratio = _position_ratio(meta["setup"], run.setup, notes)
         for name, saved in epoch.keeper.own_part(checkpoint)["feeds"].items():
             if name in epoch.feeds:
-                scaled = {**saved, "position": int(saved["position"] * ratio), "digest": None} if ratio else saved
-                epoch.feeds[name].saved = scaled
+                scaled = {"position": int(saved["position"] * ratio), "rng": saved.get("rng"), "estimated": True}
+                epoch.feeds[name].saved = scaled if ratio else saved
         index = int(meta["index"] * ratio) if ratio else meta["index"]
         epoch.go_on_from(checkpoint, index)
         if plan.continues and not ratio:
@@ -85,14 +105,13 @@ def require_gpu(run: Run) -> None:
         )
 
 
-def _clear_the_way(run: Run, plan: Plan) -> list[str]:
-    """Move what lies ahead of the point but will not be written again in the same form."""
-    if plan.continues:
-        place = (plan.meta["epoch"], plan.meta["step"], plan.meta["done"])
-        moved_to = run.points.supersede([entry for entry in run.points.entries() if entry[:3] > place])
-        return [f"the unusable points are now in {moved_to}"] if moved_to else []
-    moved = rollback.set_aside_later_checkpoints(run, plan.meta["step"], f"after-step-{plan.meta['step']}")
-    return [f"{len(moved)} later checkpoint-N.pt files are now in {run.folder.set_aside}"] if moved else []
+def set_later_files_aside(run: Run, loop: Loop, epoch: int) -> None:
+    """Before a process's first step. A line that goes on will write its own last checkpoint-N.pt again, as it was."""
+    if run.voters.rank == 0 and not run.diagnostics:
+        moved = run.set_aside_after(epoch, loop.step, f"after-step-{loop.step}", but_own=True)
+        if moved:
+            names = some(path.name for path in moved)
+            run.reporter.say(f"training goes on from step {loop.step}, so {names} moved to {moved[0].parent}")
 
 
 def _position_ratio(old: dict[str, Any], new: dict[str, Any], notes: list[str]) -> float:

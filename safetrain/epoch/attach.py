@@ -10,7 +10,6 @@ from safetrain.adapters.loop import LOSS_FUNCTION, Loop, is_training_call
 from safetrain.backend.ddp import Replica
 from safetrain.epoch.run import Run
 from safetrain.patching import Patches
-from safetrain.state import saving
 from safetrain.step.contract import Overseer
 from safetrain.step.passes import Passes
 from safetrain.step.protocol import Step
@@ -23,13 +22,14 @@ class Attachment:
         self._loop = loop
         self.replica = Replica(loop.model)
         self._passes = Passes(loop, self.replica, run.settings.guard)
-        self.step = Step(loop, run.voters, self.replica, self._passes, run.model_state, run.generators, overseer)
+        parts = run.voters, self.replica, self._passes, run.model_state, run.generators, run.saves
+        self.step = Step(loop, *parts, overseer)
         self.step.outline = run.outline
         self.validation = Validation(loop, self.replica, self._passes, run.generators, lambda: self.step.outline)
 
         self._passes.install(patches)
         run.model_state.install(patches)
-        saving.install(patches, loop.source.namespace)
+        run.saves.install(patches, loop.source.namespace)
         patches.put(loop.source.namespace, "enumerate", guarded_enumerate(self.step))
         patches.wrap(torch.autograd, "backward", self._guarded_backward)
         name = loop.source.loss_function

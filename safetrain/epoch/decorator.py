@@ -1,7 +1,6 @@
 """`safetrain.guard`."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar, cast, overload
 
@@ -13,7 +12,6 @@ from safetrain.epoch.epoch import Epoch
 from safetrain.epoch.run import Run
 from safetrain.errors import GaveUp, UsageError
 from safetrain.patching import Patches
-from safetrain.state import saving
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -77,7 +75,7 @@ def _number(run: Run, loop: Loop) -> int:
 def _epoch(run: Run, loop: Loop) -> Any:
     run.calls += 1
     number = _number(run, loop)
-    saving.state.held_since, run.after_save = None, None
+    run.saves.hold, run.after_save = None, None
     _make_epoch_saves_safe(loop)
     if arrival.is_behind(run, loop, number):
         return None
@@ -88,6 +86,8 @@ def _epoch(run: Run, loop: Loop) -> Any:
         if arrival.arrive(run, loop, epoch):
             return None
         arrival.require_gpu(run)
+        if not run.epochs:
+            arrival.set_later_files_aside(run, loop, number)
         result = epoch.train()
     run.epochs += 1
     if run.launch is not None:
@@ -99,6 +99,8 @@ def _claim(run: Run, patches: Patches) -> None:
     refusal = None
     if run.voters.rank == 0:
         try:
+            if not run.epochs:
+                locks.require_writable(run.folder)
             with locks.claim(run.folder, locks.LAUNCHER):
                 patches.enter_context(locks.claim(run.folder, locks.TRAINER))
         except UsageError as error:
@@ -125,10 +127,10 @@ def _make_epoch_saves_safe(loop: Loop) -> None:
             return save(*args, **kwargs)
         if run.after_save is not None:
             run.after_save()
-        if saving.state.held_since == -math.inf:
+        if run.saves.holds_checkpoints:
             return None
         with Patches() as patches:
-            saving.install(patches, namespace)
+            run.saves.install(patches, namespace)
             return save(*args, **kwargs)
 
     setattr(save_safely, _SAVES_SAFELY, save)

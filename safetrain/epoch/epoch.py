@@ -10,6 +10,7 @@ from safetrain import flight
 from safetrain.adapters import protections, rates
 from safetrain.adapters.loop import DIVERGENCE_ERRORS, LOSS_FUNCTION, Loop
 from safetrain.backend import devices
+from safetrain.budget import HEALTHY_SECONDS
 from safetrain.data import layouts
 from safetrain.divergence import Divergence
 from safetrain.epoch import examiner, rollback
@@ -20,14 +21,15 @@ from safetrain.epoch.run import Run
 from safetrain.errors import GaveUp, Preempted
 from safetrain.faults import Fault
 from safetrain.patching import Patches
-from safetrain.state import saving
 from safetrain.state.points import KEY
 from safetrain.step.contract import Failure, Measures, Next, Unwind
 from safetrain.step.feed import Feed, Fetched
 from safetrain.step.passes import Call
 from safetrain.step.proxies import Batches, TrainLoader
 from safetrain.step.vote import Ballot
-from safetrain.text import some
+from safetrain.text import count, some
+
+_LONGEST_STEP = 600.0  # seconds. The rest of a longer one was a suspension, and no training.
 
 
 class Epoch:
@@ -40,7 +42,12 @@ class Epoch:
         self._attachment = Attachment(run, loop, self, patches)
         self.step = self._attachment.step
         self._responder = Responder(run, loop, number)
+        self._watches = self.keeper.enabled and bool(run.settings.rollback.max_rollbacks)
+        self._watches_loss = (
+            self._watches and len(loop.optimizers) == 1
+        )  # an adversarial loss may rise in a healthy run
         self._trouble: Divergence | None = None
+        self._jumped = False
         self._pending_rng: dict[str, Any] | None = None
         self._pending_memory: int | None = None
         self._sanitized: Counter[str] = Counter()
@@ -80,19 +87,29 @@ class Epoch:
         loaders: dict[str, Any] = self._attachment.validation_loaders()
         for name, feed in self.feeds.items():
             loaders[name] = Batches(feed, self.step) if name in run.iterators else TrainLoader(feed, self.step)
+        whole = not self.step.index
         while True:
             result, then = self._call_loop(loaders)
             if then is Next.FINISH:
                 then = self._finish()
             if then is None:
+                run.had_healthy_epoch |= whole
                 return result
             self.step.leave()
             if isinstance(then, BaseException):
                 raise then
             if isinstance(then, Divergence):
-                point = rollback.roll_back(run, loop, self.keeper, self.number, then)
-                self.go_on_from(point, point[KEY]["index"])
-                self._trouble, self._clock, saving.state.poison = None, time.monotonic(), []
+                whole = False
+                self._roll_back(then)
+
+    def _roll_back(self, trouble: Divergence) -> None:
+        run, suspects = self._run, self._loop.step - trouble.last_good
+        point = rollback.roll_back(run, self._loop, self.keeper, self.number, trouble)
+        self.go_on_from(point, point[KEY]["index"])
+        for name, saved in self.keeper.own_part(point)["feeds"].items():
+            if name in self.feeds and name not in run.iterators:
+                self.feeds[name].take_back(saved, suspects)
+        self._trouble, self._clock, run.saves.poison, run.healthy_seconds = None, time.monotonic(), [], 0.0
 
     def _call_loop(self, loaders: dict[str, Any]) -> tuple[Any, Next | Divergence | BaseException | None]:
         self.step.enter()
@@ -121,6 +138,8 @@ class Epoch:
             self.step.close()
             self.before_fetch()
             self._exchange_news(run.voters.vote(self.wishes()))
+            if self._train_again():
+                return Next.REENTER
             if not self.step.index:
                 return self._nothing_trained()
             if self.keeper.enabled:
@@ -134,10 +153,28 @@ class Epoch:
         run.reporter.summary(self.number, run.steps)
         return None
 
-    def _nothing_trained(self) -> GaveUp | None:
+    def _train_again(self) -> bool:
+        """Start a second pass over the batches that rollbacks took back, if they are most of the epoch."""
+        run = self._run
+        if not any(rolled["epoch"] == self.number for rolled in run.rollbacks):
+            return False
+        lost = run.voters.gather({name: sorted(feed.taken_back) for name, feed in self.feeds.items()})[0]
+        total = sum(map(len, lost.values()))
+        if total <= self.step.index:
+            return False
+        for name, positions in lost.items():
+            if name not in run.iterators:
+                self.feeds[name].repeat(positions)
+        self.keeper.owed = True
+        run.reporter.say(
+            f"the data of epoch {self.number} is used up, and most of it was taken back. "
+            f"Training {count(total, 'batch', 'batches')} again, without those that led to the trouble"
+        )
+        return True
+
+    def _nothing_trained(self) -> GaveUp:
         if any(rolled["epoch"] == self.number for rolled in self._run.rollbacks):
-            self._run.reporter.say(f"the rollback took back all of epoch {self.number}, and its data is used up")
-            return None
+            return GaveUp(f"gave up: the rollback took back all of epoch {self.number}, and left no batch to try again")
         if self._responder.last is not None:
             return GaveUp(f"gave up: no batch of epoch {self.number} could be trained\n{account(self._responder.last)}")
         return GaveUp(
@@ -148,17 +185,30 @@ class Epoch:
     # The step's overseer
 
     def before_fetch(self) -> None:
+        if self._jumped:
+            self._jumped = False
+            self._run.kept_batches.examine_jump(self.step.measure, self._run.voters)
+        if self._trouble is not None and self._trouble.cause == "loss_rise":
+            self._confirm_rise(self._trouble)
         if self._trouble is not None:
             raise Unwind(self._trouble)
         if self._pending_rng is not None:
             self._run.generators.restore(self._pending_rng)
             self._pending_rng = None
 
+    def _confirm_rise(self, trouble: Divergence) -> None:
+        run = self._run
+        if run.kept_batches.rule_out_divergence(self.step.measure, run.voters):
+            text = f"{trouble.message}. The model is no worse on earlier batches, so the data has become harder"
+            run.reporter.say(text, logging.INFO)
+            run.watch.accept_level()
+            self._trouble = None
+
     def wishes(self) -> Ballot:
         launch = self._run.launch
         self.keeper.look()
         return Ballot(
-            news=bool(self._attachment.validation.has_news or self._sanitized or saving.state.poison),
+            news=bool(self._attachment.validation.has_news or self._sanitized or self._run.saves.poison),
             save=self.keeper.due(),
             stop=launch is not None and launch.stop_requested,
         )
@@ -168,6 +218,7 @@ class Epoch:
             return
         cargo = {"epoch": self.number, "step": self.step.number, "loader": feed.name, "device": self._run.device}
         cargo["progress"] = sum(each.position for each in self.feeds.values()) - (fetched is not None)
+        cargo["recovered"] = self._run.had_healthy_epoch or self._run.healthy_seconds >= HEALTHY_SECONDS
         if fetched is None:
             flight.carry({**cargo, "position": feed.position})
         elif not fetched.ended:
@@ -208,7 +259,7 @@ class Epoch:
             run.failed_validations *= not own.good
             validation.settle(trusted=True)
             return
-        poison = saving.state.poison or (run.poisoned(self._loop) if own.faults else [])
+        poison = run.saves.poison or (run.poisoned(self._loop) if own.faults else [])
         news = run.voters.gather((own, self._sanitized + own.sanitized, poison))
         self._sanitized = Counter()
         self._responder.sanitized([counts for _, counts, _ in news])
@@ -221,11 +272,21 @@ class Epoch:
     def before_forward(self, feed: Feed, fetched: Fetched, call: Call) -> None:
         """A crash leaves no time to save its batch. An exact resume comes by it again, with the same weights."""
         run = self._run
+        if self._watches_loss:
+            run.kept_batches.offer(call, run.generators, list(self._loop.arguments.values()))
         crashes = run.crashes.get((self.number, feed.name, feed.mark[0])) if run.crashes else None
         if crashes and crashes[0]["rank"] == run.voters.rank:
             fault = Fault("crash", "forward", crashes.pop()["message"].splitlines()[0])
             failure = Failure(feed, fetched, fault, call, None, run.generators.capture(), self.step.number)
             examiner.keep_suspect(run, self._loop, self.number, failure, fault)
+
+    def started_over(self, feed: Feed) -> None:
+        text = (
+            f"the saved position lies past the end of the data, which must have changed. Epoch {self.number} "
+            "goes on from the first batch of the new data, so some cuts may be repeated in it"
+        )
+        self._run.reporter.report("data_changed", text, epoch=self.number, step=self._loop.step)
+        self.keeper.owed = True
 
     def uneven(self, tally: Ballot) -> None:
         if tally.ended or tally.closed:
@@ -247,13 +308,17 @@ class Epoch:
         self._sanitized += measures.sanitized
         if run.voters.rank == 0:
             run.metrics.add(step, self.number, now - self._clock, measures.loss, measures.grad_norm, measures.scale)
-        self._clock = now
-        if self.keeper.enabled and run.settings.rollback.max_rollbacks:
-            # An adversarial loss may rise in a healthy run.
-            watched = measures.loss if len(self._loop.optimizers) == 1 else float("nan")
-            self._trouble = run.watch.observe(step, watched, measures.scale)
+        seconds, self._clock = min(now - self._clock, _LONGEST_STEP), now
+        run.trained_seconds += seconds
+        run.healthy_seconds += seconds
+        if self._watches:
+            loss = measures.loss if self._watches_loss else float("nan")
+            self._trouble = run.watch.observe(step, loss, measures.scale)
+            run.kept_batches.trained(loss)
+            self._jumped = run.watch.has_just_jumped and self._trouble is None
 
     def failed(self, failure: Failure) -> bool:
+        self._run.kept_batches.withdraw()
         salvage = self._responder.failed(failure)
         self._clock = time.monotonic()
         return salvage

@@ -67,7 +67,7 @@ def _locate(run: Run, failure: Failure, fault: Fault) -> None:
 
 def _save(run: Run, loop: Loop, epoch: int, failure: Failure, fault: Fault) -> Path | None:
     scale = internals.scale_tensor(loop.scaler)
-    entries = run.points.entries() if run.line_is_ours else []
+    entries = run.points.entries() if run.points_are_ours else []
     main = getattr(sys.modules.get("__main__"), "__file__", None)
     facts = {
         "time": round(time.time(), 3),

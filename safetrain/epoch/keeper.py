@@ -26,10 +26,10 @@ class Keeper:
         self._run, self._loop, self._epoch, self._feeds = run, loop, epoch, feeds
         self._config = config = run.settings.checkpoint
         wanted = config.every_steps or config.every_minutes or run.settings.rollback.max_rollbacks
-        self.enabled = bool(wanted) and not loop.has_engine and not loop.params.get("print_diagnostics")
+        self.enabled = bool(wanted) and not loop.has_engine and not run.diagnostics
         self.owed = True  # an epoch starts with a point, and so does the stretch after a rollback
         # A crash must not undo a rollback, or the start of a new line of training, so their points are waited for.
-        self.urgent = not run.line_is_ours
+        self.urgent = not run.points_are_ours
         self._saved_step = loop.step
         self._saved_at = time.monotonic()
 
@@ -73,7 +73,8 @@ class Keeper:
         if written.poison:
             message = f"NaN or inf in {some(written.poison, 3)}"
             raise Unwind(Divergence("weights", message, run.watch.last_good(written.step - 1)))
-        run.line_is_ours, self.urgent = True, False
+        run.points_are_ours |= written.path is not None
+        self.urgent = not run.points_are_ours
         return written.path
 
     def settle(self) -> Written:
@@ -90,19 +91,22 @@ class Keeper:
     def look(self) -> None:
         """Settle a point that has been written meanwhile. The other ranks hear of poison with the next news."""
         if self._run.saver.ready and (poison := self.settle().poison):
-            saving.state.poison = list(poison)
+            self._run.saves.poison = list(poison)
 
     def _write(self, point: dict[str, Any]) -> Written:
         run, step = self._run, point[KEY]["step"]
-        bad = saving.find_poison(point)
+        bad = saving.find_poison(point, run.exempt)
         for own in point[KEY]["ranks"][1:]:
             bad += health.poisoned(own["model"]["buffers"], "model", run.exempt)
         if bad:
             return Written(step, poison=bad)
-        try:
-            if not run.line_is_ours and (moved := run.points.supersede(run.points.entries())):
+
+        def set_other_lines_aside(path: Path) -> None:
+            if not run.points_are_ours and (moved := run.points.set_aside(run.points.entries(), needed=path)):
                 run.reporter.say(f"this run does not go on from the newest resume point; the old ones are in {moved}")
-            return Written(step, run.points.write(point, self._config.keep))
+
+        try:
+            return Written(step, run.points.write(point, self._config.keep, set_other_lines_aside))
         except OSError as error:
             return Written(step, problem=describe(error))
 
@@ -121,6 +125,8 @@ class Keeper:
             "counters": counters,
             "setup": run.setup,
             "origin": run.plan.origin,
+            "flags": run.flags,
+            "trained_seconds": run.trained_seconds,
             "ranks": ranks,
             "gradients": gradients if any(gradient is not None for gradient in gradients) else None,
             "watch": run.watch.state_dict(),
@@ -161,6 +167,12 @@ class Keeper:
             run.model_state.load(own["model"], loop.device)
         snapshot.set_gradients(loop.parameters, meta.get("gradients"))
         rates.set_factor(loop, rates.factor(loop))
+        if any(checkpoint.get(name) for name in loop.optimizers):
+            notes += rates.follow_changed_flag(loop, meta.get("flags", {}), run.flags)
+        if self._has_new_seed(checkpoint):
+            notes.append(f"--seed is now {run.flags['seed']}, so the saved random states are not used")
+        run.trained_seconds = meta.get("trained_seconds", 0.0)
+        run.kept_batches.clear()
         run.watch.load_state_dict(meta.get("watch", {}))
         run.generators.warm_loaders.update(meta.get("warm_loaders", ()))
         run.budget.clear()
@@ -170,7 +182,16 @@ class Keeper:
     def own_part(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """This rank's part. A rank that the saved run did not have takes rank 0's, without its generators."""
         ranks, rank = checkpoint[KEY]["ranks"], self._run.voters.rank
-        return ranks[rank] if rank < len(ranks) else {key: value for key, value in ranks[0].items() if key != "rng"}
+        own = dict(ranks[rank if rank < len(ranks) else 0])
+        if rank >= len(ranks) or self._has_new_seed(checkpoint):
+            own.pop("rng", None)
+        if self._has_new_seed(checkpoint):
+            own.update(loop_rng={}, feeds={name: {**feed, "rng": None} for name, feed in own["feeds"].items()})
+        return own
+
+    def _has_new_seed(self, checkpoint: dict[str, Any]) -> bool:
+        seeds = checkpoint[KEY].get("flags", {}).get("seed"), self._run.flags.get("seed")
+        return None not in seeds and seeds[0] != seeds[1]
 
 
 def _number(value: Any) -> Any:

@@ -30,22 +30,26 @@ class Responder:
         run = self._run
         if failure.fault is not None:
             examiner.examine(run, self._loop, self._epoch, failure, failure.fault)
-        reports = run.voters.gather((failure.fault, max(run.most_cuts, failure.feed.cuts_met)))
-        faults = [fault for fault, _ in reports if fault is not None]
+        reports = run.voters.gather((failure.fault, max(run.most_cuts, failure.feed.cuts_met), failure.reusable))
+        faults = [fault for fault, *_ in reports if fault is not None]
         self.last = faults[0]
         if poisoned := next((fault.poisoned for fault in faults if fault.poisoned), None):
             message = f"NaN or inf in {some(poisoned, 3)}"
             trouble = Divergence("weights", message, run.watch.last_good(failure.number - 2))
             raise Unwind(GaveUp(f"the model starts with {message}") if scanning else trouble)
         salvaging = self._config.on_bad_batch == "salvage"
-        salvage = salvaging and all(fault.salvageable for fault in faults)
+        salvage = salvaging and all(fault.salvageable for fault in faults) and all(reusable for *_, reusable in reports)
         culprits = [culprit for fault in faults for culprit in fault.culprits]
         banned = [culprit for culprit in culprits if culprit.in_itself and salvaging]
         if not scanning and not (salvage and len(banned) == len(culprits)):
             run.budget.failed(failure.number, faults[0])
-        self._report(failure.number, faults, salvage, len(banned), scanning)
+        new = {quarantine.original_id(each.id): each for each in banned}
+        new = {name: culprit for name, culprit in new.items() if name not in run.banned}
         # The scan picks extreme batches, which say nothing of the share of bad cuts.
-        self._ban(banned, cuts_met=None if scanning else sum(met for _, met in reports))
+        refusal = None if scanning else self._count_bans(list(new.values()), sum(met for _, met, _ in reports))
+        self._report(failure.number, faults, salvage, 0 if refusal else self._ban(new), scanning)
+        if refusal:
+            raise Unwind(refusal)
         if spent := run.budget.spent():
             raise Unwind(self._escalate(*spent))
         return salvage
@@ -65,30 +69,33 @@ class Responder:
         kind = "salvage" if salvage else "scan_skip" if scanning else "skip"
         run.reporter.report(kind, text, epoch=self._epoch, step=step, **fault_fields(faults, salvaged=salvage))
 
-    def _ban(self, culprits: list[Culprit], cuts_met: int | None) -> None:
+    def _count_bans(self, new: list[Culprit], cuts_met: int) -> GaveUp | None:
+        run, share = self._run, self._config.max_quarantined_share
+        run.newly_banned += len(new)
+        if not new or run.newly_banned <= _FREE_BANS * bool(share) + share * cuts_met:
+            return None
+        return GaveUp(
+            f"gave up: {run.newly_banned} of {cuts_met} cuts are bad (guard.max_quarantined_share is {share:g}). "
+            f"The latest, {new[0].id}, {new[0].reason}. Look at {run.folder.quarantine}, "
+            f"and at the whole corpus with:\n  {run.invocation.check()}"
+        )
+
+    def _ban(self, new: dict[str, Culprit]) -> int:
+        """Returns the number of lines that this rank has added to the quarantine file."""
         run = self._run
-        new = [culprit for culprit in culprits if quarantine.original_id(culprit.id) not in run.banned]
-        run.newly_banned += 0 if cuts_met is None else len(new)
-        share = self._config.max_quarantined_share
-        if new and cuts_met is not None and run.newly_banned > _FREE_BANS * bool(share) + share * cuts_met:
-            message = (
-                f"gave up: {run.newly_banned} of {cuts_met} cuts are bad (guard.max_quarantined_share is {share:g}). "
-                f"The latest, {new[0].id}, {new[0].reason}. Look at {run.folder.quarantine}, "
-                "and at the whole corpus with `safetrain check --read RECIPE.yaml`."
-            )
-            raise Unwind(GaveUp(message))
-        run.banned.update(quarantine.original_id(culprit.id) for culprit in new)
-        if new and run.voters.rank == 0:
-            try:
-                quarantine.add(run.folder.quarantine, new)
-            except OSError as error:
-                run.reporter.say(f"could not write to {run.folder.quarantine}: {error}")
+        run.banned.update(new)
+        try:
+            return quarantine.add(run.folder.quarantine, new.values()) if new and run.voters.rank == 0 else 0
+        except OSError as error:
+            run.reporter.say(f"could not write to {run.folder.quarantine}: {error}")
+            return 0
 
     def _escalate(self, words: str, failures: list[tuple[int, Fault]]) -> Divergence | GaveUp:
         faults = [fault for _, fault in failures]
         usual = Counter(fault.cause for fault in faults).most_common(1)[0][0]
         example = next(fault for fault in faults if fault.cause == usual)
-        message = f"too many bad steps: {words}\n{account(example)}\n{budget.advice(faults, self._config)}"
+        advice = budget.advice(faults, self._config, self._run.invocation)
+        message = f"too many bad steps: {words}\n{account(example)}\n{advice}"
         if budget.blames_model(faults):
             return Divergence("skips", message, self._run.watch.last_good(failures[0][0] - 2))
         return GaveUp(f"gave up at step {failures[-1][0]}: {message}")

@@ -6,22 +6,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetrain import events, flight, locks
+from safetrain import flight, locks
 from safetrain.epoch.context import Launch
-from safetrain.errors import GpuLost, UsageError
+from safetrain.errors import UsageError
 from safetrain.folder import Folder
-from safetrain.state import checkpoints, health, points, saving
+from safetrain.state import checkpoints, lineage, points, saving
+from safetrain.state.lineage import Origin
 from safetrain.state.points import KEY, NewerFormat
 from safetrain.text import some
 
 
 @dataclass
 class Plan:
+    origin: Origin
     checkpoint: dict[str, Any] | None = None  # None for a run that starts where the script says
     path: Path | None = None
     notes: list[str] = field(default_factory=list)
-    continues: bool = False  # the folder's resume points are this run's own past
-    origin: dict[str, Any] = field(default_factory=dict)  # how this line of training was started
+    continues: bool = False  # the line of training is the one that the folder already holds
+    points_are_ours: bool = False  # and so are its resume points
 
     @property
     def meta(self) -> dict[str, Any]:
@@ -37,81 +39,31 @@ def setup_of(params: Mapping[str, Any]) -> dict[str, Any]:
 def plan(launch: Launch, params: MutableMapping[str, Any]) -> Plan:
     """Decide once, at whichever of the script's functions first shows its params."""
     if launch.plan is None:
-        folder = Folder(params["exp_dir"])
+        diagnostics = bool(params.get("print_diagnostics"))
+        folder = Folder(params["exp_dir"], launch.scratch if diagnostics else None)
         if launch.rank == 0:
+            locks.require_writable(folder)
             with locks.claim(folder, locks.LAUNCHER, unless_held_by=launch.launcher):
                 launch.locks.enter_context(locks.claim(folder, locks.TRAINER))
-        launch.announce(folder, setup_of(params))
+        launch.announce(folder, {"setup": setup_of(params)})
         with flight.during("start-up"):
-            launch.plan = Plan() if params.get("print_diagnostics") else _decide(launch, folder)
+            launch.plan = Plan({"line": launch.id}) if diagnostics else _Planner(launch, folder, params).decide()
+        launch.announce(folder, {"setup": setup_of(params), "line": launch.plan.origin.get("line")})
         launch.resumed = launch.plan.checkpoint is not None
         if launch.resumed and "start_epoch" in params:
             params["start_epoch"] = min(params["start_epoch"], launch.plan.meta["epoch"])
     return launch.plan
 
 
-def _decide(launch: Launch, folder: Folder) -> Plan:
-    flags, source = launch.start_flags, launch.resume_from
-    origin: dict[str, Any] = {"flags": flags, "file": source and str(source)}
-    notes: list[str] = []
-    entries = points.Points(folder).entries()
-    newest = _first_healthy([entry.path for entry in reversed(entries)], folder, launch, notes)
-    if newest is not None:
-        path, checkpoint = newest
-        began = checkpoint[KEY]["origin"]
-        # A requeued job repeats its command line, which must not take it back to where it first began.
-        if source is None:
-            goes_on = not flags or flags == began.get("flags")
-        else:
-            goes_on = origin["file"] == began.get("file") and not _gave_up_last(folder)
-        if goes_on:
-            if flags or source:
-                notes.append(f"{_spelled(launch)} was obeyed when this run began, and is now behind it")
-            _refuse_newer_epoch_files(folder, path, checkpoint[KEY]["epoch"])
-            return Plan(checkpoint, path, notes, continues=True, origin=began)
-        if source is None:
-            notes.append(f"{_spelled(launch)} was given, so the resume point {path.name} is not used")
-    elif entries and not (flags or source):
-        raise UsageError(
-            f"no resume point in {folder.checkpoints} can be used: {'; '.join(notes)}. "
-            "Name a checkpoint with --resume-from, or delete that folder to start over."
-        )
-    if source is not None and flags:
-        notes.append(f"--resume-from wins over {' and '.join(f'--{name} {value}' for name, value in flags.items())}")
-    if source is None and int(flags.get("start-batch", 0)) > 0:
-        source = folder.exp_dir / f"checkpoint-{int(flags['start-batch'])}.pt"
-    if source is None:
-        return Plan(notes=notes, origin=origin)
-    saving.state.source = source.resolve()
-    path, checkpoint = _from_file(source, folder, launch, notes)
-    return Plan(checkpoint, path, notes, origin=origin)
+def source_of(origin: Origin, folder: Folder) -> Path | None:
+    """The file that a line was started from. One inside the experiment has moved with it."""
+    name = origin.get("file_in_experiment") or origin.get("file")
+    return (folder.exp_dir / name).resolve() if name else None
 
 
-def _spelled(launch: Launch) -> str:
-    if launch.resume_from is not None:
-        return f"--resume-from {launch.resume_from}"
-    return " ".join(f"--{name} {value}" for name, value in launch.start_flags.items())
-
-
-def _gave_up_last(folder: Folder) -> bool:
-    """A stop for want of a GPU says nothing against the training so far."""
-    happened = [event for event in events.read(folder) if event.get("cause") != GpuLost.cause]
-    return [event["kind"] for event in happened if event["kind"] in ("stop", "resume")][-1:] == ["stop"]
-
-
-def _refuse_newer_epoch_files(folder: Folder, path: Path, epoch: int) -> None:
-    """Training that went on without safetrain must not be overwritten from an old resume point."""
-    later = folder.exp_dir / f"epoch-{epoch + 1}.pt"
-    if later.exists() and later.stat().st_mtime > path.stat().st_mtime:
-        raise UsageError(
-            f"{later} is newer than the newest resume point, {path.name}. Say where to go on from, with "
-            "--resume-from on the last epoch file or on that point."
-        )
-
-
-def _read(path: Path, folder: Folder, launch: Launch, notes: list[str]) -> tuple[dict[str, Any], list[str]]:
+def read(path: Path, folder: Folder, notes: list[str], *, trust: bool) -> tuple[dict[str, Any], list[str]]:
     """The checkpoint, repaired and placed, and the names of its poisoned tensors."""
-    access = {"trust": launch.trust, "own": path.resolve().is_relative_to(folder.exp_dir.resolve())}
+    access = {"trust": trust, "own": path.resolve().is_relative_to(folder.exp_dir.resolve())}
     checkpoint = points.read(path, **access)
     flight.beat()
     own_notes: list[str] = []
@@ -121,23 +73,17 @@ def _read(path: Path, folder: Folder, launch: Launch, notes: list[str]) -> tuple
         own_notes += checkpoints.repair(checkpoint)
         checkpoint[KEY], placing = checkpoints.place(checkpoint, path, **access)
         own_notes += placing
-    exempt = checkpoint[KEY].get("exempt", ())
-    bad = [
-        name
-        for key in checkpoint
-        if str(key).startswith(("model", "optim"))
-        for name in health.poisoned(checkpoint[key], key, exempt)
-    ]
+    bad = saving.find_poison(checkpoint, checkpoint[KEY].get("exempt", ()))
     notes += [] if bad else own_notes
     return checkpoint, bad
 
 
-def _first_healthy(
-    paths: list[Path], folder: Folder, launch: Launch, notes: list[str]
+def first_healthy(
+    paths: list[Path], folder: Folder, notes: list[str], *, trust: bool
 ) -> tuple[Path, dict[str, Any]] | None:
     for path in paths:
         try:
-            checkpoint, bad = _read(path, folder, launch, notes)
+            checkpoint, bad = read(path, folder, notes, trust=trust)
         except NewerFormat:
             raise
         except UsageError as error:
@@ -149,29 +95,130 @@ def _first_healthy(
     return None
 
 
-def _from_file(source: Path, folder: Folder, launch: Launch, notes: list[str]) -> tuple[Path, dict[str, Any]]:
-    checkpoint, bad = _read(source, folder, launch, notes)
-    if not bad:
-        return source, checkpoint
-    problem = f"{source} is poisoned: it has NaN or inf in {some(bad)}"
-    notes.append(problem)
-    found = _first_healthy(_neighbours(source, checkpoint[KEY], folder, launch), folder, launch, notes)
-    if found is None:
-        raise UsageError(f"{problem}. No healthy checkpoint lies beside it.")
-    return found
+class _Planner:
+    def __init__(self, launch: Launch, folder: Folder, params: Mapping[str, Any]) -> None:
+        self._launch, self._folder, self._notes = launch, folder, list[str]()
+        self._first_epoch = params.get("start_epoch", 0)
+        inputs = lineage.not_from_training(params)
+        self._epoch_files = {
+            epoch: path
+            for epoch, path in lineage.numbered(folder.exp_dir, "epoch").items()
+            if path.resolve() not in inputs
+        }
 
+    def decide(self) -> Plan:
+        launch, folder, notes = self._launch, self._folder, self._notes
+        flags, source = launch.start_flags, launch.resume_from
+        if going_on := self._go_on():
+            if flags or source:
+                notes.append(f"{self._spelled()} was obeyed when this run began, and is now behind it")
+            return going_on
+        origin: Origin = {"line": launch.id, "flags": flags, "file": source and str(source)}
+        if source is not None and source.resolve().is_relative_to(folder.exp_dir.resolve()):
+            origin["file_in_experiment"] = str(source.resolve().relative_to(folder.exp_dir.resolve()))
+        if source is not None and flags:
+            spelled = " and ".join(f"--{name} {value}" for name, value in flags.items())
+            notes.append(f"--resume-from wins over {spelled}")
+        if source is None and int(flags.get("start-batch", 0)) > 0:
+            source = folder.exp_dir / f"checkpoint-{int(flags['start-batch'])}.pt"
+        if source is None:
+            self._refuse_to_start_over()
+            return Plan(origin, notes=notes)
+        launch.saves.source = source.resolve()
+        path, checkpoint = self._from_file(source)
+        return Plan(origin, checkpoint, path, notes)
 
-def _neighbours(source: Path, meta: dict[str, Any], folder: Folder, launch: Launch) -> list[Path]:
-    """The checkpoints beside `source` that come before it in training, newest first."""
-    directory = source.parent
-    ours = points.entries_in(directory) + points.Points(Folder(directory)).entries()
-    steps = {entry.path: entry.step for entry in ours}
-    steps.update({path: step for step, path in saving.numbered_checkpoints(directory).items()})
-    epochs = {int(path.stem[6:]): path for path in directory.glob("epoch-*.pt") if path.stem[6:].isdigit()}
-    others = list(directory.glob("bad-model-first-warning-0.pt"))
-    # Their names do not tell their step. The newest healthy epoch file is the only one that can matter.
-    for group in (others, [epochs[epoch] for epoch in sorted(epochs, reverse=True) if epoch <= meta["epoch"]]):
-        if found := _first_healthy([path for path in group if path != source], folder, launch, []):
-            steps[found[0]] = found[1][KEY]["step"]
-    earlier = [path for path, step in steps.items() if step <= meta["step"] and path != source]
-    return sorted(earlier, key=lambda path: (steps[path], not path.name.startswith("checkpoint-")), reverse=True)
+    def _is_same_command(self, origin: Origin | None) -> bool:
+        """A requeued job repeats its command line, which must not take it back to where it first began."""
+        flags, source = self._launch.start_flags, self._launch.resume_from
+        if origin is None:
+            return False
+        if source is None:
+            return not flags or flags == origin.get("flags")
+        return source.resolve() == source_of(origin, self._folder) or str(source) == origin.get("file")
+
+    def _go_on(self) -> Plan | None:
+        """From the newest healthy resume point, or from a later epoch file of the same line."""
+        folder, notes = self._folder, self._notes
+        entries = points.Points(folder).entries()
+        found = self._first_healthy([entry.path for entry in reversed(entries)], notes)
+        origin = found[1][KEY]["origin"] if found else None
+        points_are_ours, last = self._is_same_command(origin), next(reversed(self._epoch_files.values()), None)
+        if not points_are_ours:
+            # With resume points off or gone, the last epoch file is the newest sign of what was trained here.
+            is_newest = last and not (found and last.stat().st_mtime <= found[0].stat().st_mtime)
+            origin = lineage.writer_of(folder, last) if last and is_newest else None
+            if found and not self._is_same_command(origin) and self._launch.resume_from is None:
+                notes.append(f"{self._spelled()} was given, so the resume point {found[0].name} is not used")
+            found, origin = None, origin if self._is_same_command(origin) else None
+        after = found[1][KEY]["epoch"] + found[1][KEY]["done"] if found else 0
+        later = {path: lineage.writer_of(folder, path) for epoch, path in self._epoch_files.items() if epoch >= after}
+        own = [path for path, writer in later.items() if origin and writer and writer.get("line") == origin.get("line")]
+        if found := self._first_healthy(own[::-1], notes) or found:
+            assert origin is not None
+            paths = list(later)
+            self._refuse_if_overtaken(found[0], paths[paths.index(found[0]) + 1 :] if found[0] in own else paths, own)
+            self._launch.saves.source = source_of(origin, folder)
+            return Plan(origin, found[1], found[0], notes, continues=True, points_are_ours=points_are_ours)
+        if entries and not (self._launch.start_flags or self._launch.resume_from):
+            raise UsageError(
+                f"no resume point in {folder.checkpoints} can be used: {'; '.join(notes)}. "
+                "Name a checkpoint with --resume-from, or use another --exp-dir to start over."
+            )
+        return None
+
+    def _refuse_if_overtaken(self, path: Path, later: list[Path], own: list[Path]) -> None:
+        """Training may have gone on without safetrain. Only the user knows which of the two lines they want."""
+        newer = [each for each in later if each not in own and each.stat().st_mtime > path.stat().st_mtime]
+        if newer:
+            command = self._launch.invocation.resume_from
+            raise UsageError(
+                f"{newer[-1]} is newer than the newest resume point, {path.name}, and another run wrote it. "
+                f"To go on from that file:\n  {command(newer[-1])}\n"
+                f"Or set it aside, and go on from the point:\n  {command(path)}"
+            )
+
+    def _refuse_to_start_over(self) -> None:
+        """Unless a new --start-epoch asks for it."""
+        later = [path for epoch, path in self._epoch_files.items() if epoch >= self._first_epoch]
+        writers = [lineage.writer_of(self._folder, path) for path in later]
+        if later and (not self._launch.start_flags or any(map(self._is_same_command, writers))):
+            command = self._launch.invocation.resume_from(later[-1])
+            raise UsageError(
+                f"{self._folder.exp_dir} holds {some((path.name for path in reversed(later)), 3)}, and no resume "
+                f"point that goes with them. To go on from the last:\n  {command}\n"
+                "Or say where to start with the script's --start-epoch, or use another --exp-dir."
+            )
+
+    def _spelled(self) -> str:
+        if self._launch.resume_from is not None:
+            return f"--resume-from {self._launch.resume_from}"
+        return " ".join(f"--{name} {value}" for name, value in self._launch.start_flags.items())
+
+    def _first_healthy(self, paths: list[Path], notes: list[str]) -> tuple[Path, dict[str, Any]] | None:
+        return first_healthy(paths, self._folder, notes, trust=self._launch.trust)
+
+    def _from_file(self, source: Path) -> tuple[Path, dict[str, Any]]:
+        checkpoint, bad = read(source, self._folder, self._notes, trust=self._launch.trust)
+        if not bad:
+            return source, checkpoint
+        problem = f"{source} is poisoned: it has NaN or inf in {some(bad)}"
+        self._notes.append(problem)
+        found = self._first_healthy(self._neighbours(source, checkpoint[KEY]), self._notes)
+        if found is None:
+            raise UsageError(f"{problem}. No healthy checkpoint lies beside it.")
+        return found
+
+    def _neighbours(self, source: Path, meta: dict[str, Any]) -> list[Path]:
+        """The checkpoints beside `source` that come before it in training, newest first."""
+        directory = source.parent
+        ours = points.entries_in(directory) + points.Points(Folder(directory)).entries()
+        steps = {entry.path: entry.step for entry in ours}
+        steps.update({path: step for step, path in lineage.numbered(directory, "checkpoint").items()})
+        epochs = [path for epoch, path in lineage.numbered(directory, "epoch").items() if epoch <= meta["epoch"]]
+        # Their names do not tell their step. The newest healthy epoch file is the only one that can matter.
+        for group in (list(directory.glob("bad-model-first-warning-0.pt")), epochs[::-1]):
+            if found := self._first_healthy([path for path in group if path != source], []):
+                steps[found[0]] = found[1][KEY]["step"]
+        earlier = [path for path, step in steps.items() if step <= meta["step"] and path != source]
+        return sorted(earlier, key=lambda path: (steps[path], not path.name.startswith("checkpoint-")), reverse=True)

@@ -23,8 +23,9 @@ from safetrain.launch import progress
 from safetrain.launch.orders import Ending, Mailbox, Orders
 from safetrain.launch.output import Output
 from safetrain.launch.watchdog import Crew, Remains
-from safetrain.launch.worker import STOP_SIGNALS
+from safetrain.launch.worker import stop_signals
 from safetrain.patching import Patches, do_nothing
+from safetrain.processes import Child
 
 _POLL = 0.05  # seconds between looks at exits
 SILENCE = 90.0  # seconds after which a launcher that gives no sign of life is taken to be gone
@@ -42,8 +43,8 @@ class Supervisor(Protocol):
     def look(self, mailbox: Mailbox) -> None:
         """Called twice a second while workers run."""
 
-    def try_again(self, remains: list[Remains], *, speaks: bool) -> bool:
-        """Judge an attempt, given every machine's ranks. `speaks` is true on one machine."""
+    def try_again(self, remains: list[Remains], own_rank: int) -> bool:
+        """Judge an attempt, given every machine's ranks. `own_rank` is the lowest on this machine."""
 
 
 class Agent(LocalElasticAgent):
@@ -53,20 +54,32 @@ class Agent(LocalElasticAgent):
         super().__init__(spec, **elastic.agent_options(mailbox.root / "elastic"))
         self._mailbox, self._orders, self._supervisor, self._loopback = mailbox, orders, supervisor, loopback
         self._attempt = 0
+        self._clock = progress.AwakeClock()
         self._crew: Crew | None = None
         self._workers_store: Any = None
 
     def supervise(self) -> None:
         group = self._worker_group
+        suspend = signal.signal(signal.SIGTSTP, self._suspend)
         try:
             self._initialize_workers(group)
-            while self._supervisor.try_again(self._watch(), speaks=group.group_rank == 0):
+            while self._supervisor.try_again(self._watch(), group.workers[0].global_rank):
                 self._restart_workers(group)
             with contextlib.suppress(GaveUp):  # the machine that hosts the store must be the last to go
                 self._exchange("goodbye", None)
                 time.sleep(0.5 * (group.group_world_size != 1))
         finally:
+            signal.signal(signal.SIGTSTP, suspend)
             self._shutdown()
+
+    def _suspend(self, *_: Any) -> None:
+        """Ctrl-Z does not reach the workers, which have sessions of their own."""
+        crew = self._crew
+        if crew is not None:
+            crew.send(signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        if crew is not None:
+            crew.send(signal.SIGCONT)
 
     def _rendezvous(self, worker_group: WorkerGroup) -> None:
         """Once only. The machines and their ranks stay the same, which an exact resume needs."""
@@ -78,6 +91,7 @@ class Agent(LocalElasticAgent):
         local_ranks = range(worker_group.spec.local_world_size)
         self._workers_store = elastic.open_store(loopback=self._loopback) if worker_group.group_rank == 0 else None
         self._orders.store_port = self._exchange("port", self._workers_store and self._workers_store.port)[0]
+        self._orders.launch_id = self._exchange("id", self._orders.launch_id)[0]
         self._orders.store_host = elastic.LOOPBACK if self._loopback else elastic.master_address(self)
         self._orders.had_gpus = max(self._orders.had_gpus, *map(self._mailbox.gpus, local_ranks))
         self._mailbox.clear()
@@ -86,11 +100,11 @@ class Agent(LocalElasticAgent):
         with Patches() as patches:
             patches.set(signal, "signal", do_nothing)  # elastic's handlers would raise in place of ours
             # Blocked signals are inherited, so that a worker meets none before it has its handlers.
-            patches.callback(signal.pthread_sigmask, signal.SIG_UNBLOCK, STOP_SIGNALS)
-            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            patches.callback(signal.pthread_sigmask, signal.SIG_UNBLOCK, stop_signals())
+            signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
             ids = super()._start_workers(worker_group)
             ranks = [worker.global_rank for worker in worker_group.workers]
-            self._crew = Crew(self._mailbox, elastic.processes_of(self), ranks, outputs)
+            self._crew = Crew(self._mailbox, list(map(Child, elastic.processes_of(self))), ranks, outputs)
         return ids
 
     def _shutdown(self, *args: Any, **kwargs: Any) -> None:
@@ -106,9 +120,9 @@ class Agent(LocalElasticAgent):
         crew, supervisor = self._crew, self._supervisor
         assert crew is not None
         supervisor.started()
-        deadline, told, hung, looked = float("inf"), False, False, time.monotonic()
-        timer = progress.HangTimer(supervisor.hang_timeout, looked)
-        while None in (endings := crew.endings()) and (now := time.monotonic()) < deadline:
+        deadline, told, hung, looked = float("inf"), False, False, self._clock()
+        timer, awake = progress.HangTimer(supervisor.hang_timeout, looked), 0
+        while None in (endings := crew.endings()) and (now := self._clock()) < deadline:
             select.select([output.descriptor for output in crew.outputs], [], [], _POLL)
             for output in crew.outputs:
                 output.pump()
@@ -122,7 +136,13 @@ class Agent(LocalElasticAgent):
                 continue
             looked = now
             supervisor.look(self._mailbox)
+            self._mailbox.keep_fresh()
             self._show_life()
+            # One rank that is stopped holds up the others. If all of several are, the job has been suspended.
+            before, awake = awake, self._count("awake", not crew.is_stopped())
+            suspended = awake == before and self._worker_group.workers[0].world_size > 1
+            if suspended:
+                timer.reset(now)
             counts = self._count("progress", crew.progressed()), self._count("slow", crew.may_be_slow())
             hung = bool(self._count("hung", timer.has_run_out(now, *counts)))
             if hung:
@@ -153,12 +173,12 @@ class Agent(LocalElasticAgent):
         with self._in_touch():
             store.set(keys[group.group_rank or 0], json.dumps(value))
             for node, key in enumerate(keys):
-                signs, heard_at = -1, time.monotonic()
+                signs, heard_at = -1, self._clock()
                 while not store.check([key]):
                     self._show_life()
                     before, signs = signs, self._count(f"alive/{node}", False)
-                    heard_at = heard_at if signs == before else time.monotonic()
-                    if time.monotonic() - heard_at > SILENCE:
+                    heard_at = heard_at if signs == before else self._clock()
+                    if self._clock() - heard_at > SILENCE:
                         raise RuntimeError(f"machine {node} has been silent for {SILENCE:g} s")
                     time.sleep(_POLL)
             return [json.loads(store.get(key)) for key in keys]

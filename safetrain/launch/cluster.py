@@ -1,6 +1,6 @@
 """Which machines take part in a run, and how they find each other. The names are torchrun's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from safetrain.backend import network
@@ -27,6 +27,11 @@ class Cluster:
             raise UsageError("--nnodes needs --rdzv-endpoint HOST:PORT, the same on every machine")
         if self._backend == "static" and not (self.node_rank is not None and self.node_rank < self.nnodes):
             raise UsageError(f"the static rendezvous needs a --node-rank from 0 to {self.nnodes - 1} on each machine")
+
+    def options(self) -> list[str]:
+        """As they are typed."""
+        given = {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
+        return [word for name, value in given.items() for word in (f"--{name.replace('_', '-')}", str(value))]
 
     @property
     def _backend(self) -> str:

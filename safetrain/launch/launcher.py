@@ -8,12 +8,14 @@ import signal
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+import uuid
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from safetrain import events, evidence, files, locks, processes
 from safetrain.backend import network
+from safetrain.commands import Invocation
 from safetrain.errors import GaveUp, Preempted, UsageError
 from safetrain.folder import Folder
 from safetrain.launch import machine, postmortem, threads
@@ -22,7 +24,7 @@ from safetrain.launch.cluster import Cluster
 from safetrain.launch.orders import Mailbox, Orders
 from safetrain.launch.recipe import Recipe
 from safetrain.launch.watchdog import Remains
-from safetrain.launch.worker import STOP_SIGNALS
+from safetrain.launch.worker import stop_signals
 from safetrain.patching import Patches
 from safetrain.text import printable
 
@@ -31,10 +33,10 @@ _LOADER_WORKERS = 2  # icefall's default
 
 @dataclass(frozen=True)
 class Options:
+    invocation: Invocation
     resume_from: Path | None = None
     trust: bool = False
     cluster: Cluster = Cluster()
-    command: str = "safetrain run RECIPE.yaml"  # for messages, without any --resume-from
 
 
 def say(message: str) -> None:
@@ -44,7 +46,9 @@ def say(message: str) -> None:
 
 def launch(recipe: Recipe, options: Options) -> None:
     """Train to the end, or raise the `SafetrainError` that says why not. It must be called on the main thread."""
-    if options.resume_from is not None and not options.resume_from.is_file():
+    # A requeued job no longer needs the file that it began from, and the user may have deleted it.
+    may_go_on = Folder(recipe.workdir / (recipe.flag("exp-dir") or ".")).root.exists() or not recipe.flag("exp-dir")
+    if options.resume_from is not None and not options.resume_from.is_file() and not may_go_on:
         raise UsageError(f"--resume-from: {options.resume_from} is not a file")
     workers = options.cluster.workers(_whole_number(recipe, "world-size"))
     orders = _orders(recipe, options)
@@ -53,7 +57,7 @@ def launch(recipe: Recipe, options: Options) -> None:
         say(warning)
     with Patches() as patches:
         supervisor = _Supervisor(recipe, patches)
-        for number in STOP_SIGNALS:
+        for number in stop_signals():
             patches.callback(signal.signal, number, signal.signal(number, supervisor.on_signal))
         mailbox = Mailbox(Path(patches.enter_context(tempfile.TemporaryDirectory(prefix="safetrain-"))))
         try:
@@ -91,7 +95,8 @@ def _orders(recipe: Recipe, options: Options) -> Orders:
         resume_from=str(options.resume_from.absolute()) if options.resume_from else None,
         trust=options.trust,
         start_flags={name: str(value) for name, value in starts.items() if value or (value == 0 and "epoch" in name)},
-        command=options.command,
+        invocation=asdict(options.invocation),
+        launch_id=uuid.uuid4().hex,
         launcher=locks.this_process(),
         launcher_pid=os.getpid(),
         fixed_size=options.cluster.nproc_per_node is not None or options.cluster.nnodes > 1,
@@ -139,7 +144,7 @@ class _Supervisor:
         self._patches = patches
         self._began = time.time()
         self._folder: Folder | None = None
-        self._setup: dict[str, Any] = {}
+        self._run: dict[str, Any] = {}  # what a crash is recorded with, so that only the same run takes it for its own
         self._attempted = False
 
     def on_signal(self, number: int, frame: Any) -> None:
@@ -147,7 +152,8 @@ class _Supervisor:
             raise KeyboardInterrupt
         if not self.stop_requested:
             again = ". Press Ctrl-C again to quit at once" if number == signal.SIGINT else ""
-            os.write(2, f"safetrain: {signal.Signals(number).name}: saving after this step{again}\n".encode())
+            with contextlib.suppress(OSError):
+                os.write(2, f"safetrain: {signal.Signals(number).name}: saving after this step{again}\n".encode())
         self.stop_requested = True
 
     def started(self) -> None:
@@ -155,15 +161,20 @@ class _Supervisor:
 
     def look(self, mailbox: Mailbox) -> None:
         """The workers name the experiment folder, since some scripts hard-code it."""
-        if self._folder is None and (posted := mail.collect(mailbox.path(0, "folder"))):
-            self._folder, self._setup = Folder(posted["exp_dir"]), posted["setup"]
-            if posted["rank"] == 0:
-                self._patches.enter_context(locks.claim(self._folder, locks.LAUNCHER))
+        if posted := mail.collect(mailbox.path(0, "folder")):
+            self._run.update(posted["run"])
+            if self._folder is None:
+                self._folder = Folder(posted["exp_dir"], Path(posted["root"]))
+                if posted["rank"] == 0:
+                    self._patches.enter_context(locks.claim(self._folder, locks.LAUNCHER))
 
-    def try_again(self, remains: list[Remains], *, speaks: bool) -> bool:
+    def try_again(self, remains: list[Remains], own_rank: int) -> bool:
         self.verdict = verdict = postmortem.judge(remains, self.hang_timeout)
         first = verdict.first
         assert first is not None
+        speaks, own = own_rank == 0, remains[own_rank]
+        if verdict.ending == own.ending and own.ending in ("gave_up", "usage"):
+            verdict.message = own.message if own_rank else verdict.message  # its commands have this machine's options
         if verdict.ending in ("crash", "hang"):
             refusal = self._restarts.refusal(remains)
             if speaks and (path := self._keep_stacks(remains, first)):
@@ -188,7 +199,7 @@ class _Supervisor:
     def _record(self, kind: str, verdict: postmortem.Verdict, speaks: bool) -> None:
         if speaks and self._folder is not None and verdict.first is not None:
             epoch, step = verdict.first.cargo.get("epoch"), verdict.first.cargo.get("step")
-            fields = {**verdict.fields, "message": verdict.message, "setup": self._setup}
+            fields = {**verdict.fields, "message": verdict.message, **self._run}
             events.record(self._folder, kind, epoch=epoch, step=step, **fields)
 
     def _keep_stacks(self, remains: list[Remains], first: Remains) -> Path | None:
@@ -209,7 +220,7 @@ class _Supervisor:
             [event["kind"] for event in events.read(folder) if event.get("time", 0) >= self._began] if folder else []
         )
         summary = events.summarize(kinds)
-        if folder is not None and kinds:
+        if folder is not None and kinds and folder.root.parent == folder.exp_dir:
             summary += f". More: safetrain report {shlex.quote(str(folder.exp_dir))}"
         if verdict.ending == "preempted":
             raise Preempted(
@@ -218,7 +229,7 @@ class _Supervisor:
         if verdict.ending != "finished":
             raise GaveUp(f"{verdict.message}\nsafetrain: stopped after {summary}")
         details = verdict.first.details if verdict.first else {}
-        if details.get("resumed") and not details["epochs"] and not self._restarts.used:
+        if details.get("resumed") and not details["epochs"] and "restart" not in kinds:
             say("this experiment is already finished. Raise --num-epochs to go on.")
         elif folder is None:
             say("the script ended without calling train_one_epoch, so nothing was guarded")

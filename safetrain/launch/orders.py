@@ -1,7 +1,9 @@
 """The files through which a launcher and its workers talk. They live in a private temporary folder."""
 
+import contextlib
 import json
 import os
+import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -9,7 +11,7 @@ from typing import Any, Literal
 VARIABLE = "SAFETRAIN_MAILBOX"
 
 Ending = Literal["finished", "resize", "usage", "preempted", "gave_up", "bug", "crash", "hang", "peer", "killed"]
-Topic = Literal["flight", "stderr", "stacks", "outcome", "folder", "gpus", "question", "answer"]
+Topic = Literal["flight", "stderr", "stacks", "outcome", "folder", "gpus", "paused", "question", "answer"]
 
 
 @dataclass
@@ -24,7 +26,8 @@ class Orders:
     resume_from: str | None
     trust: bool
     start_flags: dict[str, str]
-    command: str
+    invocation: dict[str, Any]
+    launch_id: str
     launcher: str
     launcher_pid: int
     fixed_size: bool  # the number of workers was given, and the script's own default may not change it
@@ -53,6 +56,13 @@ class Mailbox:
     def gpus(self, local_rank: int) -> int:
         """The number that a worker has found. It is 0 until the worker has looked."""
         return (collect(self.path(local_rank, "gpus")) or {}).get("count", 0)
+
+    def keep_fresh(self) -> None:
+        """Cleaners delete what has lain untouched in /tmp for some days."""
+        with contextlib.suppress(OSError):
+            if time.time() - self.root.stat().st_mtime > 3600:
+                for path in (*self.root.rglob("*"), self.root):
+                    os.utime(path)
 
     def clear(self) -> None:
         for path in self.root.glob("[0-9]*.*"):

@@ -124,7 +124,7 @@ def _frames(stacks: str) -> list[str]:
 
 
 class Restarts:
-    """Counts the restarts of one launch. Every machine's copy sees the same failures."""
+    """Counts the restarts since the run was last healthy for long. Every machine's copy sees the same failures."""
 
     def __init__(self, config: RestartConfig) -> None:
         self.used = 0
@@ -134,6 +134,8 @@ class Restarts:
 
     def refusal(self, remains: list[Remains]) -> str | None:
         """Why not to restart after this failure. If there is no reason, the restart is counted."""
+        if any(each.cargo.get("recovered") for each in remains):
+            self.used = 0
         reached = max((each.cargo.get("epoch", -1), each.cargo.get("progress", -1)) for each in remains)
         further = reached > (self._furthest or (-1, -1))
         self._stalled = 1 if further else self._stalled + 1

@@ -1,6 +1,7 @@
 """Telling a slow run from one that hangs. These are rules over numbers and a clock that the caller reads."""
 
 import contextlib
+import time
 from dataclasses import dataclass
 
 import psutil
@@ -45,6 +46,19 @@ def shows_work(before: Activity, after: Activity, seconds: float) -> bool:
     return after.pulses != before.pulses and (after.own_cpu - before.own_cpu > _BUSY * seconds or after.io != before.io)
 
 
+class AwakeClock:
+    """Seconds in which this process was running. It must be read many times a second."""
+
+    def __init__(self) -> None:
+        self._total, self._read_at = 0.0, time.monotonic()
+
+    def __call__(self) -> float:
+        now = time.monotonic()
+        self._total += min(now - self._read_at, LOOK / 2)  # a longer gap was a suspension, or a blocked terminal
+        self._read_at = now
+        return self._total
+
+
 class HangTimer:
     """It is fed two counters that all machines share. One rises with progress, the other while a rank may be slow."""
 
@@ -52,6 +66,9 @@ class HangTimer:
         self._timeout = timeout or float("inf")
         self._progress = self._slow = 0
         self._progress_at = self._slow_at = now
+
+    def reset(self, now: float) -> None:
+        self._progress_at = now
 
     def has_run_out(self, now: float, progress: int, slow: int) -> bool:
         if progress != self._progress:

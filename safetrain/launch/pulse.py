@@ -1,10 +1,15 @@
-"""A worker's thread that tells the launcher what cannot be seen from outside: does Python run, and is the GPU busy?"""
+"""A worker's thread that tells the launcher what cannot be seen from outside: does Python run, and is the GPU busy?
+
+It also notices a debugger that waits for its user, which is no hang.
+"""
 
 import _thread
 import contextlib
 import signal
+import sys
 import threading
 import time
+import traceback
 
 from safetrain import flight
 from safetrain.backend import devices
@@ -13,6 +18,8 @@ from safetrain.launch.orders import Mailbox
 
 PERIOD = 0.1
 _SIGNAL = signal.SIGURG  # it is never sent. Only its Python handler is used.
+# The functions in which pdb and its kin, `code.interact` and debugpy wait.
+_PROMPTS = {("pdb", "interaction"), ("code", "interact"), ("pydevd", "do_wait_suspend")}
 
 
 def start(mailbox: Mailbox, local_rank: int) -> None:
@@ -22,6 +29,8 @@ def start(mailbox: Mailbox, local_rank: int) -> None:
     def run() -> None:
         while not mailbox.path(local_rank, "question").exists():
             time.sleep(PERIOD)
+            if _waits_at_a_prompt():
+                mailbox.path(local_rank, "paused").touch()
             if flight.phase() in flight.PATIENT:
                 # The handler runs when the main thread next runs Python code. No system call is interrupted.
                 _thread.interrupt_main(_SIGNAL)
@@ -29,3 +38,11 @@ def start(mailbox: Mailbox, local_rank: int) -> None:
             mail.post(mailbox.path(local_rank, "answer"), {"gpu": "busy" if devices.has_unfinished_work() else "idle"})
 
     threading.Thread(target=run, name="safetrain-pulse", daemon=True).start()
+
+
+def _waits_at_a_prompt() -> bool:
+    if not any(module in sys.modules for module, _ in _PROMPTS):
+        return False
+    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    places = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(main))
+    return main is not None and not _PROMPTS.isdisjoint(places)

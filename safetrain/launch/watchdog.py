@@ -1,7 +1,7 @@
 """Watching one machine's workers for one attempt: their progress, and what is left when it ends."""
 
+import contextlib
 import signal
-import subprocess
 import time
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -15,7 +15,7 @@ from safetrain.launch import progress
 from safetrain.launch.orders import Ending, Mailbox, Outcome
 from safetrain.launch.output import Output
 from safetrain.launch.worker import STACK_SIGNAL
-from safetrain.processes import kill_group, signal_main_thread
+from safetrain.processes import Child
 
 _SLOW_PHASES = ("start-up", "saving")  # a disk or a network may hold these up with no sign of life
 
@@ -38,9 +38,7 @@ class Remains:
 
 
 class Crew:
-    def __init__(
-        self, mailbox: Mailbox, processes: list[subprocess.Popen[bytes]], ranks: list[int], outputs: list[Output]
-    ) -> None:
+    def __init__(self, mailbox: Mailbox, processes: list[Child], ranks: list[int], outputs: list[Output]) -> None:
         self._mailbox, self._processes, self._ranks, self.outputs = mailbox, processes, ranks, outputs
         self._beats: list[int] = []
         self._activity: dict[int, progress.Activity] = {}
@@ -51,7 +49,7 @@ class Crew:
 
     def endings(self) -> list[Ending | None]:
         """None for a worker that still runs."""
-        return [None if process.poll() is None else self._outcome(local).ending for local, process in self._each()]
+        return [None if process.exit_code() is None else self._outcome(local).ending for local, process in self._each()]
 
     def progressed(self) -> bool:
         """Whether any worker has advanced since the last call."""
@@ -59,6 +57,10 @@ class Crew:
         beats, self._beats = self._beats, [record.beats for record in records]
         advanced = beats != self._beats
         for (local, process), record in zip(self._each(), records, strict=True):
+            with contextlib.suppress(FileNotFoundError):  # a worker that waits in a debugger keeps making this file
+                self._mailbox.path(local, "paused").unlink()
+                advanced = True
+            advanced |= _status(process.pid) == psutil.STATUS_TRACING_STOP  # held by gdb
             before = self._activity.pop(local, None)
             patient = record.phase in flight.PATIENT and not record.waiting
             if patient and (activity := progress.measure(process.pid, record.pulses)):
@@ -71,9 +73,12 @@ class Crew:
         slow = any(record.phase in _SLOW_PHASES and not record.waiting for record in self.records())
         return slow and not any(_is_stopped(process.pid) for process in self._processes)
 
+    def is_stopped(self) -> bool:
+        return all(_is_stopped(process.pid) for process in self._processes if process.exit_code() is None)
+
     def send(self, number: int) -> None:
         for process in self._processes:
-            process.send_signal(number)
+            process.send(number)
 
     def end(self, *, hung: bool) -> list[Remains]:
         """Note what each worker held, then kill those that still run."""
@@ -113,11 +118,11 @@ class Crew:
         """Have each worker write its stacks, and say whether its GPU is busy."""
         for local, process in self._each():
             self._mailbox.path(local, "question").touch()
-            signal_main_thread(process, STACK_SIGNAL)
+            process.send_to_main_thread(STACK_SIGNAL)
         time.sleep(0.4)
         # A stopped rank must wake to write its stack. Stopping the others keeps the run from going on meanwhile.
         for process, was_stopped in zip(self._processes, stopped, strict=True):
-            process.send_signal(signal.SIGCONT if was_stopped else signal.SIGSTOP)
+            process.send(signal.SIGCONT if was_stopped else signal.SIGSTOP)
         time.sleep(0.2 * any(stopped))
 
     def _gpu_state(self, local: int) -> Any:
@@ -128,16 +133,15 @@ class Crew:
         """Each worker leads a process group, which holds its loader workers."""
         self.send(signal.SIGSTOP)  # so that none lives to report the death of another
         for process in self._processes:
-            kill_group(process)
-        self._processes = [process for process in self._processes if process.returncode is None]
+            process.kill()
 
-    def _each(self) -> list[tuple[int, subprocess.Popen[bytes]]]:
+    def _each(self) -> list[tuple[int, Child]]:
         return list(enumerate(self._processes))
 
     def _outcome(self, local: int) -> Outcome:
         if posted := mail.collect(self._mailbox.path(local, "outcome")):
             return Outcome(**posted)
-        code = self._processes[local].poll() or 0
+        code = self._processes[local].exit_code() or 0
         if code >= 0:
             return Outcome("crash" if code else "finished", f"exited with code {code}")
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
@@ -150,7 +154,11 @@ class Crew:
 
 
 def _is_stopped(pid: int) -> bool:
+    return _status(pid) == psutil.STATUS_STOPPED
+
+
+def _status(pid: int) -> str | None:
     try:
-        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        return psutil.Process(pid).status()
     except psutil.Error:
-        return False
+        return None

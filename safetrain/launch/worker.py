@@ -12,9 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from safetrain import faults, flight, processes
+from safetrain import faults, flight, processes, terminal
 from safetrain.backend import errors, network
 from safetrain.backend.errors import Kind
+from safetrain.commands import Invocation
 from safetrain.errors import GaveUp, PeerLost, Preempted, UsageError
 from safetrain.launch import machine, threads
 from safetrain.launch import orders as mail
@@ -22,7 +23,6 @@ from safetrain.launch.arguments import Argument
 from safetrain.launch.orders import Mailbox, Orders, Outcome
 from safetrain.patching import Patches
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 STACK_SIGNAL = signal.SIGUSR2
 
 _WRAPPED = "_safetrain_wrapped"
@@ -38,6 +38,12 @@ class _Resize(BaseException):
     """The script wants another number of ranks than was started."""
 
 
+def stop_signals() -> list[int]:
+    """Under nohup, SIGHUP is ignored and stays so."""
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *hangup]
+
+
 def main() -> None:
     mailbox = Mailbox(Path(os.environ.pop(mail.VARIABLE)))
     orders = Orders(**(mail.collect(mailbox.orders) or {}))
@@ -46,6 +52,7 @@ def main() -> None:
     with contextlib.suppress(PermissionError):  # a newer elastic has done it
         os.setsid()
     os.dup2(os.open(mailbox.path(local_rank, "stderr"), os.O_WRONLY), 2)
+    terminal.ignore_failed_writes()
     flight.start(mailbox.path(local_rank, "flight"))
     stacks = os.open(mailbox.path(local_rank, "stacks"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     faulthandler.enable(stacks)
@@ -77,7 +84,6 @@ def _run(orders: Orders, mailbox: Mailbox, local_rank: int) -> Outcome:
         from safetrain.backend import devices, placement
         from safetrain.epoch import context
         from safetrain.launch import pulse, script
-        from safetrain.state import saving
 
     pulse.start(mailbox, local_rank)
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -88,14 +94,17 @@ def _run(orders: Orders, mailbox: Mailbox, local_rank: int) -> Outcome:
         start_flags=orders.start_flags,
         rank=rank,
         launcher=orders.launcher,
-        command=orders.command,
-        announce=lambda folder, setup: mail.post(
-            mailbox.path(local_rank, "folder"), {"exp_dir": str(folder.exp_dir), "setup": setup, "rank": rank}
+        id=orders.launch_id,
+        invocation=Invocation(**orders.invocation),
+        scratch=mailbox.root / "scratch",
+        announce=lambda folder, run: mail.post(
+            mailbox.path(local_rank, "folder"),
+            {"exp_dir": str(folder.exp_dir), "root": str(folder.root), "run": run, "rank": rank},
         ),
     )
-    for number in STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, lambda *_: setattr(launch, "stop_requested", True))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # the launcher started this process with them blocked
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())  # the launcher started this process with them blocked
     os.chdir(orders.workdir)
 
     def spawn(fn: Callable[..., Any], args: tuple[Any, ...] = (), nprocs: int = 1, *_: Any, **__: Any) -> None:
@@ -124,7 +133,7 @@ def _run(orders: Orders, mailbox: Mailbox, local_rank: int) -> Outcome:
     if gpu is not None:
         gpu.install(patches)
     patches.set(torch.multiprocessing, "spawn", spawn)
-    saving.install(patches)
+    launch.saves.install(patches)
     forced = {"world_size": world_size} if orders.fixed_size else {}
     path = Path(orders.script)
     script.supply_arguments(patches, path, [Argument(*arg) for arg in orders.args], orders.extra, forced)

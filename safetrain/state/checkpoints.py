@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
+from safetrain.adapters import rates
 from safetrain.adapters.loop import COUNTERS
 from safetrain.errors import UsageError
 from safetrain.state import health, loading
 
 _COLLAPSED_SCALE = 2.0**-6
 _FRESH_SCALE = 1.0  # the zipformer's own first value
+_MOST_SKIPPED = 1.25  # batches for each step, if the file is from a run that skipped some
 _PREFETCH = 2  # batches that a DataLoader draws ahead, for each worker
 
 
@@ -92,6 +94,7 @@ def place(checkpoint: Mapping[str, Any], path: Path, *, trust: bool, own: bool) 
         "index": position,
         "counters": {key: value for key, value in checkpoint.items() if COUNTERS.fullmatch(str(key))},
         "setup": {key: checkpoint.get(key) for key in ("world_size", "max_duration")},
+        "flags": rates.flags(checkpoint),
         "ranks": [{"feeds": {"train_dl": {"position": position}}}],
     }
     return meta, notes
@@ -101,6 +104,7 @@ def _position(checkpoint: Mapping[str, Any], path: Path, *, trust: bool, own: bo
     """Batches consumed in the epoch. A bad model's counter already includes the batch that failed.
 
     The sampler's count runs ahead by the prefetch. The step counter is exact if the epoch ran in one piece.
+    The OOM scan and earlier resumes add to the sampler's count, so the steps also bound it.
     """
     drawn = _drawn(checkpoint)
     ahead = _PREFETCH * int(checkpoint.get("num_workers") or 0)
@@ -111,8 +115,10 @@ def _position(checkpoint: Mapping[str, Any], path: Path, *, trust: bool, own: bo
         at_start = None
         with contextlib.suppress(UsageError):
             at_start = loading.load_mapping(previous, trust=trust, own=own).get(counter)
-    counted = None if at_start is None else checkpoint[counter] - at_start
-    if counted is not None and counted >= 0 and (drawn is None or drawn - ahead <= counted <= drawn):
+    counted = None if at_start is None or at_start > checkpoint[counter] else checkpoint[counter] - at_start
+    if drawn is not None and drawn - ahead > _MOST_SKIPPED * (checkpoint[counter] if counted is None else counted):
+        drawn = None
+    if counted is not None and (drawn is None or drawn - ahead <= counted <= drawn):
         return counted, []
     if drawn is not None:
         return max(0, drawn - ahead), ["the position comes from the sampler's count, less the batches it drew ahead"]

@@ -11,14 +11,15 @@ from typing import Any
 
 import torch
 
-from safetrain import files
+from safetrain import events, files
 from safetrain.errors import UsageError
 from safetrain.folder import Folder
-from safetrain.state import health, saving
+from safetrain.state import health, saving, signatures
 
 VERSION = 1
 FACTS, BATCH, STATE, WEIGHTS, CUTS = "incident.json", "batch.pt", "state.pt", "weights.pt", "cuts.jsonl.gz"
 MAX_COUNT = 200
+_SAVING_SECONDS = 60
 _OVERHEAD = 400  # bytes of archive for each tensor
 _HEADROOM = 8  # model sizes of disk that are left for the recipe's next checkpoint
 _WEIGHTS_GRACE, _WEIGHTS_SHARE = 10.0, 0.02  # seconds, and the share of the run, that saving weights may take
@@ -55,7 +56,7 @@ class Incidents:
                 with contextlib.suppress(Exception):  # cuts that hold their data in memory have no JSON form
                     cuts.to_file(path / CUTS)
             with files.replacing(path / FACTS) as file:
-                file.write(json.dumps(facts, indent=1, default=str).encode())
+                file.write(json.dumps(signatures.sign(path, facts), indent=1).encode())
             self._make_room(0, path)
         except OSError as error:
             logging.getLogger("safetrain").warning("safetrain: could not save the incident %s: %s", path, error)
@@ -109,6 +110,21 @@ def _born(path: Path) -> int:
         with contextlib.suppress(OSError):
             return candidate.stat().st_mtime_ns
     return 0
+
+
+def is_own(path: Path, facts: dict[str, Any]) -> bool:
+    """Whether this user's own run wrote the incident, and it still lies in an experiment, here or moved."""
+    path = path.resolve()
+    if facts.get(signatures.FIELD):
+        at_home = path.parent == Folder(path.parent.parent.parent).incidents or Path(str(facts.get("folder"))).is_dir()
+        return at_home and signatures.is_valid(path, facts)
+    # It is from an earlier release, or there was no key. No archive or copy can set a file's change time.
+    written, status = facts.get("time"), (path / FACTS).stat()
+    unmoved = isinstance(written, float) and 0 <= status.st_ctime - written + 1 < _SAVING_SECONDS
+    listed = any(
+        event.get("incident") == facts.get("folder") for event in events.read(Folder(path.parent.parent.parent))
+    )
+    return unmoved and listed and status.st_uid == os.getuid()
 
 
 def read_facts(path: Path) -> dict[str, Any]:

@@ -65,7 +65,9 @@ def load(path: Path, *, trust: bool = False, own: bool = False) -> Any:
             "Add --trust if you know where it came from, or use torch 2.6 or newer."
         )
     try:
-        if not zipfile.is_zipfile(path) and not trust:
+        if zipfile.is_zipfile(path):
+            _check_sums(path)
+        elif not trust:
             raise UsageError(f"{path} is truncated, or was not written by torch.save")
         value = torch.load(path, "cpu", weights_only=False) if trust or not safe else _load_restricted(path)
         if any(tensor.numel() > _MAX_ELEMENTS for _, tensor in health.float_tensors(value)):
@@ -81,6 +83,15 @@ def load(path: Path, *, trust: bool = False, own: bool = False) -> Any:
 
 
 _TRUST = "If you know where it came from, add --trust, which lets it run code."
+
+
+def _check_sums(path: Path) -> None:
+    """torch writes a checksum for each tensor, and never reads it. It can be told to write 0 instead."""
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            with archive.open(member) as file:
+                while member.CRC and file.read(1 << 22):
+                    pass
 
 
 def _load_restricted(path: Path) -> Any:

@@ -1,14 +1,13 @@
 """`checkpoints/`: the resume points of one line of training, and how many of them stay."""
 
 import re
-import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetrain.errors import UsageError
 from safetrain.folder import Folder
-from safetrain.state import loading, saving
+from safetrain.state import lineage, loading, saving
 
 VERSION = 1
 KEY = "safetrain"  # our entry in a checkpoint; the others are icefall's own
@@ -42,6 +41,8 @@ def read(path: Path, *, trust: bool = False, own: bool = False) -> dict[str, Any
     """A checkpoint, ours or icefall's."""
     checkpoint = loading.load_mapping(path, trust=trust, own=own)
     check_version(checkpoint, path)
+    if KEY in checkpoint:
+        _check_position(checkpoint, path)
     return checkpoint
 
 
@@ -54,28 +55,40 @@ def check_version(checkpoint: dict[str, Any], path: Path) -> None:
             raise NewerFormat(f"{path} has version {version}, and this safetrain reads version {VERSION}. Upgrade it.")
 
 
+def _check_position(checkpoint: dict[str, Any], path: Path) -> None:
+    try:
+        meta = checkpoint[KEY]
+        positions = [feed["position"] for own in meta["ranks"] for feed in own["feeds"].values()]
+        sound = all(isinstance(number, int) and number >= 0 for number in (meta["index"], meta["step"], *positions))
+        sound = sound and meta["step"] == meta["counters"].get("batch_idx_train", 0)
+    except (KeyError, TypeError, AttributeError):
+        sound = False
+    if not sound:
+        raise UsageError(f"{path} is damaged: its position and its step count do not fit together")
+
+
 def entries_in(directory: Path) -> list[Entry]:
     matches = {path: _NAME.fullmatch(path.name) for path in (directory.iterdir() if directory.is_dir() else ())}
     return sorted(Entry(int(m[1]), int(m[3]), bool(m[2]), path) for path, m in matches.items() if m)
 
 
 class Points:
-    """Only rank 0 changes the folder."""
+    """Only rank 0 changes the folder. `source` gives the file that the line was started from, which is never lost."""
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+    def __init__(self, folder: Folder, source: Callable[[], Path | None] = lambda: None) -> None:
+        self._folder, self._source = folder, source
 
     def entries(self) -> list[Entry]:
         return entries_in(self._folder.checkpoints)
 
-    def write(self, point: dict[str, Any], keep: int) -> Path:
+    def write(self, point: dict[str, Any], keep: int, before_replacing: Callable[[Path], object]) -> Path:
         """Add a point that is known to be healthy, and only then prune."""
         meta = point[KEY]
         self._folder.checkpoints.mkdir(parents=True, exist_ok=True)
         path = self._folder.checkpoints / f"epoch-{meta['epoch']}-{'end-' * meta['done']}step-{meta['step']}.pt"
         for leftover in self._folder.checkpoints.glob(".*.partial"):
             leftover.unlink()
-        saving.write(point, path)
+        saving.write(point, path, lambda: before_replacing(path))
         entries = self.entries()
         # The start of the next epoch makes the end of the last one redundant.
         entries = [entry for entry in entries if not entry.done or entry.path == path]
@@ -87,17 +100,11 @@ class Points:
 
     def delete(self, entries: list[Entry]) -> None:
         for entry in entries:
-            if entry.path.resolve() != saving.state.source:
+            if entry.path.resolve() != self._source():
                 entry.path.unlink(missing_ok=True)
 
-    def supersede(self, entries: list[Entry]) -> Path | None:
-        """Move points out of the line of training. They stay until the next ones are moved."""
-        entries = [entry for entry in entries if entry.path.resolve() != saving.state.source]
-        if not entries:
-            return None
-        target = self._folder.set_aside / "resume-points"
-        self.delete(entries_in(target))
-        target.mkdir(parents=True, exist_ok=True)
-        for entry in entries:
-            shutil.move(entry.path, target / entry.path.name)
-        return target
+    def set_aside(self, entries: list[Entry], *, needed: Path | None = None) -> Path | None:
+        """Move points out of the line of training, and return where to. The source moves only if its name is needed."""
+        paths = [entry.path for entry in entries if entry.path == needed or entry.path.resolve() != self._source()]
+        moved = lineage.set_aside(self._folder, paths, "resume-points")
+        return moved[0].parent if moved else None

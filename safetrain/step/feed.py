@@ -9,6 +9,7 @@ from typing import Any
 from safetrain import faults, flight
 from safetrain.backend import internals
 from safetrain.data import layouts
+from safetrain.data.edits import AsLoaded
 from safetrain.data.parts import CutParts, Parts, RowParts
 from safetrain.data.quarantine import original_id
 from safetrain.faults import Fault
@@ -16,6 +17,7 @@ from safetrain.state import rng
 from safetrain.step import loading
 
 _CRASHED = "this batch was in flight at two crashes"
+_NEARLY = 0.9  # data that ends this close to an estimated position has simply been used up
 
 
 @dataclass
@@ -26,6 +28,8 @@ class Fetched:
     fault: Fault | None = None
     cuts: Any = None
     ended: bool = False
+    overshot: bool = False  # it ended before the saved position
+    as_loaded: AsLoaded | None = None
     rng_before: Any = None
     rng_after: Any = None
 
@@ -54,6 +58,9 @@ class Feed:
         self.saved: dict[str, Any] | None = None  # what `export` gave in an earlier process
         self.data_changed = False  # the batches before the saved position are not those that were trained
         self.shunned: Collection[int] = ()  # positions that are not even loaded
+        self.taken_back: set[int] = set()  # positions whose training a rollback has undone
+        self._only: set[int] | None = None  # the positions of a second pass
+        self._short = False
         self._generators = generators
         self._banned = banned
         self._twin = loading.twin_of(loader)
@@ -71,7 +78,27 @@ class Feed:
         if self.saved is not None:
             return self.saved
         position, digest = self.mark if before_last or self._held else (self.position, self.digest)
-        return {"position": position, "digest": digest, "rng": self.rng_at_start and rng.portable(self.rng_at_start)}
+        return {
+            "position": position,
+            "digest": digest,
+            "rng": self.rng_at_start and rng.portable(self.rng_at_start),
+            "taken_back": sorted(self.taken_back),
+            "only": None if self._only is None else sorted(self._only),
+        }
+
+    def take_back(self, saved: dict[str, Any], suspects: int) -> None:
+        """Note that training is back at `saved`, while the data goes on. The last batches may be the cause."""
+        same_pass = saved.get("only") == self.export(before_last=False).get("only")
+        undone = range(saved["position"] if same_pass else 0, self.position)
+        positions = [position for position in undone if self._only is None or position in self._only]
+        innocent = len(positions) - max(1, min(suspects, len(positions) // 2))
+        self.taken_back = {*(saved.get("taken_back", ()) if same_pass else ()), *positions[:innocent]}
+
+    def repeat(self, positions: list[int]) -> None:
+        """Make the next pass go over those positions of this one again."""
+        self.saved = {**self.export(before_last=False), "position": min(positions, default=0), "digest": None}
+        self.saved.update(taken_back=[], only=positions)
+        self.close()
 
     def start(self) -> None:
         """Begin a pass, at the `saved` position if there is one.
@@ -80,6 +107,8 @@ class Feed:
         """
         saved, self.saved = self.saved or {}, None
         position = saved.get("position", 0)
+        self.taken_back = set(saved.get("taken_back", ()))
+        self._only = None if saved.get("only") is None else set(saved["only"])
         # An uninterrupted run drew these numbers earlier, or with workers that lived on, not at all.
         repeated = bool(saved.get("rng"))
         if self._twin and self.loader.persistent_workers:
@@ -95,13 +124,15 @@ class Feed:
             if self._twin:
                 sampler = self._twin.sampler
                 sampler.start, sampler.banned, sampler.shunned = position, self._banned, self.shunned
+                sampler.only = self._only
                 self._iterator = iter(self._twin.loader)
                 self.digest = sampler.catch_up()
+                reached = sampler.reached
                 self.data_changed = saved.get("digest") not in (None, self.digest)
             else:
                 self._iterator = iter(self.loader)
-                for _ in loading.counted(iter(self._load_plain, None), position) if position else ():
-                    pass
+                reached = sum(1 for _ in loading.counted(iter(self._load_plain, None), position)) if position else 0
+        self._short = reached < position * (_NEARLY if saved.get("estimated") else 1)
         if live is not None:
             self._generators.restore(live)
 
@@ -118,9 +149,11 @@ class Feed:
         flight.beat("sampling" if self._fresh else "fetch")
         self.mark = self.position, self.digest
         try:
-            fetched = self._take_twin() if self._twin else self._take_plain()
+            fetched = self._take_wanted()
         except BaseException as error:
             fetched = Fetched(fault=faults.from_exception(error, "fetch", skippable=False))
+        can_start_over = self._fresh and not isinstance(self.loader, Iterator)
+        fetched.overshot = fetched.ended and can_start_over and (self._short or self.data_changed)
         self._fresh = False
         self.exhausted = fetched.ended
         if not fetched.ended:
@@ -129,7 +162,17 @@ class Feed:
             self.position += 1
             self.cuts_met += layouts.count_rows(fetched.batch) if fetched.cuts is None else len(fetched.cuts)
         fetched.rng_before, fetched.rng_after = before, self._generators.capture()
+        fetched.as_loaded = AsLoaded(fetched.batch)
         return fetched
+
+    def _take_wanted(self) -> Fetched:
+        while True:
+            fetched = self._take_twin() if self._twin else self._take_plain()
+            if fetched.ended or self._only is None or self.position in self._only:
+                return fetched
+            self.position += 1
+            self.mark = self.position, self.digest
+            flight.beat()
 
     def put_back(self, fetched: Fetched) -> None:
         self._held = fetched
@@ -177,14 +220,24 @@ class Feed:
             return CutParts(fetched.cuts, self.loader.dataset, self.loader.collate_fn)
         return RowParts(fetched.batch) if layouts.count_rows(fetched.batch) else None
 
+    def can_reuse(self, fetched: Fetched) -> bool:
+        return fetched.cuts is not None or fetched.as_loaded is None or fetched.as_loaded.can_be_restored()
+
     def without(self, fetched: Fetched, ids: Collection[str]) -> Fetched:
-        """`fetched` as it would have come had those cuts been in quarantine, random draws included."""
+        """`fetched` as it would have come had those cuts been in quarantine, random draws included.
+
+        It is free of the changes that the loop has made to the batch, since the loop will make them again.
+        """
+        if fetched.as_loaded is not None and fetched.as_loaded.can_be_restored():
+            fetched.as_loaded.restore()
+            if not ids:
+                return fetched
         parts = self.parts(fetched)
         assert parts is not None
         kept = [part for part, name in enumerate(parts.ids) if name not in ids]
         self._generators.restore(fetched.rng_before)
         batch, fault = loading.load_safely(lambda: parts.batch(kept))
-        result = replace(fetched, batch=batch, fault=fault)
+        result = replace(fetched, batch=batch, fault=fault, as_loaded=AsLoaded(batch))
         if fetched.cuts is not None:
             result.cuts = type(fetched.cuts).from_cuts([cut for cut in fetched.cuts if cut.id not in ids])
             if not self.loader.num_workers:

@@ -73,6 +73,8 @@ class _Sampler:
         self.start = 0
         self.banned: Container[str] = ()
         self.shunned: Container[int] = ()
+        self.only: Container[int] | None = None
+        self.reached = 0  # by `catch_up`, which is short of `start` if the data is
         self.choices: dict[int, Choice] = {}
         self._indices: Iterator[Any] = iter(())
         self._start_digest: int | None = None
@@ -86,9 +88,10 @@ class _Sampler:
     def catch_up(self) -> int:
         """Draw and drop the choices before `start`, once a pass, and return their digest."""
         if self._start_digest is None:
-            self._start_digest = 0
+            self._start_digest = self.reached = 0
             for index in counted(self._indices, self.start) if self.start else ():
                 self._start_digest = _digest(index, self._start_digest)
+                self.reached += 1
         return self._start_digest
 
     def _numbered(self) -> Iterator[tuple[int, Any]]:
@@ -101,6 +104,7 @@ class _Sampler:
                 index = cuts = cuts if len(kept) == len(cuts) else type(cuts).from_cuts(kept)
             self.choices[position] = Choice(cuts, digest)
             unwanted = position in self.shunned or (cuts is not None and not len(cuts))
+            unwanted = unwanted or (self.only is not None and position not in self.only)
             yield position, None if unwanted else index
 
 
@@ -167,8 +171,8 @@ def _outlive_preemption() -> None:
     """SLURM signals every process of a job. A loader worker must live until its parent has saved."""
     parent = os.getppid()
     processes.die_with_parent(parent)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     if not hasattr(signal, "sigwaitinfo"):
         return
 

@@ -1,7 +1,9 @@
 """Running one forward or backward pass on one rank, and saying what was wrong with it. No votes are cast here."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,33 +26,47 @@ from safetrain.text import some
 
 
 class Call:
-    """A call of the loss function, which can be made again on another batch if its arguments show the batch."""
+    """A call of the loss function, which can be made again on another batch if its arguments show the batch.
 
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], batch: Any) -> None:
+    `dependent` are the arguments that the loop is known to make from the batch.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        batch: Any,
+        dependent: Collection[int | str] = (),
+    ) -> None:
         self.function = function
         self.autocast = devices.autocast_state()
         self.arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
-        self.from_batch: dict[int | str, tuple[Any, ...]] = {}  # () is the whole batch, (key,) one entry of it
-        entries = batch.items() if isinstance(batch, Mapping) else enumerate(batch) if _is_sequence(batch) else ()
-        places = {id(value): (key,) for key, value in entries if isinstance(value, (torch.Tensor, list, dict))}
-        derived = False
-        for name, value in self.arguments.items():
-            if value is batch or id(value) in places:
-                self.from_batch[name] = () if value is batch else places[id(value)]
-            elif isinstance(value, torch.Tensor):
-                derived = True  # the loop computed it, perhaps from the batch
-        self.repeatable = bool(self.from_batch) and not derived
+        # For each argument that is the batch or a part of it, the keys that lead to it.
+        places = dict(_places(batch, (), depth=2))
+        self.from_batch = {name: places[id(value)] for name, value in self.arguments.items() if id(value) in places}
+        tensors = [name for name, value in self.arguments.items() if isinstance(value, torch.Tensor)]
+        self.repeatable = bool(self.from_batch) and self.from_batch.keys() >= {*tensors, *dependent}
 
     def __call__(self, batch: Any = None) -> Any:
         given = dict(self.arguments)
         if batch is not None:
-            given.update({name: batch[place[0]] if place else batch for name, place in self.from_batch.items()})
+            given.update({name: entry_at(batch, place) for name, place in self.from_batch.items()})
         args = [value for name, value in given.items() if isinstance(name, int)]
         return self.function(*args, **{name: value for name, value in given.items() if isinstance(name, str)})
 
 
-def _is_sequence(value: Any) -> bool:
-    return isinstance(value, (list, tuple))
+def entry_at(batch: Any, place: Collection[Any]) -> Any:
+    return functools.reduce(operator.getitem, place, batch)
+
+
+def _places(value: Any, place: tuple[Any, ...], depth: int) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    """The id of each part of a batch that is no mere number or text, and the way to it."""
+    if isinstance(value, Mapping) or (isinstance(value, (list, tuple)) and not place):
+        for key, entry in (value.items() if isinstance(value, Mapping) else enumerate(value)) if depth else ():
+            if isinstance(entry, (torch.Tensor, list, dict)):
+                yield from _places(entry, (*place, key), depth - 1)
+    yield id(value), place
 
 
 @dataclass

@@ -21,11 +21,13 @@ from safetrain.adapters.loop import Loop, loss_and_weight
 from safetrain.backend import devices, errors, internals
 from safetrain.backend.ddp import Replica
 from safetrain.data.blame import Outcome, Trial
+from safetrain.data.edits import AsLoaded
 from safetrain.divergence import Divergence
 from safetrain.errors import GaveUp, PeerLost
 from safetrain.faults import Fault
 from safetrain.patching import Patches
-from safetrain.state import rng, saving, snapshot
+from safetrain.state import rng, snapshot
+from safetrain.state.saving import SafeSaves
 from safetrain.state.snapshot import ModelState, Snapshot
 from safetrain.step import alignment, results
 from safetrain.step.contract import Failure, Measures, Next, Overseer, Unwind
@@ -75,6 +77,7 @@ class Step:
         passes: Passes,
         model_state: ModelState,
         generators: rng.Generators,
+        saves: SafeSaves,
         overseer: Overseer,
     ) -> None:
         self.index = 0  # the loop's batch_idx for the next batch
@@ -85,6 +88,8 @@ class Step:
         self.trained = 0  # since the loop was last entered
         self._loop, self._voters, self._replica, self._passes = loop, voters, replica, passes
         self._model_state, self._generators, self._overseer = model_state, generators, overseer
+        self._saves = saves
+        self._edits_batches = False  # the loop has been seen to change one before it calls the loss function
         self._stage = _Stage.IDLE
         self._open: _Open | None = None
         self._holds = Patches()
@@ -137,7 +142,10 @@ class Step:
             step.model, step.rng = self._model_state.take(), self._generators.capture()
             step.buffers_due = self._replica.buffers_due
             step.memory, self.excess_memory = devices.memory_in_use(self._loop.device) - self.excess_memory, 0
-        step.calls.append(Call(function, args, kwargs, step.shown))
+            self._edits_batches = self._edits_batches or bool(
+                step.fetched.as_loaded and step.fetched.as_loaded.is_edited()
+            )
+        step.calls.append(Call(function, args, kwargs, step.shown, self._loop.source.batch_use.loss_arguments))
         self._overseer.before_forward(step.feed, step.fetched, step.calls[-1])
         with self._without_error_dumps():
             if not self._forward(None):
@@ -158,6 +166,22 @@ class Step:
         if self._open is None or self._open.stand_ins is None or self._stage is not _Stage.FORWARDED:
             return run()
         self._open.stand_ins.backward(run)
+
+    def measure(self, call: Call, generators: rng.State) -> Ballot:
+        """Between steps, the loss of an earlier call with today's weights. It leaves no trace."""
+        before, model = self._generators.capture(), self._model_state.take()
+        self._generators.restore(generators)
+        if not self._loop.model.training:
+            self._loop.module.train()
+        with self._replica.alone(), devices.autocast(call.autocast):
+            forward = self._passes.forward(call, training=True)
+        self._passes.sanitizer.reset()
+        self._model_state.restore(model)
+        self._model_state.release()
+        self._generators.restore(before)
+        if forward.fault is not None and forward.fault.original is not None:
+            raise forward.fault.original
+        return Ballot(faults=1) if forward.fault else _measured(forward)
 
     def close(self) -> None:
         """The loop has returned. Ranks that are still in theirs take this as the end of the data."""
@@ -202,7 +226,7 @@ class Step:
             yield
         except BaseException:
             self._loop.hold_error_dumps(self._holds)
-            self._holds.enter_context(saving.holding())
+            self._holds.enter_context(self._saves.holding())
             raise
 
     # The three phases
@@ -218,7 +242,14 @@ class Step:
             self._overseer.in_flight(feed, fetched)
             fault = fetched.fault
             passed = fetched.batch is None and fault is None and not fetched.ended
-            tally = self._vote(fault, self._overseer.wishes(), ended=fetched.ended, passed=passed)
+            tally = self._vote(
+                fault, self._overseer.wishes(), ended=fetched.ended, overshot=fetched.overshot, passed=passed
+            )
+            if tally.overshot:
+                self._overseer.started_over(feed)
+                feed.start()
+                self.index, fetched = 0, None
+                continue
             over = bool(tally.ended or tally.closed)
             if over or tally.passed:
                 if tally.ended + tally.closed < self._voters.world_size:
@@ -398,9 +429,10 @@ class Step:
             raise Unwind(Next.FINISH)
         call = step.calls[-1] if step.calls else None
         trial = self._trial(gradients if fault and fault.phase == "backward" else None)
-        in_place = len(step.calls) == 1 and step.calls[0].repeatable and not (tally.dropped or tally.left_loop)
-        start = step.rng or step.fetched.rng_after
-        kept = self._recover(Failure(step.feed, step.fetched, fault, call, trial, start, self.number))
+        in_place = not self._voters.vote(Ballot(left_loop=not self._can_redo_in_place())).left_loop
+        in_place = in_place and not (tally.dropped or tally.left_loop)
+        start, reusable = step.rng or step.fetched.rng_after, step.feed.can_reuse(step.fetched)
+        kept = self._recover(Failure(step.feed, step.fetched, fault, call, trial, start, self.number, reusable))
         if not in_place:
             self._back_out()
             if kept is not None:
@@ -415,17 +447,28 @@ class Step:
         if isinstance(step.shown, (MutableMapping, list)) and fetched.batch is not step.shown:
             step.shown.clear()
             step.shown.extend(fetched.batch) if isinstance(step.shown, list) else step.shown.update(fetched.batch)
-            fetched.batch = step.shown
+            fetched.batch, fetched.as_loaded = step.shown, AsLoaded(step.shown)
         step.fetched = fetched
         return True
+
+    def _can_redo_in_place(self) -> bool:
+        """Whether calling the loss function on the next batch is known to be what the loop would do with it."""
+        step = self._current()
+        if len(step.calls) != 1 or not step.calls[0].repeatable or step.rng is None:
+            return False
+        # If both the loader and the loop draw random numbers, the loop's would differ after another fetch.
+        draws_differ = not rng.same(step.rng, step.first_rng_after) and not rng.same(
+            step.fetched.rng_before, step.fetched.rng_after
+        )
+        return not (self._edits_batches or self._loop.source.batch_use.obstacle or draws_differ)
 
     def _recover(self, failure: Failure) -> Fetched | None:
         """The batch that this rank keeps, if the step is salvaged."""
         salvage = self._overseer.failed(failure)
         fetched, kept = failure.fetched, None
         if salvage:
-            culprits = {culprit.id for culprit in failure.fault.culprits} if failure.fault else None
-            kept = failure.feed.without(fetched, culprits) if culprits else fetched
+            culprits = {culprit.id for culprit in failure.fault.culprits} if failure.fault else ()
+            kept = failure.feed.without(fetched, culprits)
         self._generators.restore(fetched.rng_before)
         return kept
 
@@ -492,7 +535,7 @@ class Step:
 
         snapshot.set_gradients(loop.parameters, None)
         self._holds.callback(undo_the_loops_step)
-        self._holds.enter_context(saving.holding())
+        self._holds.enter_context(self._saves.holding())
         loop.hold_updates(self._holds)
         self._stage = _Stage.VOID
         flight.beat("loop")

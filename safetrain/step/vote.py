@@ -28,6 +28,7 @@ class Ballot(NamedTuple):
     diverged: float = 0  # the recipe itself raised one of its errors for divergence
     passed: float = 0  # the batch held only quarantined cuts
     ended: float = 0
+    overshot: float = 0  # the data ended before the position that the run resumed at
     closed: float = 0
     news: float = 0
     save: float = 0

@@ -1,0 +1,31 @@
+"""The commands that messages tell the user to type."""
+
+import shlex
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """How a run was started. The default is a decorated script in this process."""
+
+    target: str = field(default_factory=lambda: sys.argv[0])  # the recipe or the script
+    script_args: list[str] = field(default_factory=lambda: sys.argv[1:])
+    overrides: list[str] = field(default_factory=list)  # the values of --set
+    options: list[str] = field(default_factory=list)  # the other options of `safetrain run`, but for --resume-from
+
+    def resume_from(self, path: Path) -> str:
+        return self._command("run", "--resume-from", str(path), *self.options)
+
+    def check(self) -> str:
+        return self._command("check", "--read")
+
+    def _command(self, *words: str) -> str:
+        sets = [word for override in self.overrides for word in ("--set", override)]
+        separator = ["--"] if words[0] == "check" and self.script_args else []
+        return shlex.join(["safetrain", *words, *sets, self.target, *separator, *self.script_args])
+
+
+def replay(incident: object) -> str:
+    return shlex.join(["safetrain", "replay", str(incident)])
