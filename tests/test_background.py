@@ -79,6 +79,8 @@ def test_training_goes_on_meanwhile_and_the_files_are_the_same(tmp_path, monkeyp
     for name in point_names(tmp_path / "direct"):
         pair = [load(tmp_path / way / "safetrain/checkpoints" / name) for way in ("thread", "direct")]
         assert len({repr(point["safetrain"].pop("watch")) for point in pair}) == 1  # it holds NaN for "not yet"
+        for point in pair:
+            del point["safetrain"]["origin"], point["safetrain"]["trained_seconds"]
         assert not differences(*pair)
 
 
