@@ -14,6 +14,7 @@ test: $(VENV)/.ready
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # It uses the environment that has your CUDA torch, and installs nothing. GPUS=2 selects two simulated ones.

@@ -6,10 +6,9 @@ from unittest import mock
 
 import torch
 
-from safetrain.data import layouts
+from safetrain.data import layouts, loaders
 from safetrain.diagnose.rebuild import rebuilt
-from safetrain.launch.recipe import load_recipe
-from safetrain.step import loading
+from safetrain.launch.recipe_file import load_recipe
 from tests.icefall import kit
 
 
@@ -41,5 +40,5 @@ def counting_reads():
     with contextlib.ExitStack() as stack:
         for name in ("item", "tolist", "__float__", "__bool__", "__int__"):
             stack.enter_context(counted(name))
-        stack.enter_context(mock.patch.object(loading, "check_inputs", lambda batch: None))
+        stack.enter_context(mock.patch.object(loaders, "check_inputs", lambda batch: None))
         yield reads

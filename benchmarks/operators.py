@@ -36,7 +36,7 @@ def measure(rank, ranks, folder):
             params.update(batch_idx_train=5000, exp_dir=folder)
             start.load(exported, loop.device)
             loop.arguments["optimizer"].state.clear()  # ScaledAdam does more on some of its steps
-            with mock.patch("safetrain.epoch.keeper.Keeper.save"), counting() as counts:
+            with mock.patch("safetrain.runtime.epoch.Epoch._save_point"), counting() as counts:
                 function(**{**loop.arguments, "train_dl": [batch] * steps})
             return counts
 

@@ -12,10 +12,10 @@ import time
 from pathlib import Path
 
 from benchmarks.figures import spread
-from safetrain.adapters import elastic
+from safetrain.backend import elastic
 from safetrain.demo import corpus, train
 from tests.helpers import cli, flags
-from tests.test_soak import SCRIPT
+from tests.launch.test_soak import SCRIPT
 
 
 def cold_start(words):

@@ -18,7 +18,8 @@ import psutil
 import safetrain
 from benchmarks.common import default_zipformer
 from benchmarks.figures import spread
-from safetrain.epoch.keeper import Keeper
+from safetrain.checkpoint.checkpointer import Checkpointer
+from safetrain.checkpoint.points import Written
 from tests import helpers
 from tests.icefall import kit
 
@@ -29,10 +30,10 @@ def seconds(function, *args, **kwargs):
     return time.perf_counter() - began
 
 
-def lost_to_the_thread(keeper):
+def lost_to_the_thread(checkpointer):
     """Seconds for which Python code, which is what bounds a step on a GPU, is kept waiting by the write."""
     began, worked = time.perf_counter(), time.thread_time()
-    while not keeper._run.saver.ready:
+    while not checkpointer.background.ready:
         sum(range(2000))
         os.getcwd()  # gives up the GIL, as each torch call does
     return time.perf_counter() - began - (time.thread_time() - worked)
@@ -42,9 +43,9 @@ def measure(rank, ranks, folder, rounds):
     with default_zipformer(folder, rank) as loop:
         loop.params.update(exp_dir=folder)
         loop.source.namespace["compute_validation_loss"] = lambda **_: loop.source.namespace["MetricsTracker"]()
-        with mock.patch.object(Keeper, "save", autospec=True) as save:
+        with mock.patch.object(Checkpointer, "save", autospec=True, return_value=Written(0)) as save:
             safetrain.guard(loop.function)(**{**loop.arguments, "train_dl": [next(iter(loop.arguments["train_dl"]))]})
-        keeper, *arguments = save.call_args.args
+        checkpointer, *arguments = save.call_args.args
         state = {name: loop.arguments[name] for name in ("params", "model", "model_avg", "optimizer", "scheduler")}
         times = {name: [] for name in ("icefall", "point", "lost", "waited")}
 
@@ -53,12 +54,12 @@ def measure(rank, ranks, folder, rounds):
             times["icefall"].append(seconds(save, folder / f"epoch-{len(times['icefall'])}.pt", **state))
 
         def point():
-            times["point"].append(seconds(keeper.save, *arguments, last=False))
-            times["lost"].append(lost_to_the_thread(keeper))
-            assert keeper.settle().path.exists()
+            times["point"].append(seconds(checkpointer.save, *arguments, wait=False))
+            times["lost"].append(lost_to_the_thread(checkpointer))
+            assert checkpointer.settle().path.exists()
 
         def waited():
-            times["waited"].append(seconds(keeper.save, *arguments, last=True))
+            times["waited"].append(seconds(checkpointer.save, *arguments, wait=True))
 
         waited()
         for number in range(rounds + 1):

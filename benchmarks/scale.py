@@ -17,7 +17,7 @@ import torch
 
 import safetrain
 from benchmarks.figures import spread
-from safetrain import metrics
+from safetrain.records import metrics
 
 
 def compute_loss(model, batch, is_training):

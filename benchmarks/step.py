@@ -22,8 +22,10 @@ from torch.nn.parallel import DistributedDataParallel
 import safetrain
 from benchmarks.common import counting_reads, default_zipformer
 from benchmarks.figures import spread
-from safetrain import flight
 from safetrain.backend import internals
+from safetrain.records.heartbeat import Heartbeat
+from safetrain.runtime.decorator import Guard
+from safetrain.runtime.launched import Launch
 from tests import helpers
 from tests.icefall import kit
 
@@ -40,7 +42,7 @@ class Bench:
         self.guarded = safetrain.guard(loop.function)
         self.stamps = []
         loop.arguments["optimizer"].register_step_post_hook(lambda *_: self.stamps.append(time.perf_counter()))
-        flight.start(folder / f"flight-{rank}")
+        Guard.of(self.guarded).launch = Launch(rank=rank, heartbeat=Heartbeat(folder / f"heartbeat-{rank}"))
 
     def epoch(self, function, batches, seed=0, **replaced):
         """Seconds for each step. Resume points, which the clock decides, are measured apart."""
@@ -54,7 +56,7 @@ class Bench:
             self.stamps = [time.perf_counter()]
             yield from batches
 
-        with mock.patch("safetrain.epoch.keeper.Keeper.save"):
+        with mock.patch("safetrain.runtime.epoch.Epoch._save_point"):
             function(**{**self.arguments, "train_dl": timed(), **replaced})
         return [after - before for before, after in itertools.pairwise(self.stamps)]
 
@@ -142,7 +144,7 @@ class Bench:
             "a CTC-infeasible cut, with its blame": infeasible,
             "an OOM at the end of backward": {**good, "oom": 1},
         }
-        with mock.patch.dict(self.namespace, compute_loss=faulty), mock.patch("safetrain.epoch.examiner._save"):
+        with mock.patch.dict(self.namespace, compute_loss=faulty), mock.patch("safetrain.runtime.triage.Triage._save"):
             for name, bad in cases.items():
                 pairs = [[self.epoch(self.guarded, each)[0] for each in ([bad, good], [good])] for _ in range(2)]
                 yield f"skipping {name}: {spread([both / alone - 1 for both, alone in pairs])} of a step"

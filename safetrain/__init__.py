@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from safetrain.errors import SafetrainError
 
 if TYPE_CHECKING:
-    from safetrain.epoch.decorator import guard
     from safetrain.launch.threads import setup_threads
+    from safetrain.runtime.decorator import guard
 
 __version__ = "0.1.0"
 __all__ = ["SafetrainError", "guard", "setup_threads"]
 
 # Loaded on first use, so that the command line starts without torch.
-_LAZY = {"guard": "safetrain.epoch.decorator", "setup_threads": "safetrain.launch.threads"}
+_LAZY = {"guard": "safetrain.runtime.decorator", "setup_threads": "safetrain.launch.threads"}
 
 
 def __getattr__(name: str) -> Any:

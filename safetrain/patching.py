@@ -1,8 +1,68 @@
-"""The one way in which safetrain changes other people's objects. docs/architecture.md lists every patch."""
+"""The one way in which safetrain changes other people's objects, and the table of all that it changes."""
 
+import enum
+import os
 from collections.abc import Callable, MutableMapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Lifetime(enum.Enum):
+    CALL = "one call"
+    PASS = "a pass"
+    HELD = "a step that is held or left"
+    EPOCH = "an epoch or the OOM scan"
+    LAUNCHER = "the launcher"
+    SCRIPT = "a script that `run`, `check` or `replay` runs"
+    PROCESS = "the process"
+
+
+class Patch(NamedTuple):
+    target: str
+    names: str  # of the attributes or globals
+    lifetimes: str
+    reason: str
+
+
+MATRIX_PRODUCTS = "matmul mm bmm mv addmm addbmm baddbmm addmv"
+_SAVES = "display_and_save_batch save_checkpoint_impl save_checkpoint save_checkpoint_with_global_batch_idx"
+
+# fmt: off
+TABLE = (
+    Patch("The script, or its model", "compute_loss forward get_losses", "EPOCH", "Run the loss as a guarded pass"),
+    Patch("The script", "enumerate", "EPOCH", "Go on counting after a resume or a rollback"),
+    Patch("torch.autograd", "backward", "EPOCH", "Run the real backward pass after the loop's call"),
+    Patch("torch, Tensor, linalg", f"{MATRIX_PRODUCTS} einsum tensordot __matmul__ __rmatmul__", "EPOCH",
+          "`guard.contiguous`"),
+    Patch("k2, DenseFsaVec", "__init__ rnnt_loss rnnt_loss_simple rnnt_loss_smoothed rnnt_loss_pruned", "EPOCH",
+          "Keep NaN out of kernels that assert"),
+    Patch("Module", "__setattr__ __delattr__", "EPOCH", "Journal attributes, for a rewind"),
+    Patch("lhotse.dataset", "find_pessimistic_batches", "EPOCH", "Give a re-entered scan the same batches"),
+    Patch("torch, shutil, os, the script", "save copyfile remove", "EPOCH CALL SCRIPT", "Safe saves"),
+    Patch("The model", "forward", "PASS", "Vote before DDP communicates, check the output, or bypass DDP in a trial"),
+    Patch("torch.cuda", "memory_allocated", "PASS", "Show a redone or resumed step the usual bytes in use"),
+    Patch("nn.functional, k2", "ctc_loss get_rnnt_prune_ranges", "PASS", "See the lengths that a trial's loss gets"),
+    Patch("Optimizers, schedulers, the scaler, an engine", "step step_batch step_epoch update unscale_ backward",
+          "HELD", "Let a void step change nothing"),
+    Patch("The script", f"{_SAVES} update_averaged_model remove_checkpoints", "HELD", "Save nothing of such a step"),
+    Patch("The script", "train_one_epoch scan_pessimistic_batches_for_oom load_checkpoint_if_available get_params",
+          "SCRIPT", "Apply the guard and resume, or stop at the first epoch"),
+    Patch("sys, ArgumentParser", "argv parse_args error", "SCRIPT CALL", "Supply the recipe's arguments"),
+    Patch("torch.multiprocessing", "spawn", "SCRIPT", "Run this worker's rank in place"),
+    Patch("torch.distributed, cuda, amp, DDP",
+          "init_process_group set_device is_bf16_supported __init__ custom_fwd custom_bwd", "SCRIPT",
+          "Run without CUDA, or with a second machine's GPU indices"),
+    Patch("The script", "torch", "SCRIPT", "Translate `torch.device` on a second machine"),
+    Patch("lhotse, CutSet", "load_manifest load_manifest_lazy from_file from_jsonl_lazy", "SCRIPT",
+          "Show `check` which manifests are opened"),
+    Patch("os", "environ", "CALL LAUNCHER SCRIPT", "The recipe's `env`, and the network interface of the votes"),
+    Patch("signal", "signal", "CALL", "Keep elastic's handlers from replacing the launcher's"),
+    Patch("The script", "save_checkpoint", "PROCESS", "Safe saves after the guarded call has returned"),
+    Patch("torch", "set_num_interop_threads", "PROCESS", "Make a second call harmless"),
+    Patch("sys", "stdout stderr", "PROCESS", "Outlive a closed terminal, under `safetrain run`"),
+)
+# fmt: on
+_LISTED = {(name, Lifetime[each]) for row in TABLE for name in row.names.split() for each in row.lifetimes.split()}
 
 
 def do_nothing(*args: Any, **kwargs: Any) -> None:
@@ -10,10 +70,15 @@ def do_nothing(*args: Any, **kwargs: Any) -> None:
 
 
 class Patches(ExitStack):
-    """Replacements that are undone, last first, when the block ends or `close` is called."""
+    """Replacements that are undone, last first, when the block ends or `close` is called. Each must be in `TABLE`."""
+
+    def __init__(self, lifetime: Lifetime) -> None:
+        super().__init__()
+        self.lifetime = lifetime
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Replace an attribute. One that was inherited is inherited again afterwards."""
+        assert (name, self.lifetime) in _LISTED, name
         if name in vars(owner):
             self.callback(setattr, owner, name, vars(owner)[name])
         else:
@@ -26,7 +91,8 @@ class Patches(ExitStack):
             self.set(owner, name, wrapper(getattr(owner, name)))
 
     def put(self, namespace: MutableMapping[str, Any], name: str, value: Any) -> None:
-        """Replace or add a global of a script."""
+        """Replace or add a global of a script, or an environment variable."""
+        assert ("environ" if namespace is os.environ else name, self.lifetime) in _LISTED, name
         if name in namespace:
             self.callback(namespace.__setitem__, name, namespace[name])
         else:

@@ -8,7 +8,7 @@ import yaml
 
 from safetrain.cli import main
 from safetrain.config import Settings
-from safetrain.launch.recipe import load_recipe
+from safetrain.launch.recipe_file import load_recipe
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -38,9 +38,8 @@ def test_links_commands_and_named_tests_exist(page):
     assert not [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in tests]
 
 
-def test_imports_point_down_the_list_of_packages():
-    table = (ROOT / "docs/architecture.md").read_text().split("##")[0]
+def test_the_table_of_packages_has_the_order_that_lint_holds():
+    table = (ROOT / "docs/architecture.md").read_text().split("## Packages")[1].split("##")[0]
     rooms = re.findall(r"`(\w+)`", "".join(re.findall(r"^\| (`.+?) \|", table, re.MULTILINE)))
-    for path in (ROOT / "safetrain").glob("*/*.py"):
-        imported = set(re.findall(r"from safetrain\.(\w+)", path.read_text())) & set(rooms)
-        assert not [room for room in imported if rooms.index(room) < rooms.index(path.parent.name)], path
+    layers = re.findall(r'"(\w+)"', (ROOT / "pyproject.toml").read_text().split("layers = [")[1].split("]")[0])
+    assert ["__main__", *rooms] == layers

@@ -1,1 +1,1 @@
-"""The device, DDP, process groups and torch's private API. No other package uses `torch.cuda` or asks for CUDA."""
+"""The device, DDP, process groups and elastic. Nothing else uses CUDA, `torch.distributed` or torch's private API."""

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from safetrain.backend import groups
 from safetrain.backend.internals import TORCH
 from safetrain.errors import NeedsRestart, UsageError
-from safetrain.patching import Patches
+from safetrain.patching import Lifetime, Patches
 
 _NEEDED = ("require_forward_param_sync", "_check_sync_bufs_pre_fwd", "_sync_buffers", "_has_rebuilt_buckets")
 _NEEDED_FOR_BACKWARD = ("_reset_state", "_get_zeros_like_grad_buckets", "_run_comm_hook", "_get_local_used_map")
@@ -128,7 +128,7 @@ class Replica:
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         """Make calls of the model reach the module directly, so that they start no collective."""
-        with Patches() as patches:
+        with Patches(Lifetime.PASS) as patches:
             if self._ddp is not None:
                 patches.set(self._ddp, "forward", self._ddp.module.__call__)
             yield

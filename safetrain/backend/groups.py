@@ -3,14 +3,15 @@
 import contextlib
 import datetime
 import os
+import time
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from safetrain import processes
-from safetrain.backend import network
-from safetrain.patching import Patches
+from safetrain.backend import devices, network
+from safetrain.patching import Lifetime, Patches
 
 
 def is_nccl(group: Any = None) -> bool:
@@ -22,7 +23,7 @@ def new_cpu_group() -> Any:
     """All ranks, on the network and with the timeout of the recipe's own group. Every rank must call it."""
     # On a busy core, Gloo's I/O thread would displace the thread that holds its lock, and then spin on that
     # lock for a whole time slice.
-    with Patches() as patches, processes.starting_patient_threads():
+    with Patches(Lifetime.CALL) as patches, processes.starting_patient_threads():
         follows_nccl = not os.environ.get(network.GLOO_INTERFACE) and (is_nccl() or network.nccl_setting())
         if follows_nccl and (interface := network.nccl_interface()):
             patches.put(os.environ, network.GLOO_INTERFACE, interface)
@@ -34,3 +35,22 @@ def _recipe_timeout() -> datetime.timedelta:
     with contextlib.suppress(AttributeError, RuntimeError):  # a backend other than NCCL and Gloo may not tell
         return world._get_backend(torch.device("cuda" if is_nccl() else "cpu")).options._timeout
     return dist.default_pg_timeout
+
+
+def time_all_reduce(rank: int, ranks: int, backend: str, folder: str, floats: int) -> float:
+    """In a process that has no group yet. The ranks meet in `folder`."""
+    device = devices.gpu(rank) if backend == "nccl" else torch.device("cpu")
+    devices.select(device)
+    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=ranks)
+    times = []
+    for _ in range(4):
+        values = torch.full((floats,), rank + 1.0, device=device)
+        began = time.perf_counter()
+        dist.all_reduce(values)
+        right = bool((values == ranks * (ranks + 1) / 2).all())
+        times.append(time.perf_counter() - began)
+        if not right:
+            raise ValueError("the sum is wrong")
+    dist.barrier()  # so that no rank reports a time if another has found a wrong sum
+    dist.destroy_process_group()
+    return min(times)

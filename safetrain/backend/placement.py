@@ -73,10 +73,10 @@ class LocalGpu:
         for position, name in ((2, "device_ids"), (3, "output_device")):
             patches.wrap(DistributedDataParallel, "__init__", _changing(position, name, self.translate))
 
-    def attach(self, namespace: MutableMapping[str, Any]) -> None:
+    def attach(self, patches: Patches, namespace: MutableMapping[str, Any]) -> None:
         """`torch.device` is a type, which cannot be patched for everyone. So the script alone gets another `torch`."""
         if namespace.get("torch") is torch:
-            namespace["torch"] = _Torch(self)
+            patches.put(namespace, "torch", _Torch(self))
 
 
 class _Torch:

@@ -11,7 +11,7 @@ from safetrain.errors import UsageError
 from safetrain.text import count, one_line
 
 if TYPE_CHECKING:
-    from safetrain.diagnose.check import Result
+    from safetrain.diagnose.check.scan import Result
 
 
 @click.command()
@@ -50,11 +50,11 @@ def command(
     from tqdm import tqdm
 
     from safetrain.data.rules import Rules
-    from safetrain.diagnose import check, corpus
-    from safetrain.launch.recipe import load_recipe
+    from safetrain.diagnose.check import corpus, scan
+    from safetrain.launch.recipe_file import load_recipe
 
     if output is not None:
-        check.refuse_existing(output := output.absolute())
+        scan.refuse_existing(output := output.absolute())
     tokenize = corpus.sentencepiece(bpe_model) if bpe_model else None
     paths, rules = list(targets), Rules()
     if overrides and not is_recipe:
@@ -79,18 +79,18 @@ def command(
     interval = 0.2 if sys.stderr.isatty() else 10
     with tqdm(total=size, unit="B", unit_scale=True, delay=1, mininterval=interval, leave=False) as bar:
         jobs = jobs or min(os.cpu_count() or 1, 16)
-        result = check.scan(
+        result = scan.scan(
             paths, rules, read=read, jobs=jobs, outliers=not keep_outliers, examples=examples, progress=bar.update
         )
     _show(result)
-    if check.UNLOADABLE in result.reasons and output is None:
+    if scan.UNLOADABLE in result.reasons and output is None:
         click.echo("Training would stop at this. --output FILE.jsonl.gz writes a manifest that lhotse loads.")
     if rules.tokenize is None:
         click.echo("No tokenizer is known, so each word counted as one token. Give --bpe-model for the exact rules.")
     if not read:
         click.echo("No feature or audio file was opened. Add --read to find damaged ones.")
     if output is not None:
-        click.echo(f"Wrote {count(check.write_cleaned(result, output), 'cut')} to {output}")
+        click.echo(f"Wrote {count(scan.write_cleaned(result, output), 'cut')} to {output}")
     sys.exit(1 if result.reasons else 0)
 
 
@@ -99,7 +99,7 @@ def _note(text: str) -> None:
 
 
 def _show(result: "Result") -> None:
-    from safetrain.diagnose.check import UNLOADABLE
+    from safetrain.diagnose.check.scan import UNLOADABLE
 
     bad = sum(reason.cuts for rule, reason in result.reasons.items() if rule != UNLOADABLE)
     where = ", ".join(path.name for path in result.paths)

@@ -13,6 +13,6 @@ import click
 )
 def command(exp_dir: Path | None, speech: Path | None) -> None:
     """Train a small recipe on dirty data, plain and then guarded."""
-    from safetrain.demo import story
+    from safetrain.demo import walkthrough
 
-    story.tell(exp_dir or Path(tempfile.mkdtemp(prefix="safetrain-demo-")), speech, click.echo)
+    walkthrough.tell(exp_dir or Path(tempfile.mkdtemp(prefix="safetrain-demo-")), speech, click.echo)

@@ -12,8 +12,8 @@ _COLOURS = {"ok": "green", "note": "cyan", "warning": "yellow", "problem": "red"
 @click.argument("recipe", metavar="[RECIPE.yaml]", required=False, type=Path)
 def command(recipe: Path | None) -> None:
     """Test this machine and its libraries. Exits 1 on a problem."""
-    from safetrain.diagnose.doctor import examine
-    from safetrain.launch.recipe import load_recipe
+    from safetrain.diagnose.doctor.checks import examine
+    from safetrain.launch.recipe_file import load_recipe
 
     problems = 0
     for finding in examine(load_recipe(recipe) if recipe else None):

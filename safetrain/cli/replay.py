@@ -13,7 +13,7 @@ from safetrain.text import one_line, printable
 @click.option("--trust", is_flag=True, help="Let files from elsewhere run code.")
 def command(paths: tuple[Path, ...], device: str | None, as_json: bool, trust: bool) -> None:
     """Run a failed step again, and say what caused it."""
-    from safetrain.diagnose.replay import replay
+    from safetrain.diagnose.replay.cases import replay
 
     result = replay(paths, device, trust=trust)
     if as_json:

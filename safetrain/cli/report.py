@@ -14,8 +14,8 @@ _CULPRITS = 15
 def command(exp_dir: Path, page_path: Path | None) -> None:
     """Summarise a live or a finished run."""
     from safetrain import files
-    from safetrain.diagnose import page
-    from safetrain.diagnose.report import build
+    from safetrain.diagnose.report import page
+    from safetrain.diagnose.report.summary import build
 
     report = build(exp_dir)
     more = len(report.culprits) - _CULPRITS

@@ -33,12 +33,11 @@ def command(
 
     Options go before the recipe. What follows it goes to the script.
     """
-    from safetrain import terminal
     from safetrain.commands import Invocation
-    from safetrain.diagnose import environment
-    from safetrain.launch import launcher
+    from safetrain.diagnose.doctor import environment
+    from safetrain.launch import launcher, terminal
     from safetrain.launch.cluster import Cluster
-    from safetrain.launch.recipe import load_recipe
+    from safetrain.launch.recipe_file import load_recipe
 
     terminal.ignore_failed_writes()
     extra = script_args[1:] if script_args[:1] == ("--",) else script_args

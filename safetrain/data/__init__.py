@@ -1,1 +1,1 @@
-"""Batch layouts, and the rules for a bad cut that blame and check share."""
+"""The stream of batches and its position, batch layouts, and violation and banning bad cuts."""

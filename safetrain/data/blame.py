@@ -4,32 +4,38 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from safetrain import faults, flight
+from safetrain.backend import classify
 from safetrain.data import rules
 from safetrain.data.parts import Parts
-from safetrain.data.rules import Finding, Rules
-from safetrain.faults import Culprit, Fault
+from safetrain.data.rules import Rules, Violation
+from safetrain.patching import do_nothing
+from safetrain.policy.faults import Culprit, Fault
 from safetrain.state import health
 
 _WHOLE_BATCH = 4  # when this many cuts are all that a batch has and none loads, the storage is the likelier fault
 
 
 @dataclass
-class Outcome:
+class TrialResult:
     fault: Fault | None = None
-    finding: Finding | None = None  # what the loss function's own arguments, or the input values, show
+    violation: Violation | None = None  # what the loss function's own arguments, or the input values, show
 
 
-Trial = Callable[[Any], Outcome]
+Trial = Callable[[Any], TrialResult]
 
 
 class Blame:
     """`trial` runs a batch with no collective and no lasting change. It is None when the step never began."""
 
-    def __init__(self, fault: Fault, parts: Parts, recipe_rules: Rules, trial: Trial | None) -> None:
-        self._fault = fault
-        self._parts = parts
-        self._rules = recipe_rules
+    def __init__(
+        self,
+        fault: Fault,
+        parts: Parts,
+        recipe_rules: Rules,
+        trial: Trial | None,
+        on_progress: Callable[[], None] = do_nothing,
+    ) -> None:
+        self._fault, self._parts, self._rules, self._on_progress = fault, parts, recipe_rules, on_progress
         self._trial = trial if fault.phase != "fetch" else None
         self._all = list(range(len(parts.ids)))
 
@@ -42,20 +48,20 @@ class Blame:
             return []
         return self._by_rule() or (self._by_bisection() if bisect else [])
 
-    def _try(self, chosen: Sequence[int], *, augmented: bool = True) -> Outcome:
-        flight.beat()
+    def _try(self, chosen: Sequence[int], *, augmented: bool = True) -> TrialResult:
+        self._on_progress()
         try:
             batch = self._parts.batch(chosen, augmented=augmented)
         except Exception as error:
-            fault = faults.from_exception(error, "fetch")
+            fault = classify.fault_of(error, "fetch")
             if fault.original is not None:
                 raise
-            return Outcome(fault, rules.unreadable(fault.message))
-        finding = next(filter(None, (rules.judge_values(value) for _, value in health.float_tensors(batch))), None)
-        if finding and finding.rule == "non-finite values":
-            return Outcome(Fault("input", "fetch", finding.reason), finding)
-        outcome = self._trial(batch) if self._trial else Outcome()
-        return Outcome(outcome.fault, (finding or outcome.finding) if outcome.fault else None)
+            return TrialResult(fault, rules.unreadable(fault.message))
+        violation = next(filter(None, (rules.judge_values(value) for _, value in health.float_tensors(batch))), None)
+        if violation and violation.rule == "non-finite values":
+            return TrialResult(Fault("input", "fetch", violation.reason), violation)
+        outcome = self._trial(batch) if self._trial else TrialResult()
+        return TrialResult(outcome.fault, (violation or outcome.violation) if outcome.fault else None)
 
     def _unloadable(self) -> list[Culprit]:
         """Load each part by itself. A failure is its own proof."""
@@ -69,9 +75,11 @@ class Blame:
 
     def _misfits(self) -> list[Culprit]:
         """Parts that load alone but cannot share a batch with the others."""
-        findings = {part: self._parts.judge(part, self._rules) for part in self._all}
-        odd = {part: finding for part, finding in findings.items() if finding and finding.rule == "feature size"}
-        return [Culprit(self._parts.ids[part], finding.reason, True) for part, finding in odd.items()]
+        violations = {part: self._parts.judge(part, self._rules) for part in self._all}
+        odd = {
+            part: violation for part, violation in violations.items() if violation and violation.rule == "feature size"
+        }
+        return [Culprit(self._parts.ids[part], violation.reason, True) for part, violation in odd.items()]
 
     def _by_rule(self) -> list[Culprit]:
         """A part that breaks a rule is named if it fails alone while an innocent part does not."""
@@ -80,12 +88,12 @@ class Blame:
         failed = {part: outcome for part, outcome in outcomes.items() if outcome.fault and outcome.fault.cause != "oom"}
         others = [part for part in self._all if part not in failed]
         if failed and others and all(self._try([part]).fault for part in others[-2:]):
-            failed = {part: outcome for part, outcome in failed.items() if outcome.finding}
+            failed = {part: outcome for part, outcome in failed.items() if outcome.violation}
         return [self._culprit(part, outcome) for part, outcome in failed.items()]
 
     def _by_bisection(self) -> list[Culprit]:
         """Halve while the fault repeats. If it follows most parts, or stays without them, it is no part's fault."""
-        failed: dict[int, Outcome] = {}
+        failed: dict[int, TrialResult] = {}
         most = max(2, len(self._all) // 3)
         pending = self._halves(self._all) if len(self._all) > 1 else [self._all]
         while pending and len(failed) <= most:
@@ -99,28 +107,28 @@ class Blame:
                 pending += self._halves(chosen)
         others = [part for part in self._all if part not in failed]
         if len(failed) > most or not others or (failed and self._try(others).fault):
-            failed = {part: outcome for part, outcome in failed.items() if outcome.finding}
+            failed = {part: outcome for part, outcome in failed.items() if outcome.violation}
         return [self._culprit(part, failed[part]) for part in sorted(failed)]
 
     @staticmethod
-    def _evident(outcome: Outcome) -> bool:
-        return outcome.finding is not None and outcome.fault is not None and outcome.fault.cause != "oom"
+    def _evident(outcome: TrialResult) -> bool:
+        return outcome.violation is not None and outcome.fault is not None and outcome.fault.cause != "oom"
 
     @staticmethod
     def _halves(chosen: list[int]) -> list[list[int]]:
         return [chosen[: len(chosen) // 2], chosen[len(chosen) // 2 :]]
 
-    def _culprit(self, part: int, outcome: Outcome) -> Culprit:
+    def _culprit(self, part: int, outcome: TrialResult) -> Culprit:
         assert outcome.fault is not None
         by_rule = self._parts.judge(part, self._rules)
-        finding = outcome.finding or by_rule
+        violation = outcome.violation or by_rule
         if by_rule and outcome.fault.cause == "load" and by_rule.rule.startswith("supervision"):
-            finding = by_rule  # lhotse's error says the same, less plainly
-        reason = finding.reason if finding else f"fails by itself: {outcome.fault.message}"
+            violation = by_rule  # lhotse's error says the same, less plainly
+        reason = violation.reason if violation else f"fails by itself: {outcome.fault.message}"
         plain = self._try([part], augmented=False)
         if plain.fault is None:
             return Culprit(self._parts.ids[part], f"{reason}, but only with augmentation")
         # An error outside the model, as from a tokenizer, cannot depend on the weights.
-        certain = plain.finding or by_rule or (plain.fault.cause == "exception" and not plain.fault.in_model)
+        certain = plain.violation or by_rule or (plain.fault.cause == "exception" and not plain.fault.in_model)
         in_itself = bool(certain) and self._parts.named and not plain.fault.storage
         return Culprit(self._parts.ids[part], reason, in_itself)

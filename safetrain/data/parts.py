@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from safetrain.data import layouts
-from safetrain.data.rules import Finding, Rules
+from safetrain.data.rules import Rules, Violation
 
 
 class Parts(Protocol):
@@ -16,7 +16,7 @@ class Parts(Protocol):
     def batch(self, chosen: Sequence[int], *, augmented: bool = True) -> Any:
         """A batch of the chosen parts. It may raise whatever the dataset raises."""
 
-    def judge(self, part: int, rules: Rules) -> Finding | None:
+    def judge(self, part: int, rules: Rules) -> Violation | None:
         """What the rules say of a part, without reading it."""
 
 
@@ -41,12 +41,14 @@ class CutParts:
                     setattr(dataset, name, [])
         return self._collate(dataset[self._from_cuts([self._cuts[part] for part in chosen])])
 
-    def judge(self, part: int, rules: Rules) -> Finding | None:
+    def judge(self, part: int, rules: Rules) -> Violation | None:
         cut = self._cuts[part]
         if cut.has_features:
             usual = Counter(other.num_features for other in self._cuts if other.has_features).most_common(1)[0][0]
             if cut.num_features != usual:
-                return Finding("feature size", f"has {cut.num_features} features a frame, and the others have {usual}")
+                return Violation(
+                    "feature size", f"has {cut.num_features} features a frame, and the others have {usual}"
+                )
         return rules.judge_cut(cut)
 
 
@@ -62,6 +64,6 @@ class RowParts:
     def batch(self, chosen: Sequence[int], *, augmented: bool = True) -> Any:
         return layouts.select_rows(self._batch, chosen)
 
-    def judge(self, part: int, rules: Rules) -> Finding | None:
+    def judge(self, part: int, rules: Rules) -> Violation | None:
         texts = layouts.row_texts(self._batch)
         return rules.judge_text(texts[part], layouts.row_frames(self._batch)[part]) if any(texts) else None

@@ -6,13 +6,30 @@ from pathlib import Path
 
 from safetrain import files
 from safetrain.errors import UsageError
-from safetrain.faults import Culprit
+from safetrain.policy.faults import Culprit
 from safetrain.text import one_line
 
 VERSION = 1
 _HEADER = f"# safetrain quarantine, version {VERSION}: a cut id, a tab, the reason. Delete a line to free its cut.\n"
 # What lhotse appends to the copies that fill the last batch of a distributed epoch.
 _COPY = re.compile(r"(_dup\d+)+$")
+
+
+class Quarantine:
+    """The same on every rank, but for `cuts_met`. A run that keeps no records writes to another file than it reads."""
+
+    def __init__(self, listed_in: Path, path: Path) -> None:
+        self._listed_in, self.path = listed_in, path
+        self.banned: set[str] = set()
+        self.newly_banned = 0
+        self.cuts_met = 0  # the most that this rank has met in one epoch
+        self._loaded = False
+
+    def load(self, warn: Callable[[str], None]) -> set[str]:
+        """The set that is returned grows as cuts are banned."""
+        if not self._loaded:
+            self.banned, self._loaded = read(self._listed_in, warn), True
+        return self.banned
 
 
 def original_id(cut_id: str) -> str:

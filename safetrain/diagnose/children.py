@@ -15,9 +15,9 @@ from typing import Any
 
 from safetrain import processes
 from safetrain.backend import errors
+from safetrain.backend.classify import describe
 from safetrain.backend.errors import Kind
 from safetrain.errors import UsageError
-from safetrain.faults import describe
 from safetrain.launch import threads
 from safetrain.text import one_line
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from safetrain.backend.classify import describe
+from safetrain.checkpoint import icefall_files, incidents, loading, points, saving
 from safetrain.data import layouts, rules
 from safetrain.errors import UsageError
-from safetrain.faults import describe
-from safetrain.state import checkpoints, health, incidents, loading, points, saving
+from safetrain.state import health
 
 _WORST = 5
 
@@ -56,8 +57,8 @@ def _checkpoint(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
     # Among finite tensors, only the weights' size says anything.
     tensors = [each for each in tensors if each["non_finite"] or each["name"].startswith("model.")]
     tensors.sort(key=lambda each: (not each["non_finite"], not each["name"].startswith("model."), -each["max_abs"]))
-    scale = checkpoints.grad_scale(checkpoint)
-    repairs = [] if meta else [note.removeprefix("repaired: ") for note in checkpoints.repair(checkpoint)]
+    scale = icefall_files.grad_scale(checkpoint)
+    repairs = [] if meta else [note.removeprefix("repaired: ") for note in icefall_files.repair(checkpoint)]
     if saving.find_poison(checkpoint, meta.get("exempt", ())):
         repairs = []  # --resume-from will not use this file
     return {
@@ -85,9 +86,9 @@ def _batch(batch: Any) -> dict[str, Any]:
     per_row = {name: tensor for name, tensor in health.float_tensors(batch) if tensor.ndim and len(tensor) == len(ids)}
     rows = []
     for row, cut_id in enumerate(ids):
-        findings = [rules.judge_values(tensor[row], name) for name, tensor in per_row.items()]
-        findings.append(rules.Rules().judge_text(texts[row], frames[row]) if layouts.texts(batch) else None)
-        problems = [finding.reason for finding in findings if finding]
+        violations = [rules.judge_values(tensor[row], name) for name, tensor in per_row.items()]
+        violations.append(rules.Rules().judge_text(texts[row], frames[row]) if layouts.texts(batch) else None)
+        problems = [violation.reason for violation in violations if violation]
         rows.append({"row": row, "cut_id": cut_id, "frames": frames[row], "texts": texts[row], "problems": problems})
     suspects = [each["row"] for each in rows if each["problems"]]
     return {

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from safetrain.adapters.loop import EPOCH_FUNCTION, LOAD_FUNCTION, SCAN_FUNCTION, Loop
 from safetrain.backend import devices, driver, placement
+from safetrain.backend.classify import describe
 from safetrain.errors import UsageError
-from safetrain.faults import describe
 from safetrain.launch import script, threads
-from safetrain.launch.recipe import Recipe
-from safetrain.patching import Patches, do_nothing
+from safetrain.launch.recipe_file import Recipe
+from safetrain.patching import Lifetime, Patches, do_nothing
+from safetrain.recipe.loop import EPOCH_FUNCTION, LOAD_FUNCTION, SCAN_FUNCTION, Loop
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 
@@ -27,13 +27,13 @@ class _Reached(BaseException):
 @contextlib.contextmanager
 def rebuilt(recipe: Recipe) -> Iterator[Loop]:
     """One rank, no checkpoint loaded, and a scratch folder in place of the experiment's. Once for each process."""
-    with Patches() as patches:
+    with Patches(Lifetime.SCRIPT) as patches:
         scratch = Path(patches.enter_context(tempfile.TemporaryDirectory(prefix="safetrain-")))
         _enter(recipe, patches)
         forced = {"world_size": 1, "exp_dir": scratch, "tensorboard": False}
         script.supply_arguments(patches, recipe.script, recipe.args, recipe.extra, forced)
         try:
-            script.run_script(recipe.script, lambda namespace: _attach(namespace, scratch))
+            script.run_script(recipe.script, lambda namespace: _attach(patches, namespace, scratch))
         except _Reached as reached:
             loop = reached.args[0]
         except UsageError:
@@ -63,7 +63,7 @@ def _enter(recipe: Recipe, patches: Patches) -> None:
         placement.use_cpu(patches)
 
 
-def _attach(namespace: script.Namespace, scratch: Path) -> None:
+def _attach(patches: Patches, namespace: script.Namespace, scratch: Path) -> None:
     def reach(function: Callable[..., Any]) -> Callable[..., Any]:
         def reached(*args: Any, **kwargs: Any) -> None:
             raise _Reached(Loop(function, args, kwargs))
@@ -79,8 +79,8 @@ def _attach(namespace: script.Namespace, scratch: Path) -> None:
 
         return get_params_in_scratch
 
-    wrappers = {EPOCH_FUNCTION: reach, "get_params": in_scratch}
-    for name, wrap in wrappers.items():
+    for name, wrap in {EPOCH_FUNCTION: reach, "get_params": in_scratch}.items():
         if name in namespace and getattr(namespace[name], "__module__", None) != __name__:
-            namespace[name] = wrap(namespace[name])
-    namespace.update({name: do_nothing for name in (LOAD_FUNCTION, SCAN_FUNCTION) if name in namespace})
+            patches.put(namespace, name, wrap(namespace[name]))
+    for name in namespace.keys() & {LOAD_FUNCTION, SCAN_FUNCTION}:
+        patches.put(namespace, name, do_nothing)

@@ -1,7 +1,7 @@
-"""The elastic agent of one machine. Elastic meets the other machines, assigns ranks and starts the workers.
+"""Starting and watching one machine's workers, in step with the other machines.
 
-This subclass replaces its monitoring, which would retry every exit code, send SIGTERM to a crashed worker's peers
-and wait 30 s for them, and keep one store with stale keys across attempts.
+Elastic's own monitoring would retry every exit code, send SIGTERM to a crashed worker's peers and wait 30 s for them,
+and keep one store with stale keys across attempts.
 """
 
 import contextlib
@@ -13,19 +13,18 @@ import time
 from dataclasses import asdict
 from typing import Any, Protocol
 
-from torch.distributed.elastic.agent.server import WorkerGroup, WorkerSpec
-from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-
-from safetrain.adapters import elastic
+from safetrain.backend import elastic
 from safetrain.errors import GaveUp
-from safetrain.launch import orders as mail
-from safetrain.launch import progress
-from safetrain.launch.orders import Ending, Mailbox, Orders
+from safetrain.launch import mailbox as mail
+from safetrain.launch.cluster import Cluster
+from safetrain.launch.mailbox import Mailbox, WorkerConfig
 from safetrain.launch.output import Output
-from safetrain.launch.watchdog import Crew, Remains
+from safetrain.launch.watchdog import Workers
 from safetrain.launch.worker import stop_signals
-from safetrain.patching import Patches, do_nothing
-from safetrain.processes import Child
+from safetrain.patching import do_nothing
+from safetrain.policy import hangs
+from safetrain.policy.restarts import Ending, RankReport
+from safetrain.processes import Child, python_arguments
 
 _POLL = 0.05  # seconds between looks at exits
 SILENCE = 90.0  # seconds after which a launcher that gives no sign of life is taken to be gone
@@ -43,132 +42,120 @@ class Supervisor(Protocol):
     def look(self, mailbox: Mailbox) -> None:
         """Called twice a second while workers run."""
 
-    def try_again(self, remains: list[Remains], own_rank: int) -> bool:
+    def try_again(self, reports: list[RankReport], own_rank: int) -> bool:
         """Judge an attempt, given every machine's ranks. `own_rank` is the lowest on this machine."""
 
 
-class Agent(LocalElasticAgent):
+class Agent(elastic.LocalAgent):
     def __init__(
-        self, spec: WorkerSpec, mailbox: Mailbox, orders: Orders, supervisor: Supervisor, loopback: bool
+        self, cluster: Cluster, ranks: int, mailbox: Mailbox, config: WorkerConfig, supervisor: Supervisor
     ) -> None:
-        super().__init__(spec, **elastic.agent_options(mailbox.root / "elastic"))
-        self._mailbox, self._orders, self._supervisor, self._loopback = mailbox, orders, supervisor, loopback
+        arguments = python_arguments("safetrain.launch.worker")
+        super().__init__(arguments, ranks, cluster.rendezvous(), cluster.address, mailbox.root / "elastic")
+        self._mailbox, self._config, self._supervisor, self._loopback = mailbox, config, supervisor, cluster.on_loopback
         self._attempt = 0
-        self._clock = progress.AwakeClock()
-        self._crew: Crew | None = None
-        self._workers_store: Any = None
+        self._clock = hangs.AwakeClock()
+        self._workers: Workers | None = None
 
     def supervise(self) -> None:
-        group = self._worker_group
         suspend = signal.signal(signal.SIGTSTP, self._suspend)
         try:
-            self._initialize_workers(group)
-            while self._supervisor.try_again(self._watch(), group.workers[0].global_rank):
-                self._restart_workers(group)
+            self.meet()
+            while self._supervisor.try_again(self._watch(self._start()), self.group.workers[0].global_rank):
+                self._stop()
             with contextlib.suppress(GaveUp):  # the machine that hosts the store must be the last to go
                 self._exchange("goodbye", None)
-                time.sleep(0.5 * (group.group_world_size != 1))
+                time.sleep(0.5 * (self.group.group_world_size != 1))
         finally:
             signal.signal(signal.SIGTSTP, suspend)
-            self._shutdown()
+            self._stop()
 
     def _suspend(self, *_: Any) -> None:
         """Ctrl-Z does not reach the workers, which have sessions of their own."""
-        crew = self._crew
-        if crew is not None:
-            crew.send(signal.SIGSTOP)
+        send = self._workers.send if self._workers else do_nothing
+        send(signal.SIGSTOP)
         os.kill(os.getpid(), signal.SIGSTOP)
-        if crew is not None:
-            crew.send(signal.SIGCONT)
+        send(signal.SIGCONT)
 
-    def _rendezvous(self, worker_group: WorkerGroup) -> None:
-        """Once only. The machines and their ranks stay the same, which an exact resume needs."""
-        if not self._attempt:
-            super()._rendezvous(worker_group)
-
-    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+    def _start(self) -> Workers:
         self._attempt += 1
-        local_ranks = range(worker_group.spec.local_world_size)
-        self._workers_store = elastic.open_store(loopback=self._loopback) if worker_group.group_rank == 0 else None
-        self._orders.store_port = self._exchange("port", self._workers_store and self._workers_store.port)[0]
-        self._orders.launch_id = self._exchange("id", self._orders.launch_id)[0]
-        self._orders.store_host = elastic.LOOPBACK if self._loopback else elastic.master_address(self)
-        self._orders.had_gpus = max(self._orders.had_gpus, *map(self._mailbox.gpus, local_ranks))
+        config, ranks = self._config, [worker.global_rank for worker in self.group.workers]
+        self._workers_store = store = elastic.open_store(loopback=self._loopback) if ranks[0] == 0 else None
+        config.store_port, config.launch_id = self._exchange("start", (store and store.port, config.launch_id))[0]
+        config.store_host = elastic.LOOPBACK if self._loopback else self.master_address()
+        config.had_gpus = max(config.had_gpus, *map(self._mailbox.gpus, range(len(ranks))))
         self._mailbox.clear()
-        mail.post(self._mailbox.orders, self._orders)
-        outputs = [Output(self._mailbox, local) for local in local_ranks]
-        with Patches() as patches:
-            patches.set(signal, "signal", do_nothing)  # elastic's handlers would raise in place of ours
-            # Blocked signals are inherited, so that a worker meets none before it has its handlers.
-            patches.callback(signal.pthread_sigmask, signal.SIG_UNBLOCK, stop_signals())
-            signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
-            ids = super()._start_workers(worker_group)
-            ranks = [worker.global_rank for worker in worker_group.workers]
-            self._crew = Crew(self._mailbox, list(map(Child, elastic.processes_of(self))), ranks, outputs)
-        return ids
+        mail.post(self._mailbox.config, config)
+        outputs = [Output(self._mailbox, local) for local in range(len(ranks))]
+        # Blocked signals are inherited, so that a worker meets none before it has its handlers.
+        signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
+        try:
+            self._workers = Workers(self._mailbox, list(map(Child, self.start_workers())), ranks, outputs)
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
+        return self._workers
 
-    def _shutdown(self, *args: Any, **kwargs: Any) -> None:
-        crew, self._crew = self._crew, None
-        if crew is not None:
-            crew.kill()
-            for output in crew.outputs:
+    def _stop(self) -> None:
+        workers, self._workers = self._workers, None
+        if workers is not None:
+            workers.kill()
+            for output in workers.outputs:
                 os.close(output.descriptor)
-        super()._shutdown()
+        self.clean_up()
 
-    def _watch(self) -> list[Remains]:
-        """Wait for the attempt to end on some machine, end it on this one, and return all ranks' remains."""
-        crew, supervisor = self._crew, self._supervisor
-        assert crew is not None
+    def _watch(self, workers: Workers) -> list[RankReport]:
+        """Wait for the attempt to end on some machine, end it on this one, and return all ranks' reports."""
+        supervisor = self._supervisor
         supervisor.started()
         deadline, told, hung, looked = float("inf"), False, False, self._clock()
-        timer, awake = progress.HangTimer(supervisor.hang_timeout, looked), 0
-        while None in (endings := crew.endings()) and (now := self._clock()) < deadline:
-            select.select([output.descriptor for output in crew.outputs], [], [], _POLL)
-            for output in crew.outputs:
+        timer, awake = hangs.HangTimer(supervisor.hang_timeout, looked), 0
+        while None in (endings := workers.endings()) and (now := self._clock()) < deadline:
+            select.select([output.descriptor for output in workers.outputs], [], [], _POLL)
+            for output in workers.outputs:
                 output.pump()
             deadline = min([deadline, *(now + _GRACE[ending] for ending in endings if ending in _GRACE)])
             if supervisor.stop_requested and not told:
-                if all(record.phase == "start-up" for record in crew.records()):
+                if all(record.activity == "start-up" for record in workers.records()):
                     break  # there is nothing to save yet
-                crew.send(signal.SIGUSR1)
+                workers.send(signal.SIGUSR1)
                 told = True
-            if now - looked < progress.LOOK:
+            if now - looked < hangs.LOOK:
                 continue
             looked = now
             supervisor.look(self._mailbox)
             self._mailbox.keep_fresh()
             self._show_life()
             # One rank that is stopped holds up the others. If all of several are, the job has been suspended.
-            before, awake = awake, self._count("awake", not crew.is_stopped())
-            suspended = awake == before and self._worker_group.workers[0].world_size > 1
+            before, awake = awake, self._count("awake", not workers.is_stopped())
+            suspended = awake == before and self.group.workers[0].world_size > 1
             if suspended:
                 timer.reset(now)
-            counts = self._count("progress", crew.progressed()), self._count("slow", crew.may_be_slow())
+            counts = self._count("progress", workers.progressed()), self._count("slow", workers.may_be_slow())
             hung = bool(self._count("hung", timer.has_run_out(now, *counts)))
             if hung:
                 break
             if self._count("failed", False):
                 deadline = min(deadline, now + _GRACE["peer"])
         supervisor.look(self._mailbox)
-        remains = crew.end(hung=hung)
-        for each in remains:
+        reports = workers.end(hung=hung)
+        for each in reports:
             if supervisor.stop_requested and each.ending in ("killed", "crash", "peer", "hang"):
                 each.ending, each.message = "preempted", ""
-        self._count("failed", any(each.ending != "finished" for each in remains))
-        reports = self._exchange("remains", [asdict(each) for each in remains])
-        return sorted((Remains(**each) for report in reports for each in report), key=lambda each: each.rank)
+        self._count("failed", any(each.ending != "finished" for each in reports))
+        machines = self._exchange("reports", [asdict(each) for each in reports])
+        return sorted((RankReport(**each) for machine in machines for each in machine), key=lambda each: each.rank)
 
     def _count(self, name: str, add: bool) -> int:
         """A counter that all machines share for this attempt."""
         with self._in_touch():
-            return int(self._shared_store().add(f"safetrain/{self._attempt}/{name}", int(add)))
+            return int(self.group.store.add(f"safetrain/{self._attempt}/{name}", int(add)))
 
     def _exchange(self, name: str, value: Any) -> list[Any]:
         """Every machine's `value`, in the order of their ranks. It waits for as long as the others live.
 
         One machine's workers may run on long after another's have finished, as when rank 0 averages and decodes.
         """
-        group, store = self._worker_group, self._shared_store()
+        group, store = self.group, self.group.store
         keys = [f"safetrain/{self._attempt}/{name}/{node}" for node in range(group.group_world_size or 1)]
         with self._in_touch():
             store.set(keys[group.group_rank or 0], json.dumps(value))
@@ -184,10 +171,7 @@ class Agent(LocalElasticAgent):
             return [json.loads(store.get(key)) for key in keys]
 
     def _show_life(self) -> None:
-        self._count(f"alive/{self._worker_group.group_rank}", True)
-
-    def _shared_store(self) -> Any:
-        return self._worker_group.store
+        self._count(f"alive/{self.group.group_rank}", True)
 
     @contextlib.contextmanager
     def _in_touch(self) -> Any:

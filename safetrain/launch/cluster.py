@@ -67,7 +67,7 @@ class Cluster:
         return workers
 
     def rendezvous(self) -> Any:
-        from safetrain.adapters import elastic
+        from safetrain.backend import elastic
 
         if self.nnodes == 1:
             return elastic.lone_rendezvous()

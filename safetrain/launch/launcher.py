@@ -1,7 +1,6 @@
 """`safetrain run`: from a recipe to an exit code."""
 
 import contextlib
-import logging
 import os
 import shlex
 import signal
@@ -13,19 +12,21 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from safetrain import events, evidence, files, locks, processes
+from safetrain import files, processes
 from safetrain.backend import network
 from safetrain.commands import Invocation
 from safetrain.errors import GaveUp, Preempted, UsageError
-from safetrain.folder import Folder
-from safetrain.launch import machine, postmortem, threads
-from safetrain.launch import orders as mail
+from safetrain.launch import machine, threads
+from safetrain.launch import mailbox as mail
 from safetrain.launch.cluster import Cluster
-from safetrain.launch.orders import Mailbox, Orders
-from safetrain.launch.recipe import Recipe
-from safetrain.launch.watchdog import Remains
+from safetrain.launch.mailbox import Mailbox, WorkerConfig
+from safetrain.launch.recipe_file import Recipe
 from safetrain.launch.worker import stop_signals
-from safetrain.patching import Patches
+from safetrain.patching import Lifetime, Patches
+from safetrain.policy import crashes, restarts
+from safetrain.policy.restarts import RankReport
+from safetrain.records import events, locks
+from safetrain.records.folder import Folder
 from safetrain.text import printable
 
 _LOADER_WORKERS = 2  # icefall's default
@@ -51,26 +52,24 @@ def launch(recipe: Recipe, options: Options) -> None:
     if options.resume_from is not None and not options.resume_from.is_file() and not may_go_on:
         raise UsageError(f"--resume-from: {options.resume_from} is not a file")
     workers = options.cluster.workers(_whole_number(recipe, "world-size"))
-    orders = _orders(recipe, options)
+    config = _worker_config(recipe, options)
     loader_workers = recipe.flag("num-workers") or ""
     if warning := machine.check_cores(workers, int(loader_workers) if loader_workers.isdecimal() else _LOADER_WORKERS):
         say(warning)
-    with Patches() as patches:
+    with Patches(Lifetime.LAUNCHER) as patches:
         supervisor = _Supervisor(recipe, patches)
         for number in stop_signals():
             patches.callback(signal.signal, number, signal.signal(number, supervisor.on_signal))
         mailbox = Mailbox(Path(patches.enter_context(tempfile.TemporaryDirectory(prefix="safetrain-"))))
         try:
             while True:
-                _supervise(recipe, options.cluster, workers, mailbox, orders, supervisor)
-                verdict = supervisor.verdict
-                if verdict.ending != "resize" or verdict.first is None:
+                _supervise(recipe, options.cluster, workers, mailbox, config, supervisor)
+                result = supervisor.result
+                if result.ending != "resize" or result.first is None:
                     break
-                if orders.fixed_size:
-                    raise UsageError(
-                        f"the script starts {verdict.first.details['workers']} ranks, not the number given"
-                    )
-                workers, orders.fixed_size = verdict.first.details["workers"], True
+                if config.fixed_size:
+                    raise UsageError(f"the script starts {result.first.details['workers']} ranks, not the number given")
+                workers, config.fixed_size = result.first.details["workers"], True
         except KeyboardInterrupt:
             raise Preempted("quit at once. The same command goes on from the last resume point.") from None
         supervisor.conclude()
@@ -84,9 +83,9 @@ def _whole_number(recipe: Recipe, name: str) -> int | None:
     return None if text is None else int(text)
 
 
-def _orders(recipe: Recipe, options: Options) -> Orders:
+def _worker_config(recipe: Recipe, options: Options) -> WorkerConfig:
     starts = {name: _whole_number(recipe, name) for name in ("start-epoch", "start-batch")}
-    return Orders(
+    return WorkerConfig(
         script=str(recipe.script),
         workdir=str(recipe.workdir),
         args=list(recipe.args),
@@ -97,49 +96,36 @@ def _orders(recipe: Recipe, options: Options) -> Orders:
         start_flags={name: str(value) for name, value in starts.items() if value or (value == 0 and "epoch" in name)},
         invocation=asdict(options.invocation),
         launch_id=uuid.uuid4().hex,
-        launcher=locks.this_process(),
         launcher_pid=os.getpid(),
         fixed_size=options.cluster.nproc_per_node is not None or options.cluster.nnodes > 1,
     )
 
 
 def _supervise(
-    recipe: Recipe, cluster: Cluster, workers: int, mailbox: Mailbox, orders: Orders, supervisor: "_Supervisor"
+    recipe: Recipe, cluster: Cluster, workers: int, mailbox: Mailbox, config: WorkerConfig, supervisor: "_Supervisor"
 ) -> None:
     threads.load_standard_modules()
     with processes.importing():
-        from torch.distributed.elastic.agent.server import WorkerSpec
-
         from safetrain.launch.agent import Agent
 
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)
     environment = {**recipe.environment(), mail.VARIABLE: str(mailbox.root)}
     if workers > 1:
         environment.setdefault("OMP_NUM_THREADS", "1")
     if cluster.on_loopback:
         environment.setdefault(network.GLOO_INTERFACE, network.LOOPBACK_INTERFACE)
         environment.setdefault(network.NCCL_INTERFACE, network.LOOPBACK_INTERFACE)
-    with Patches() as patches:
+    with Patches(Lifetime.LAUNCHER) as patches:
         for name, value in environment.items():
             patches.put(os.environ, name, value)
-        handler = cluster.rendezvous()
-        spec = WorkerSpec(
-            role="safetrain",
-            local_world_size=workers,
-            rdzv_handler=handler,
-            entrypoint=sys.executable,
-            args=processes.python_arguments("safetrain.launch.worker"),
-            local_addr=cluster.address,
-        )
-        Agent(spec, mailbox, orders, supervisor, cluster.on_loopback).supervise()
+        Agent(cluster, workers, mailbox, config, supervisor).supervise()
 
 
 class _Supervisor:
     def __init__(self, recipe: Recipe, patches: Patches) -> None:
         self.stop_requested = False
         self.hang_timeout = recipe.settings.restart.hang_timeout
-        self.verdict = postmortem.Verdict("finished")
-        self._restarts = postmortem.Restarts(recipe.settings.restart)
+        self.result = restarts.AttemptResult("finished")
+        self._restarts = restarts.Restarts(recipe.settings.restart)
         self._max_restarts = recipe.settings.restart.max_restarts
         self._patches = patches
         self._began = time.time()
@@ -168,67 +154,65 @@ class _Supervisor:
                 if posted["rank"] == 0:
                     self._patches.enter_context(locks.claim(self._folder, locks.LAUNCHER))
 
-    def try_again(self, remains: list[Remains], own_rank: int) -> bool:
-        self.verdict = verdict = postmortem.judge(remains, self.hang_timeout)
-        first = verdict.first
+    def try_again(self, reports: list[RankReport], own_rank: int) -> bool:
+        self.result = result = restarts.judge(reports, self.hang_timeout)
+        first = result.first
         assert first is not None
-        speaks, own = own_rank == 0, remains[own_rank]
-        if verdict.ending == own.ending and own.ending in ("gave_up", "usage"):
-            verdict.message = own.message if own_rank else verdict.message  # its commands have this machine's options
-        if verdict.ending in ("crash", "hang"):
-            refusal = self._restarts.refusal(remains)
-            if speaks and (path := self._keep_stacks(remains, first)):
-                verdict.message += f"\n  stacks and tracebacks are in {path}"
-                verdict.fields["incident"] = str(path)
-            verdict.message += "".join(f"\n  {finding}" for finding in self._findings(verdict))
+        speaks, own = own_rank == 0, reports[own_rank]
+        if result.ending == own.ending and own.ending in ("gave_up", "usage"):
+            result.message = own.message if own_rank else result.message  # its commands have this machine's options
+        if result.ending in ("crash", "hang"):
+            refusal = self._restarts.refusal(reports)
+            if speaks and (path := self._keep_stacks(reports, first)):
+                result.message += f"\n  stacks and tracebacks are in {path}"
+                result.fields["incident"] = str(path)
+            result.message += "".join(f"\n  {finding}" for finding in self._findings(result))
             if refusal is None:
-                say(f"{verdict.message}\n  restarting all ranks ({self._restarts.used} of {self._max_restarts})")
-                self._record("restart", verdict, speaks)
+                say(f"{result.message}\n  restarting all ranks ({self._restarts.used} of {self._max_restarts})")
+                self._record("restart", result, speaks)
                 return True
-            verdict.message = f"gave up, because {refusal}. Last, {verdict.message}"
-        if verdict.ending in ("crash", "hang", "bug") or (
-            verdict.ending == "gave_up" and not first.details["recorded"]
-        ):
-            self._record("stop", verdict, speaks)
+            result.message = f"gave up, because {refusal}. Last, {result.message}"
+        if result.ending in ("crash", "hang", "bug") or (result.ending == "gave_up" and not first.details["recorded"]):
+            self._record("stop", result, speaks)
         return False
 
-    def _findings(self, verdict: postmortem.Verdict) -> list[str]:
-        earlier = evidence.crashes(events.read(self._folder)) if self._folder else []
-        return evidence.findings([*earlier, {"kind": "restart", **verdict.fields}])
+    def _findings(self, result: restarts.AttemptResult) -> list[str]:
+        earlier = crashes.crashes(events.read(self._folder)) if self._folder else []
+        return crashes.findings([*earlier, {"kind": "restart", **result.fields}])
 
-    def _record(self, kind: str, verdict: postmortem.Verdict, speaks: bool) -> None:
-        if speaks and self._folder is not None and verdict.first is not None:
-            epoch, step = verdict.first.cargo.get("epoch"), verdict.first.cargo.get("step")
-            fields = {**verdict.fields, "message": verdict.message, **self._run}
+    def _record(self, kind: str, result: restarts.AttemptResult, speaks: bool) -> None:
+        if speaks and self._folder is not None and result.first is not None:
+            epoch, step = result.first.batch_info.get("epoch"), result.first.batch_info.get("step")
+            fields = {**result.fields, "message": result.message, **self._run}
             events.record(self._folder, kind, epoch=epoch, step=step, **fields)
 
-    def _keep_stacks(self, remains: list[Remains], first: Remains) -> Path | None:
-        texts = {each.rank: each.stacks + each.details.get("traceback", "") for each in remains}
+    def _keep_stacks(self, reports: list[RankReport], first: RankReport) -> Path | None:
+        texts = {each.rank: each.stacks + each.details.get("traceback", "") for each in reports}
         if self._folder is None or not any(texts.values()):
             return None
-        path = files.unused_name(self._folder.root / "crashes" / f"step-{first.cargo.get('step', 0)}.txt")
+        path = files.unused_name(self._folder.root / "crashes" / f"step-{first.batch_info.get('step', 0)}.txt")
         with contextlib.suppress(OSError):
             files.append(path, "".join(f"==== rank {rank}\n{text}\n" for rank, text in texts.items() if text))
             return path
         return None
 
     def conclude(self) -> None:
-        verdict, folder = self.verdict, self._folder
-        if verdict.ending == "usage":
-            raise UsageError(verdict.message)
+        result, folder = self.result, self._folder
+        if result.ending == "usage":
+            raise UsageError(result.message)
         kinds = (
             [event["kind"] for event in events.read(folder) if event.get("time", 0) >= self._began] if folder else []
         )
         summary = events.summarize(kinds)
         if folder is not None and kinds and folder.root.parent == folder.exp_dir:
             summary += f". More: safetrain report {shlex.quote(str(folder.exp_dir))}"
-        if verdict.ending == "preempted":
+        if result.ending == "preempted":
             raise Preempted(
-                verdict.message or "stopped by a signal. The same command goes on from the last resume point."
+                result.message or "stopped by a signal. The same command goes on from the last resume point."
             )
-        if verdict.ending != "finished":
-            raise GaveUp(f"{verdict.message}\nsafetrain: stopped after {summary}")
-        details = verdict.first.details if verdict.first else {}
+        if result.ending != "finished":
+            raise GaveUp(f"{result.message}\nsafetrain: stopped after {summary}")
+        details = result.first.details if result.first else {}
         if details.get("resumed") and not details["epochs"] and "restart" not in kinds:
             say("this experiment is already finished. Raise --num-epochs to go on.")
         elif folder is None:

@@ -8,7 +8,7 @@ import time
 from collections import deque
 
 from safetrain.backend import errors
-from safetrain.launch.orders import Mailbox
+from safetrain.launch.mailbox import Mailbox
 
 _LOG_LINE = re.compile(r"\d{4}-\d\d-\d\d |(\[rank\d+\]:)?\[[WIE]\d{3,4} |safetrain: |.*Warning: |  ")
 _LAST_SECONDS = 20  # a large process takes a while to dump its core

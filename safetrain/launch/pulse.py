@@ -11,10 +11,10 @@ import threading
 import time
 import traceback
 
-from safetrain import flight
 from safetrain.backend import devices
-from safetrain.launch import orders as mail
-from safetrain.launch.orders import Mailbox
+from safetrain.launch import mailbox as mail
+from safetrain.launch.mailbox import Mailbox
+from safetrain.records.heartbeat import WITHOUT_BEATS, Heartbeat
 
 PERIOD = 0.1
 _SIGNAL = signal.SIGURG  # it is never sent. Only its Python handler is used.
@@ -22,16 +22,16 @@ _SIGNAL = signal.SIGURG  # it is never sent. Only its Python handler is used.
 _PROMPTS = {("pdb", "interaction"), ("code", "interact"), ("pydevd", "do_wait_suspend")}
 
 
-def start(mailbox: Mailbox, local_rank: int) -> None:
+def start(mailbox: Mailbox, local_rank: int, heartbeat: Heartbeat) -> None:
     """Call it on the main thread."""
-    signal.signal(_SIGNAL, lambda *_: flight.pulse())
+    signal.signal(_SIGNAL, lambda *_: heartbeat.pulse())
 
     def run() -> None:
         while not mailbox.path(local_rank, "question").exists():
             time.sleep(PERIOD)
             if _waits_at_a_prompt():
                 mailbox.path(local_rank, "paused").touch()
-            if flight.phase() in flight.PATIENT:
+            if heartbeat.activity in WITHOUT_BEATS:
                 # The handler runs when the main thread next runs Python code. No system call is interrupted.
                 _thread.interrupt_main(_SIGNAL)
         with contextlib.suppress(Exception):  # the launcher takes silence as "not known"

@@ -10,11 +10,11 @@ from collections.abc import Callable, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from safetrain.adapters.loop import EPOCH_FUNCTION
 from safetrain.errors import UsageError
 from safetrain.launch import arguments
 from safetrain.launch.arguments import Argument
-from safetrain.patching import Patches
+from safetrain.patching import Lifetime, Patches
+from safetrain.recipe.loop import EPOCH_FUNCTION
 from safetrain.text import one_line, suggest
 
 Namespace = MutableMapping[str, Any]
@@ -103,7 +103,7 @@ def supply_arguments(
             if words is not None and list(words) != sys.argv[1:]:
                 return parse_args(parser, words, namespace)
             sys.argv[1:] = [*arguments.render_for(args, parser), *extra]
-            with Patches() as refusing:
+            with Patches(Lifetime.CALL) as refusing:
                 refusing.set(parser, "error", lambda message: _refuse(message, parser, script, args))
                 parsed = parse_args(parser, None, namespace)
             vars(parsed).update({key: value for key, value in forced.items() if hasattr(parsed, key)})

@@ -8,11 +8,10 @@ import sysconfig
 from collections.abc import Callable
 
 from safetrain.errors import UsageError
+from safetrain.patching import Lifetime, Patches
 
 # torch imports these late, while it builds DDP or an optimizer, when the script's folder is first on the path.
 LATE_IMPORTS = ("profile", "cProfile", "pstats")
-
-_set_interop: Callable[[int], None] | None = None
 
 
 def setup_threads(intra: int = 1, interop: int = 1) -> None:
@@ -33,16 +32,14 @@ def setup_threads(intra: int = 1, interop: int = 1) -> None:
 
 def make_repeats_harmless() -> None:
     """This patch lasts for the life of the process, as torch's own setting does."""
-    global _set_interop
     load_standard_modules()
     import torch
 
     from safetrain.backend.internals import TORCH
 
-    if _set_interop is not None:
+    original, settled = torch.set_num_interop_threads, False
+    if getattr(original, "__module__", None) == __name__:
         return
-    _set_interop = original = torch.set_num_interop_threads
-    settled = False
 
     def set_num_interop_threads(count: int) -> None:
         nonlocal settled
@@ -55,7 +52,7 @@ def make_repeats_harmless() -> None:
                 original(count)
         settled = True
 
-    torch.set_num_interop_threads = set_num_interop_threads  # type: ignore[assignment]
+    Patches(Lifetime.PROCESS).set(torch, "set_num_interop_threads", set_num_interop_threads)
 
 
 def _survives(function: Callable[[int], None], count: int) -> bool:

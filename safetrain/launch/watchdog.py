@@ -3,49 +3,32 @@
 import contextlib
 import signal
 import time
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import psutil
 
-from safetrain import flight
 from safetrain.backend import errors
-from safetrain.launch import orders as mail
-from safetrain.launch import progress
-from safetrain.launch.orders import Ending, Mailbox, Outcome
+from safetrain.launch import mailbox as mail
+from safetrain.launch.mailbox import Mailbox, WorkerExit
 from safetrain.launch.output import Output
 from safetrain.launch.worker import STACK_SIGNAL
+from safetrain.policy import hangs
+from safetrain.policy.restarts import Ending, RankReport
 from safetrain.processes import Child
+from safetrain.records import heartbeat
 
-_SLOW_PHASES = ("start-up", "saving")  # a disk or a network may hold these up with no sign of life
-
-
-@dataclass
-class Remains:
-    """One rank at the end of an attempt."""
-
-    rank: int
-    ending: Ending
-    message: str = ""
-    details: dict[str, Any] = field(default_factory=dict)
-    phase: str = "start-up"
-    waiting: bool = False
-    stopped: bool = False
-    cargo: dict[str, Any] = field(default_factory=dict)
-    stacks: str = ""
-    last_words: list[str] = field(default_factory=list)
-    gpu: Literal["none", "idle", "busy", "unknown"] = "none"  # in a hang, whether it had work that was not done
+_SLOW = ("start-up", "saving")  # a disk or a network may hold these up with no sign of life
 
 
-class Crew:
+class Workers:
     def __init__(self, mailbox: Mailbox, processes: list[Child], ranks: list[int], outputs: list[Output]) -> None:
         self._mailbox, self._processes, self._ranks, self.outputs = mailbox, processes, ranks, outputs
         self._beats: list[int] = []
-        self._activity: dict[int, progress.Activity] = {}
+        self._usage: dict[int, hangs.Usage] = {}
         self._looked = time.monotonic()
 
-    def records(self) -> list[flight.Record]:
-        return [flight.read(self._mailbox.path(local, "flight")) for local in range(len(self._processes))]
+    def records(self) -> list[heartbeat.Record]:
+        return [heartbeat.read(self._mailbox.path(local, "heartbeat")) for local in range(len(self._processes))]
 
     def endings(self) -> list[Ending | None]:
         """None for a worker that still runs."""
@@ -61,16 +44,16 @@ class Crew:
                 self._mailbox.path(local, "paused").unlink()
                 advanced = True
             advanced |= _status(process.pid) == psutil.STATUS_TRACING_STOP  # held by gdb
-            before = self._activity.pop(local, None)
-            patient = record.phase in flight.PATIENT and not record.waiting
-            if patient and (activity := progress.measure(process.pid, record.pulses)):
-                self._activity[local] = activity
-                advanced |= before is not None and progress.shows_work(before, activity, now - self._looked)
+            before = self._usage.pop(local, None)
+            patient = record.activity in heartbeat.WITHOUT_BEATS and not record.waiting
+            if patient and (usage := hangs.measure(process.pid, record.pulses)):
+                self._usage[local] = usage
+                advanced |= before is not None and hangs.shows_work(before, usage, now - self._looked)
         self._looked = now
         return advanced
 
     def may_be_slow(self) -> bool:
-        slow = any(record.phase in _SLOW_PHASES and not record.waiting for record in self.records())
+        slow = any(record.activity in _SLOW and not record.waiting for record in self.records())
         return slow and not any(_is_stopped(process.pid) for process in self._processes)
 
     def is_stopped(self) -> bool:
@@ -80,41 +63,41 @@ class Crew:
         for process in self._processes:
             process.send(number)
 
-    def end(self, *, hung: bool) -> list[Remains]:
+    def end(self, *, hung: bool) -> list[RankReport]:
         """Note what each worker held, then kill those that still run."""
         endings = self.endings()
         outcomes = [self._outcome(local) for local, _ in self._each()]
         for local, ending in enumerate(endings):
             if ending is None and not self._mailbox.path(local, "outcome").exists():
-                outcomes[local] = Outcome("hang" if hung else "killed")
+                outcomes[local] = WorkerExit("hang" if hung else "killed")
         records = self.records()
         stopped = [_is_stopped(process.pid) for process in self._processes]
         # When ranks have only given up waiting, the cause is among those that still run.
         if hung or (None in endings and "peer" in endings and set(endings) <= {None, "peer"}):
-            self._question(stopped)
+            self._ask_for_stacks(stopped)
         self.kill()
-        remains = []
+        reports = []
         for local, (outcome, record) in enumerate(zip(outcomes, records, strict=True)):
             self.outputs[local].pump(last=True)
             stacks = self._mailbox.path(local, "stacks")
-            remains.append(
-                Remains(
+            reports.append(
+                RankReport(
                     self._ranks[local],
                     outcome.ending,
                     outcome.message,
                     outcome.details,
-                    record.phase,
+                    record.activity,
                     record.waiting,
                     stopped[local],
-                    record.cargo or {},
+                    record.batch_info,
                     stacks.read_text(errors="replace") if stacks.exists() else "",
                     self.outputs[local].last_words(),
                     self._gpu_state(local),
                 )
             )
-        return remains
+        return reports
 
-    def _question(self, stopped: list[bool]) -> None:
+    def _ask_for_stacks(self, stopped: list[bool]) -> None:
         """Have each worker write its stacks, and say whether its GPU is busy."""
         for local, process in self._each():
             self._mailbox.path(local, "question").touch()
@@ -138,19 +121,19 @@ class Crew:
     def _each(self) -> list[tuple[int, Child]]:
         return list(enumerate(self._processes))
 
-    def _outcome(self, local: int) -> Outcome:
+    def _outcome(self, local: int) -> WorkerExit:
         if posted := mail.collect(self._mailbox.path(local, "outcome")):
-            return Outcome(**posted)
+            return WorkerExit(**posted)
         code = self._processes[local].exit_code() or 0
         if code >= 0:
-            return Outcome("crash" if code else "finished", f"exited with code {code}")
+            return WorkerExit("crash" if code else "finished", f"exited with code {code}")
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
         self.outputs[local].pump()
         if name == "SIGABRT" and (aborted := errors.watchdog_error(self.outputs[local].last_words())):
             details = {"signal": name, "timed_out": errors.is_timeout(aborted)}
-            return Outcome("peer", "NCCL's watchdog ended a collective that could not finish", details)
+            return WorkerExit("peer", "NCCL's watchdog ended a collective that could not finish", details)
         hint = " (by a person, a scheduler, or the kernel for lack of memory)" if name == "SIGKILL" else ""
-        return Outcome("crash", f"was killed by {name}{hint}", {"signal": name})
+        return WorkerExit("crash", f"was killed by {name}{hint}", {"signal": name})
 
 
 def _is_stopped(pid: int) -> bool:

@@ -1,1 +1,1 @@
-"""Snapshots, checkpoints, incidents and their health."""
+"""Training state in memory, other than the weights: random generators, buffers and module attributes."""

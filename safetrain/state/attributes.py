@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from safetrain.adapters.loop import MODULE_STATE
 from safetrain.backend import devices, internals
 from safetrain.state import objects
 
@@ -50,12 +49,12 @@ def describe(modules: dict[str, dict[str, Any]], skip: Container[int]) -> Entrie
     return entries
 
 
-def export(now: Entries, initial: Entries) -> dict[str, Any]:
+def export(now: Entries, initial: Entries, always: Container[str]) -> dict[str, Any]:
     """`attributes` has numbers, texts and tensors that belong on the model's device. `objects` has all else."""
     attributes: dict[str, dict[str, Any]] = {}
     others: Entries = {}
     for path, value in now.items():
-        if path in initial and _same(value, initial[path]) and not (len(path) == 2 and path[1] in MODULE_STATE):
+        if path in initial and _same(value, initial[path]) and not (len(path) == 2 and path[1] in always):
             continue
         if len(path) == 2 and (not isinstance(value, tuple) or value[0] == "device tensor"):
             attributes.setdefault(path[0], {})[path[1]] = value[1] if isinstance(value, tuple) else value

@@ -19,6 +19,13 @@ class Generators:
         self.warm_loaders: set[str] = set()  # those whose persistent workers have drawn their one seed
         self._private: dict[str, tuple[Any, str]] = {}
 
+    def state_dict(self) -> dict[str, Any]:
+        """What is the same on every rank. The generators' own states go through `capture`."""
+        return {"warm_loaders": sorted(self.warm_loaders)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.warm_loaders.update(state.get("warm_loaders", ()))
+
     def watch(self, name: str, dataset: Any) -> None:
         """Include the generators of a dataset that runs in this process. lhotse makes some on first use."""
         owners = [dataset]
@@ -77,7 +84,7 @@ def is_from_gpu(state: State) -> bool:
     return state.get("cuda") is not None
 
 
-def same(first: State, second: State) -> bool:
+def same(first: Any, second: Any) -> bool:
     def plain(state: State) -> list[Any]:
         name, keys, *rest = state["numpy"]
         arrays = [keys, *(state[key].numpy() for key in ("torch", "cuda") if state[key] is not None)]

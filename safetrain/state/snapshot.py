@@ -3,7 +3,7 @@
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,7 +43,8 @@ class ModelState:
     them has gained a new member.
     """
 
-    def __init__(self, module: torch.nn.Module, foreign: Iterable[Any] = ()) -> None:
+    def __init__(self, module: torch.nn.Module, foreign: Iterable[Any] = (), always_saved: Container[str] = ()) -> None:
+        self._always_saved = always_saved  # attributes that may have changed before this saw the model
         # torch's own layers keep all their state in buffers.
         parts = module.named_modules()
         self._modules = {name: vars(part) for name, part in parts if not type(part).__module__.startswith("torch.")}
@@ -170,7 +171,8 @@ class ModelState:
     def export(self) -> dict[str, Any]:
         """The buffers, and what training has changed in the attributes."""
         buffers = {name: holder[key].detach().cpu() for name, holder, key in self._slots if holder[key] is not None}
-        return {**attributes.export(attributes.describe(self._modules, self._skip), self._initial), "buffers": buffers}
+        now = attributes.describe(self._modules, self._skip)
+        return {**attributes.export(now, self._initial, self._always_saved), "buffers": buffers}
 
     def load(self, exported: dict[str, Any], device: torch.device) -> None:
         attributes.load(self._modules, exported, attributes.describe(self._modules, self._skip), self._initial, device)

@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 from lhotse import CutSet
 
-from safetrain.adapters import elastic
+from safetrain.backend import elastic
 from safetrain.demo import corpus
 from tests.helpers import NO_GPU, cli, flags
 

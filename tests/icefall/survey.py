@@ -10,7 +10,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-from safetrain.adapters import loop, protections
+from safetrain.recipe import loop, protections
 
 
 def top_level_names(tree):

@@ -6,7 +6,7 @@ if os.environ.get("SIMULATED_GPUS"):
     from tests.gpu import simulator
 
     simulator.install()
-    from safetrain.diagnose import probes
+    from safetrain.diagnose.doctor import probes
 
     probes.GPU_SIZE = 64  # half precision is slow on a CPU
     if os.environ.get("SIMULATED_K2"):

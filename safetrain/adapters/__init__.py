@@ -1,1 +1,0 @@
-"""What safetrain knows of icefall's loops and of torch's elastic launcher."""

@@ -1,0 +1,142 @@
+"""`incidents/`: all that is needed to run a failed step again, within a disk budget."""
+
+import contextlib
+import json
+import logging
+import os
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from safetrain import files
+from safetrain.checkpoint import saving, signatures
+from safetrain.errors import UsageError
+from safetrain.records import events
+from safetrain.records.folder import Folder
+from safetrain.state import health
+
+VERSION = 1
+FACTS, BATCH, STATE, WEIGHTS, CUTS = "incident.json", "batch.pt", "state.pt", "weights.pt", "cuts.jsonl.gz"
+MAX_COUNT = 200
+_SAVING_SECONDS = 60
+_OVERHEAD = 400  # bytes of archive for each tensor
+_HEADROOM = 8  # model sizes of disk that are left for the recipe's next checkpoint
+_WEIGHTS_GRACE, _WEIGHTS_SHARE = 10.0, 0.02  # seconds, and the share of the run, that saving weights may take
+
+
+class Incidents:
+    """The first incident is often the cause of the others, so it outlasts them. The rest go oldest first."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._root = folder.incidents
+        self.budget = 0.0  # bytes
+        self._began = time.monotonic()
+        self._spent = 0.0
+
+    def save(self, name: str, facts: dict[str, Any], contents: dict[str, Any], weights: Any, cuts: Any) -> Path | None:
+        """Write what fits and what the disk takes. A failure is logged, and is never raised."""
+        if not self.budget:
+            return None
+        path = files.unused_name(self._root / name)
+        facts = {"version": VERSION, **facts, "folder": str(path), "left_out": []}
+        if self._spent <= _WEIGHTS_GRACE + _WEIGHTS_SHARE * (time.monotonic() - self._began):
+            contents = {**contents, WEIGHTS: weights}
+        else:
+            facts["left_out"].append(f"{WEIGHTS}: incidents came too fast")
+        try:
+            path.mkdir(parents=True)
+            (path / "traceback.txt").write_text(
+                facts["traceback"] or facts["message"] + "\n", errors="backslashreplace"
+            )
+            for file_name, value in contents.items():
+                if problem := self._save_file(path / file_name, value, reserve=_HEADROOM * _estimate(weights)):
+                    facts["left_out"].append(f"{file_name}: {problem}")
+            if cuts is not None:
+                with contextlib.suppress(Exception):  # cuts that hold their data in memory have no JSON form
+                    cuts.to_file(path / CUTS)
+            with files.replacing(path / FACTS) as file:
+                file.write(json.dumps(signatures.sign(path, facts), indent=1).encode())
+            self._make_room(0, path)
+        except OSError as error:
+            logging.getLogger("safetrain").warning("safetrain: could not save the incident %s: %s", path, error)
+            shutil.rmtree(path, ignore_errors=True)
+            return None
+        return path
+
+    def _save_file(self, path: Path, value: Any, reserve: int) -> str | None:
+        size, began = _estimate(value), time.monotonic()
+        if not self._make_room(size, path.parent, whole_incidents=path.name != WEIGHTS):
+            return "over guard.max_incident_mb"
+        if shutil.disk_usage(path.parent).free < size + reserve:
+            return "the disk is nearly full"
+        try:
+            saving.write(value, path)
+        except Exception as error:  # a full disk, or a batch that cannot be pickled
+            return str(error)
+        self._spent += (time.monotonic() - began) * (path.name == WEIGHTS)
+        return None
+
+    def _make_room(self, needed: int, newest: Path, *, whole_incidents: bool = True) -> bool:
+        """Other ranks may be deleting too, so whatever is listed may be gone."""
+        if needed and needed + _size(newest) > self.budget:
+            return False
+        older = sorted((path for path in self._root.iterdir() if path != newest), key=_born)
+        victims = older[1:] + older[:1]
+        while len(victims) >= MAX_COUNT:
+            shutil.rmtree(victims.pop(0), ignore_errors=True)
+        excess = needed + sum(map(_size, [*victims, newest])) - self.budget
+        for path in [victim / WEIGHTS for victim in victims] + (victims if whole_incidents else []):
+            if excess > 0:
+                excess -= _size(path)
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+        return excess <= 0
+
+
+def _estimate(value: Any) -> int:
+    tensors = [leaf for _, leaf in health.leaves(value) if isinstance(leaf, torch.Tensor)]
+    return sum(tensor.numel() * tensor.element_size() + _OVERHEAD for tensor in tensors)
+
+
+def _size(path: Path) -> int:
+    try:
+        return sum(entry.stat().st_size for entry in os.scandir(path)) if path.is_dir() else path.stat().st_size
+    except OSError:
+        return 0
+
+
+def _born(path: Path) -> int:
+    for candidate in (path / "traceback.txt", path):
+        with contextlib.suppress(OSError):
+            return candidate.stat().st_mtime_ns
+    return 0
+
+
+def is_own(path: Path, facts: dict[str, Any]) -> bool:
+    """Whether this user's own run wrote the incident, and it still lies in an experiment, here or moved."""
+    path = path.resolve()
+    if facts.get(signatures.FIELD):
+        at_home = path.parent == Folder(path.parent.parent.parent).incidents or Path(str(facts.get("folder"))).is_dir()
+        return at_home and signatures.is_valid(path, facts)
+    # It is from an earlier release, or there was no key. No archive or copy can set a file's change time.
+    written, status = facts.get("time"), (path / FACTS).stat()
+    unmoved = isinstance(written, float) and 0 <= status.st_ctime - written + 1 < _SAVING_SECONDS
+    listed = any(
+        event.get("incident") == facts.get("folder") for event in events.read(Folder(path.parent.parent.parent))
+    )
+    return unmoved and listed and status.st_uid == os.getuid()
+
+
+def read_facts(path: Path) -> dict[str, Any]:
+    try:
+        facts = json.loads((path / FACTS).read_bytes())
+        version = int(facts["version"])
+    except OSError as error:
+        raise UsageError(f"{path} is not an incident folder: {FACTS}: {error.strerror}") from None
+    except (ValueError, TypeError, KeyError):
+        raise UsageError(f"{path / FACTS} is damaged") from None
+    if version > VERSION:
+        raise UsageError(f"{path} has version {version}, and this safetrain reads version {VERSION}. Upgrade it.")
+    return facts

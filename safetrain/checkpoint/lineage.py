@@ -1,0 +1,126 @@
+"""Which line of training wrote each of the recipe's files, and setting aside those of other lines.
+
+A line of training is one start, with all its resumes. Plain icefall may write to the same folder at any time, so a
+file counts as a line's own only if `saves.jsonl` has its name and its fingerprint.
+"""
+
+import contextlib
+import filecmp
+import json
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetrain import files
+from safetrain.records.folder import Folder
+
+VERSION = 1
+Origin = dict[str, Any]  # how a line began: its id under `line`, and the `flags` and the `file` that it was given
+
+_TAIL = 1 << 20  # bytes. A torch file ends with the checksums of all its tensors.
+
+
+def numbered(directory: Path, kind: str) -> dict[int, Path]:
+    """The files `epoch-N.pt` or `checkpoint-N.pt`, by rising N."""
+    matches = {path: re.fullmatch(rf"{kind}-(\d+)\.pt", path.name) for path in directory.glob(f"{kind}-*.pt")}
+    return dict(sorted((int(match[1]), path) for path, match in matches.items() if match and path.is_file()))
+
+
+def not_from_training(params: Mapping[str, Any]) -> set[Path]:
+    """Files that may be named like a later epoch's, and have to stay where they are.
+
+    They are those that the script reads at every start, such as its `--finetune-ckpt`, and the `epoch-99.pt` or
+    `epoch-999.pt` under which icefall's users hand an exported model to `decode.py`.
+    """
+    values = (value for value in params.values() if isinstance(value, (str, os.PathLike)))
+    paths = [Path(value) for value in values if str(value).endswith(".pt")]
+    for number, path in numbered(Path(params["exp_dir"]), "epoch").items():
+        paths += [path] if re.fullmatch("99+", str(number)) and number > params.get("num_epochs", number) else []
+    return {path.resolve() for path in paths}
+
+
+def writer_of(folder: Folder, path: Path) -> Origin | None:
+    """The line that wrote `path`, if it ran under safetrain."""
+    try:
+        wanted, lines = [path.name, _fingerprint(path)], folder.saves.read_bytes().splitlines()
+    except OSError:
+        return None
+    for line in reversed(lines):
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # a kill may have cut it short
+            entry = json.loads(line)
+            if [entry["name"], entry["fingerprint"]] == wanted:
+                return dict(entry["origin"])
+    return None
+
+
+def _fingerprint(path: Path) -> str:
+    """Unlike a file's times, it stays the same when the experiment is copied."""
+    with open(path, "rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - _TAIL))
+        return f"{size}-{zlib.crc32(file.read()):08x}"
+
+
+@dataclass
+class Line:
+    """One line of training in one experiment folder."""
+
+    folder: Folder
+    origin: Origin
+    source: Path | None  # the file that it was started from, which is never lost
+    spared: set[Path]  # files that stay where they are
+
+    def wrote(self, path: Path) -> bool:
+        writer = writer_of(self.folder, path)
+        return writer is not None and writer.get("line") == self.origin.get("line")
+
+    def covers(self, path: Path) -> bool:
+        return path.parent.resolve() == self.folder.exp_dir.resolve()
+
+    def claim(self, path: Path, contents: Path) -> None:
+        """Record that the file `contents` is about to become `path`."""
+        entry = {"version": VERSION, "name": path.name, "fingerprint": _fingerprint(contents), "origin": self.origin}
+        with contextlib.suppress(OSError):  # the file will then be set aside, and not overwritten
+            files.append(self.folder.saves, json.dumps(entry) + "\n")
+
+    def would_lose(self, path: Path) -> bool:
+        """Whether `path` holds the only copy of something that this line did not write."""
+        if not path.exists() or self.wrote(path):
+            return False
+        return not _is_copy(path, numbered(path.parent, "epoch").values())
+
+    def set_aside_after(self, epoch: int, step: int, group: str, *, but_own: bool = False) -> list[Path]:
+        """Move what comes after `step` of the unfinished `epoch`, so that `decode.py --avg` cannot mix two lines.
+
+        With `but_own`, this line's `checkpoint-N.pt` stay, because it is about to write the same ones again.
+        """
+        exp_dir, spared = self.folder.exp_dir, {*self.spared, self.source}
+        later = [path for number, path in numbered(exp_dir, "epoch").items() if number >= epoch]
+        later += [path for path in sorted(exp_dir.glob("best-*.pt")) if _is_copy(path, later)]
+        ahead = [path for number, path in numbered(exp_dir, "checkpoint").items() if number > step]
+        later += [path for path in ahead if not (but_own and self.wrote(path))]
+        return set_aside(self.folder, [path for path in later if path.resolve() not in spared], group)
+
+
+def _is_copy(path: Path, others: Iterable[Path]) -> bool:
+    return any(other.name != path.name and other.is_file() and filecmp.cmp(path, other, False) for other in others)
+
+
+def set_aside(folder: Folder, paths: Iterable[Path], group: str) -> list[Path]:
+    """Move files into a new folder under `set-aside/`, where nothing is ever replaced or deleted."""
+    target, moved = files.unused_name(folder.set_aside / group), []
+    for path in paths:
+        target.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # another rank, or the recipe's pruning, came first
+            if path.is_symlink():  # a relative link would break
+                (target / path.name).symlink_to(path.resolve())
+                path.unlink()
+            else:
+                shutil.move(path, target / path.name)
+            moved.append(target / path.name)
+    return moved

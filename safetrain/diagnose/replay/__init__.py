@@ -1,0 +1,1 @@
+"""`safetrain replay`."""

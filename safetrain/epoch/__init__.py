@@ -1,1 +1,0 @@
-"""The decorator: attaches to a loop, resumes it and rolls it back."""

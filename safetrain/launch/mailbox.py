@@ -1,0 +1,82 @@
+"""The files through which a launcher and its workers talk. They live in a private temporary folder."""
+
+import contextlib
+import json
+import os
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from safetrain.policy.restarts import Ending
+
+VARIABLE = "SAFETRAIN_MAILBOX"
+
+Topic = Literal["heartbeat", "stderr", "stacks", "outcome", "folder", "gpus", "paused", "question", "answer"]
+
+
+@dataclass
+class WorkerConfig:
+    """What every worker of one attempt is to do."""
+
+    script: str
+    workdir: str
+    args: list[Any]
+    extra: list[str]
+    settings: dict[str, dict[str, Any]]
+    resume_from: str | None
+    trust: bool
+    start_flags: dict[str, str]
+    invocation: dict[str, Any]
+    launch_id: str
+    launcher_pid: int
+    fixed_size: bool  # the number of workers was given, and the script's own default may not change it
+    had_gpus: int = 0  # that the workers of an earlier attempt found
+    store_host: str = ""
+    store_port: int = 0
+
+
+@dataclass
+class WorkerExit:
+    """How a worker ended, in its own words. A worker that was killed leaves none."""
+
+    ending: Ending
+    message: str = ""
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+class Mailbox:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.config = root / "config.json"
+
+    def path(self, local_rank: int, kind: Topic) -> Path:
+        return self.root / f"{local_rank}.{kind}"
+
+    def gpus(self, local_rank: int) -> int:
+        """The number that a worker has found. It is 0 until the worker has looked."""
+        return (collect(self.path(local_rank, "gpus")) or {}).get("count", 0)
+
+    def keep_fresh(self) -> None:
+        """Cleaners delete what has lain untouched in /tmp for some days."""
+        with contextlib.suppress(OSError):
+            if time.time() - self.root.stat().st_mtime > 3600:
+                for path in (*self.root.rglob("*"), self.root):
+                    os.utime(path)
+
+    def clear(self) -> None:
+        for path in self.root.glob("[0-9]*.*"):
+            path.unlink()
+
+
+def post(path: Path, value: Any) -> None:
+    temporary = path.with_suffix(".new")
+    temporary.write_text(json.dumps(value if isinstance(value, dict) else asdict(value)))
+    os.replace(temporary, path)
+
+
+def collect(path: Path) -> dict[str, Any] | None:
+    try:
+        return json.loads(path.read_text())
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,28 @@
+"""Output that outlives its terminal. A closed pipe or a dropped connection must not end a training run."""
+
+import io
+import sys
+from typing import Any
+
+from safetrain.patching import Lifetime, Patches
+
+
+class _Forgiving(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            written = super().write(data)
+        except OSError:
+            written = None
+        return memoryview(data).nbytes if written is None else written
+
+
+def ignore_failed_writes() -> None:
+    """For the rest of this process, what cannot be written to stdout or stderr is dropped."""
+    for name in ("stdout", "stderr"):
+        old = getattr(sys, name)
+        if old is not None and old is getattr(sys, f"__{name}__"):
+            old.flush()
+            raw: Any = _Forgiving(old.fileno(), "w", closefd=False)
+            Patches(Lifetime.PROCESS).set(
+                sys, name, io.TextIOWrapper(raw, old.encoding, old.errors, write_through=True)
+            )

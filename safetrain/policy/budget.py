@@ -1,0 +1,69 @@
+"""How much skipping a run may do before it is hiding a fault."""
+
+from collections import deque
+
+from safetrain import commands
+from safetrain.config import GuardConfig
+from safetrain.policy.faults import NUMERIC, Fault
+
+WINDOW = 200
+HEALTHY_SECONDS = 3600.0  # of training, after which earlier restarts and rollbacks no longer count
+
+
+class SkipBudget:
+    """Every rank feeds its copy the same steps, so all copies run out together."""
+
+    def __init__(self) -> None:
+        self._window: deque[tuple[int, Fault] | None] = deque(maxlen=WINDOW)
+        self.streak: list[tuple[int, Fault]] = []
+        self.failed_validations = 0  # batches in a row
+
+    def trained(self) -> None:
+        self._window.append(None)
+        self.streak = []
+
+    def failed(self, step: int, fault: Fault) -> None:
+        self._window.append((step, fault))
+        self.streak.append((step, fault))
+
+    def clear(self) -> None:
+        self._window.clear()
+        self.streak = []
+
+    def recent(self) -> list[tuple[int, Fault]]:
+        """The failed steps among the last 200."""
+        return [entry for entry in self._window if entry]
+
+    def spent(self, config: GuardConfig) -> tuple[str, list[tuple[int, Fault]]] | None:
+        """Which budget is spent, in words, and the failed steps that spent it."""
+        limit = config.max_consecutive_skips
+        if len(self.streak) > limit:
+            return f"{len(self.streak)} in a row failed (guard.max_consecutive_skips is {limit})", self.streak
+        recent, limit = self.recent(), config.max_skips_per_200
+        if len(recent) > limit:
+            words = f"{len(recent)} of the last {len(self._window)} failed (guard.max_skips_per_200 is {limit})"
+            return words, recent
+        return None
+
+
+def blames_model(faults: list[Fault]) -> bool:
+    """Whether most faults are clean inputs that gave NaN, which only a rollback can cure."""
+    return 2 * sum(fault.cause in NUMERIC and not fault.culprits for fault in faults) > len(faults)
+
+
+def advice(faults: list[Fault], config: GuardConfig, invocation: commands.Invocation) -> str:
+    """The likely cause of a spent budget, and what to type next."""
+
+    def most(matches: list[bool]) -> bool:
+        return 2 * sum(matches) > len(matches)
+
+    incident = next((fault.incident for fault in faults if fault.incident), None)
+    replay = f" Examine one with: {commands.replay(incident)}" if incident else ""
+    if most([fault.cause == "oom" for fault in faults]):
+        return "The batches do not fit in memory. Lower --max-duration."
+    if most([bool(fault.culprits) or fault.cause in ("load", "input", "dropped") for fault in faults]):
+        salvage = "" if config.on_bad_batch == "salvage" else " Train around it with guard.on_bad_batch: salvage."
+        return f"The data is the likely cause.{salvage} Find the bad cuts with:\n  {invocation.check()}"
+    if blames_model(faults):
+        return f"Clean inputs give numbers that are not finite: suspect the model or the precision.{replay}"
+    return f"A fault that meets so many batches is likely a bug in the recipe.{replay}"

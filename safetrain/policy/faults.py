@@ -1,0 +1,88 @@
+"""What went wrong on one rank in one step, as plain values that can be sent to the others."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from safetrain.text import count, one_line
+
+Cause = Literal["load", "input", "output", "loss", "gradient", "exception", "oom", "dropped", "crash"]
+Phase = Literal["fetch", "forward", "backward", "validation"]
+Severity = Literal["skip", "stop", "restart"]
+
+NUMERIC: tuple[Cause, ...] = ("output", "loss", "gradient")
+
+_CULPRITS_SHOWN = 5
+
+
+@dataclass
+class Culprit:
+    id: str
+    reason: str
+    in_itself: bool = False  # bad whatever the augmentation and the weights
+
+
+@dataclass
+class Fault:
+    cause: Cause
+    phase: Phase
+    message: str
+    traceback: str = ""
+    severity: Severity = "skip"
+    in_model: bool = False  # raised inside the model's forward, or later
+    storage: bool = False  # the disk or the network failed, whatever was being read
+    shared: bool = False  # seen on every rank, and traced to none
+    rank: int = 0
+    device: str = ""
+    cut_ids: list[str] = field(default_factory=list)
+    size: dict[str, int] = field(default_factory=dict)
+    culprits: list[Culprit] = field(default_factory=list)
+    salvageable: bool = False  # there are culprits, and something is left without them
+    poisoned: list[str] = field(default_factory=list)  # weights and buffers that are not finite
+    incident: str | None = None
+    original: BaseException | None = None  # only of a fault that ends the run, and only on its own rank
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "original": None}
+
+
+class NotFinite(Exception):
+    """Raised by a check inside the forward pass, to stop it before the bad numbers go further."""
+
+
+def fault_lines(faults: list[Fault]) -> str:
+    lines = []
+    for fault in faults[:1] if faults[0].shared else faults:
+        who = "all ranks (it repeats on none of them alone)" if fault.shared else f"rank {fault.rank}"
+        size = ", ".join(f"{number} {unit}" for unit, number in fault.size.items())
+        said_below = fault.cause == "load" and any(fault.message in each.reason for each in fault.culprits[:1])
+        message = "the batch did not load" if said_below else fault.message
+        lines.append(f"{who}: {message}" + (f" ({size})" if size and fault.cause == "oom" else ""))
+        lines += [f"  cut {one_line(each.id)} {each.reason}" for each in fault.culprits[:_CULPRITS_SHOWN]]
+        if len(fault.culprits) > _CULPRITS_SHOWN:
+            lines.append(f"  and {count(len(fault.culprits) - _CULPRITS_SHOWN, 'more cut')}")
+        if fault.incident:
+            lines.append(f"saved to {fault.incident}; examine it with `safetrain replay` on that folder")
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def fault_fields(faults: list[Fault], *, salvaged: bool = False) -> dict[str, Any]:
+    """The fields of an event. Those in the singular describe the lowest rank at fault."""
+    first = faults[0]
+    culprits = [culprit for fault in faults for culprit in fault.culprits]
+    return {
+        "rank": None if first.shared else first.rank,
+        "ranks": [] if first.shared else [fault.rank for fault in faults],
+        "cause": first.cause,
+        "phase": first.phase,
+        "message": first.message,
+        "device": None if first.shared else first.device,
+        "size": first.size,
+        "cut_ids": [each.id for each in culprits] if salvaged else [name for fault in faults for name in fault.cut_ids],
+        "culprits": [asdict(culprit) for culprit in culprits],
+        "incident": first.incident,
+    }
+
+
+def account(fault: Fault) -> str:
+    """A fault with its original traceback."""
+    return f"One of the failures:{fault_lines([fault])}\n{fault.traceback}".rstrip()

@@ -1,0 +1,79 @@
+"""Telling a slow run from one that hangs. These are rules over numbers and a clock that the caller reads."""
+
+import contextlib
+import time
+from dataclasses import dataclass
+
+import psutil
+
+LOOK = 0.5  # seconds between the launcher's looks at its workers
+SLOW_AT_LEAST = 60.0  # seconds that a disk or a network may hold up a start or a save, with no sign of life
+
+_BUSY = 0.03  # of a core. A process that only waits uses less.
+_MUCH_IO, _MUCH_MEMORY = 1 << 16, 1 << 20  # bytes. Logging and NCCL's own threads stay below these.
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A worker's totals so far."""
+
+    own_cpu: float = 0
+    children_cpu: float = 0
+    io: int = 0  # bytes that it and its children have read and written
+    memory: int = 0
+    pulses: int = 0  # rises while its main thread runs Python code
+
+
+def measure(pid: int, pulses: int) -> Usage | None:
+    try:
+        parent = psutil.Process(pid)
+        family = [parent, *parent.children(recursive=True)]
+        own, *others = (sum(process.cpu_times()[:2]) for process in family)
+        moved = 0
+        with contextlib.suppress(AttributeError, ValueError, psutil.AccessDenied):  # not every system counts them
+            moved = sum(each.read_chars + each.write_chars for each in (process.io_counters() for process in family))
+        return Usage(own, sum(others), moved, parent.memory_info().rss, pulses)
+    except psutil.Error:
+        return None
+
+
+def shows_work(before: Usage, after: Usage, seconds: float) -> bool:
+    """A rank that waits for CUDA or NCCL spins in native code. So its use of the CPU counts only if Python runs too."""
+    if after.children_cpu - before.children_cpu > _BUSY * seconds:
+        return True
+    if abs(after.io - before.io) >= _MUCH_IO or abs(after.memory - before.memory) >= _MUCH_MEMORY:
+        return True
+    return after.pulses != before.pulses and (after.own_cpu - before.own_cpu > _BUSY * seconds or after.io != before.io)
+
+
+class AwakeClock:
+    """Seconds in which this process was running. It must be read many times a second."""
+
+    def __init__(self) -> None:
+        self._total, self._read_at = 0.0, time.monotonic()
+
+    def __call__(self) -> float:
+        now = time.monotonic()
+        self._total += min(now - self._read_at, LOOK / 2)  # a longer gap was a suspension, or a blocked terminal
+        self._read_at = now
+        return self._total
+
+
+class HangTimer:
+    """It is fed two counters that all machines share. One rises with progress, the other while a rank may be slow."""
+
+    def __init__(self, timeout: float | None, now: float) -> None:
+        self._timeout = timeout or float("inf")
+        self._progress = self._slow = 0
+        self._progress_at = self._slow_at = now
+
+    def reset(self, now: float) -> None:
+        self._progress_at = now
+
+    def has_run_out(self, now: float, progress: int, slow: int) -> bool:
+        if progress != self._progress:
+            self._progress, self._progress_at = progress, now
+        if slow != self._slow:
+            self._slow, self._slow_at = slow, now
+        lenient = now - self._slow_at < 3 * LOOK
+        return now - self._progress_at > (max(self._timeout, SLOW_AT_LEAST) if lenient else self._timeout)

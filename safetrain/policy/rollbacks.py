@@ -1,0 +1,61 @@
+"""How many rollbacks a run may make, and when one cannot help."""
+
+from typing import Any
+
+from safetrain.policy.budget import HEALTHY_SECONDS
+from safetrain.policy.divergence import Divergence
+from safetrain.text import count
+
+SET_UP_STEPS = 3
+_REPEAT_WITHIN = 2000  # steps; trouble that comes later than this after a rollback is new trouble
+
+
+class RollbackHistory:
+    def __init__(self) -> None:
+        self.load_state_dict({})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rollbacks": self.made, "trained_seconds": self.trained_seconds}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.made: list[dict[str, Any]] = list(state.get("rollbacks", ()))  # and not yet forgiven
+        self.trained_seconds: float = state.get("trained_seconds", 0.0)  # in the steps that the weights hold
+
+    def any_in(self, epoch: int) -> bool:
+        return any(each["epoch"] == epoch for each in self.made)
+
+    def forgive(self, epoch: int, kept_seconds: float) -> None:
+        """Only the training that the coming rollback will keep counts as healthy."""
+        for last in self.made[-1:]:
+            if epoch > last["epoch"] + 1 or kept_seconds - last.get("trained_seconds", 0) >= HEALTHY_SECONDS:
+                self.made = []
+
+    def repeated(self, epoch: int, trouble: Divergence) -> int | None:
+        """If the last rollback has failed to cure this trouble, the step that it went back to."""
+        last = self.made[-1] if self.any_in(epoch) else None
+        return last["to_step"] if last and trouble.last_good - last["to_step"] < _REPEAT_WITHIN else None
+
+    def refusal(self, trouble: Divergence, limit: int, step: int, to_step: int | None, *, earlier_epoch: bool) -> str:
+        """Why not to go back to `to_step`. `earlier_epoch` says whether there are points of one."""
+        if trouble.cause == "grad_scale" and trouble.last_good < SET_UP_STEPS:
+            return (
+                "The gradients have overflowed since the first steps, so this is a set-up problem and no divergence. "
+                "Check the features and the learning rate, or train with bf16 or fp32."
+            )
+        if not limit:
+            return "Rollback is off (rollback.max_rollbacks is 0)."
+        if len(self.made) >= limit:
+            return (
+                f"{count(limit, 'rollback')} did not cure it (rollback.max_rollbacks). If a lower learning rate made "
+                "no difference, suspect the precision, the data or the hardware, in that order."
+            )
+        if to_step is None and earlier_epoch:
+            return (
+                f"It began after step {trouble.last_good}, in an earlier epoch. A rollback stays within its epoch, "
+                "so that the epoch files form an unbroken row."
+            )
+        if to_step is None:
+            return "There is no resume point from before it."
+        if trouble.cause == "skips" and to_step >= step - 1:
+            return "Nothing has been trained since the last point that a rollback could reach."
+        return ""

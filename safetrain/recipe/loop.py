@@ -1,0 +1,223 @@
+"""What safetrain knows of icefall's training loops: the names of their arguments and helpers."""
+
+import dis
+import functools
+import inspect
+import random
+import re
+from collections.abc import Callable, Iterator, MutableMapping
+from types import CodeType
+from typing import Any
+
+import torch
+
+from safetrain.backend.ddp import unwrap
+from safetrain.errors import UsageError
+from safetrain.patching import Patches, do_nothing
+from safetrain.recipe import dataflow
+
+EPOCH_FUNCTION = "train_one_epoch"
+SCAN_FUNCTION = "scan_pessimistic_batches_for_oom"
+LOAD_FUNCTION = "load_checkpoint_if_available"
+SAVE_FUNCTION = "save_checkpoint"
+LOSS_FUNCTION = "compute_loss"
+REQUIRED = ("params", "model", "train_dl")
+
+# What a loop calls when it is about to die, and after a step that it believes was trained.
+_ON_ERROR = ("display_and_save_batch", "save_checkpoint_impl", SAVE_FUNCTION)
+_AFTER_STEP = ("update_averaged_model", "save_checkpoint_with_global_batch_idx", "remove_checkpoints", *_ON_ERROR)
+_STEPPING = ("step", "step_batch", "step_epoch", "update", "unscale_")
+
+COUNTERS = re.compile(r"(sub_)?batch_idx_train|best_\w+|(train|valid)_\w*loss")
+BEST_VALID = ("best_valid_loss", "best_valid_epoch")
+WEIGHTS = ("frames", "utterances", "samples")  # what a loop divides its summed losses by
+MODULE_STATE = ("prob", "batch_count")  # attributes that may have changed before safetrain first saw the model
+DIVERGENCE_ERRORS = {"Too many grads were not finite": "optimizer", "grad_scale is too small": "grad_scale"}
+
+VALID_LOADER = re.compile(r"(\w+_)?(valid|dev|test)_dls?")
+TRAIN_LOADER = re.compile(r"(\w+_)?train_dl(_\w+)?|iter_\w+")
+
+
+class Source:
+    """A loop function, as far as it can be known without running it."""
+
+    def __init__(self, code: CodeType, namespace: MutableMapping[str, Any]) -> None:
+        self.code = code
+        self.namespace = namespace
+        self.arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        self._names = list(_names(code))
+
+    def uses(self, name: str) -> int:
+        return self._names.count(name)
+
+    @property
+    def loss_function(self) -> str:
+        """What the loop calls for its loss: the script's `compute_loss`, or a method of the model."""
+        if LOSS_FUNCTION in self.namespace:
+            return LOSS_FUNCTION
+        return "get_losses" if self.uses("get_losses") else "forward"
+
+    @functools.cached_property
+    def batch_use(self) -> dataflow.BatchUse:
+        return dataflow.batch_use(self.code, self.loss_function, TRAIN_LOADER.fullmatch)
+
+    @property
+    def counts_with_enumerate(self) -> bool:
+        return bool(self.uses("enumerate"))
+
+    @property
+    def drops_open_window(self) -> bool:
+        """Whether a second `zero_grad`, after the loop, throws away micro-batches that got no optimizer step."""
+        return self.uses("zero_grad") > 1
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"):
+            yield instruction.argval
+        elif isinstance(instruction.argval, CodeType):
+            yield from _names(instruction.argval)
+
+
+class Loop:
+    """One call of `train_one_epoch` or of the OOM scan, with its arguments sorted by role."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.function = function
+        self._bound = inspect.signature(function).bind(*args, **kwargs)
+        self.arguments: dict[str, Any] = dict(self._bound.arguments)
+        missing = [name for name in REQUIRED if self.arguments.get(name) is None]
+        if missing:
+            raise UsageError(
+                f"{function.__name__} was called without `{missing[0]}`. safetrain guards icefall-style loops, "
+                "which take at least params, model and train_dl."
+            )
+        original = inspect.unwrap(function)
+        self.source = Source(original.__code__, original.__globals__)
+        self.params = as_mapping(self.arguments["params"])
+        if "exp_dir" not in self.params:
+            raise UsageError("params has no exp_dir, so safetrain has no place for its events and checkpoints.")
+        self.model: torch.nn.Module = self.arguments["model"]
+        self.module = unwrap(self.model)
+        self.parameters = list(self.module.parameters())
+        self.device = self.parameters[0].device if self.parameters else torch.device("cpu")
+        self.scaler: Any = self.arguments.get("scaler")
+        self.model_avg: torch.nn.Module | None = self.arguments.get("model_avg")
+        self.tb_writer = self.arguments.get("tb_writer")
+        given = {name: value for name, value in self.arguments.items() if value is not None}
+        self.train_loaders = {name: value for name, value in given.items() if TRAIN_LOADER.fullmatch(name)}
+        self.valid_loaders = {name: value for name, value in given.items() if VALID_LOADER.fullmatch(name)}
+        self.optimizers = {name: value for name, value in given.items() if name.startswith("optim")}
+        self.schedulers = {name: value for name, value in given.items() if "scheduler" in name}
+        self.generators = {name: value for name, value in given.items() if isinstance(value, random.Random)}
+
+    @property
+    def step(self) -> int:
+        return int(self.params.get("batch_idx_train", 0))
+
+    @property
+    def scaling(self) -> bool:
+        return self.scaler is not None and self.scaler.is_enabled()
+
+    @property
+    def has_engine(self) -> bool:
+        """Whether the model is an engine, such as DeepSpeed's, that owns backward, the optimizer and their state."""
+        return all(callable(getattr(type(self.model), name, None)) for name in ("backward", "step"))
+
+    @property
+    def alone(self) -> bool:
+        """Whether this process trains by itself, even if a process group exists."""
+        declared = self.arguments.get("world_size", self.params.get("world_size"))
+        return declared == 1 and self.model is self.module and not self.has_engine
+
+    @property
+    def is_diagnostic(self) -> bool:
+        return bool(self.params.get("print_diagnostics"))
+
+    def counters(self) -> dict[str, Any]:
+        """Some loops keep a NumPy number or a tensor in params."""
+        found = {key: value for key, value in self.params.items() if COUNTERS.fullmatch(key)}
+        return {key: value.item() if hasattr(value, "item") else value for key, value in found.items()}
+
+    def generator_states(self) -> dict[str, Any]:
+        return {name: generator.getstate() for name, generator in self.generators.items()}
+
+    def restore_generators(self, states: dict[str, Any]) -> None:
+        for name in states.keys() & self.generators.keys():
+            self.generators[name].setstate(states[name])
+
+    def stateful(self) -> dict[str, Any]:
+        """The arguments that have state to save, other than the model and the loaders, by their checkpoint keys."""
+        apart = {"model", "params", *self.train_loaders, *self.valid_loaders}
+        return {
+            "grad_scaler" if name == "scaler" else name: value
+            for name, value in self.arguments.items()
+            if name not in apart and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+        }
+
+    def loss_namespaces(self) -> list[MutableMapping[str, Any]]:
+        """Where `compute_loss` is looked up: the script, and a sibling that it took its validation from."""
+        own = self.source.namespace
+        other = getattr(own.get("compute_validation_loss"), "__globals__", own)
+        return [own] + ([other] if other is not own and LOSS_FUNCTION in other else [])
+
+    def call(self, **replacements: Any) -> Any:
+        self._bound.arguments.update(replacements)
+        return self.function(*self._bound.args, **self._bound.kwargs)
+
+    def restore_params(self, saved: dict[str, Any]) -> None:
+        for key in set(self.params) - set(saved):
+            del self.params[key]
+        self.params.update(saved)
+
+    def hold_error_dumps(self, patches: Patches) -> None:
+        """Keep the loop's `except:` from writing a bad model and a batch while safetrain unwinds through it."""
+        self._hold(patches, _ON_ERROR)
+
+    def hold_updates(self, patches: Patches) -> None:
+        """Let the loop run to the end of a step that changes nothing."""
+        self._hold(patches, _AFTER_STEP)
+        for owner in (*self.optimizers.values(), *self.schedulers.values(), self.scaler):
+            for name in _STEPPING:
+                patches.wrap(owner, name, lambda _: do_nothing)
+        if self.has_engine:
+            patches.set(self.model, "backward", do_nothing)
+            patches.set(self.model, "step", do_nothing)
+
+    def _hold(self, patches: Patches, names: tuple[str, ...]) -> None:
+        for name in names:
+            if name in self.source.namespace:
+                patches.put(self.source.namespace, name, do_nothing)
+
+
+def as_mapping(params: Any) -> MutableMapping[str, Any]:
+    """icefall's AttributeDict is a dict; a Namespace is reached through its own."""
+    return params if isinstance(params, MutableMapping) else vars(params)
+
+
+def is_training_call(args: tuple[Any, ...], kwargs: dict[str, Any], function: Any, model: torch.nn.Module) -> bool:
+    if args and "is_training" not in kwargs:
+        kwargs = dict(zip(inspect.signature(function).parameters, args, strict=False))
+    return bool(kwargs.get("is_training", model.training and torch.is_grad_enabled()))
+
+
+def loss_and_weight(info: MutableMapping[str, Any]) -> tuple[float, float] | None:
+    """The summed loss in a `loss_info`, and its frames.
+
+    The parts of the loss are preferred to the loss itself, whose weights change during warm-up.
+    """
+    numbers = {key: value for key, value in info.items() if isinstance(value, (int, float)) and isinstance(key, str)}
+    parts = [value for key, value in numbers.items() if key.endswith("_loss")]
+    weight = next((numbers[key] for key in WEIGHTS if key in numbers), None)
+    if weight is None or not (parts or "loss" in numbers):
+        return None
+    return float(sum(parts) if parts else numbers["loss"]), float(weight)
+
+
+def tokenizer_of(arguments: dict[str, Any]) -> Callable[[str], list[int]] | None:
+    """The loop's own way from a transcript to token ids, if it has one that is known."""
+    if hasattr(arguments.get("sp"), "encode"):
+        return lambda text: arguments["sp"].encode([text], out_type=int)[0]
+    if hasattr(arguments.get("graph_compiler"), "texts_to_ids"):
+        return lambda text: arguments["graph_compiler"].texts_to_ids([text])[0]
+    return None

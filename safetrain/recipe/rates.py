@@ -1,0 +1,56 @@
+"""Changing the learning rate so that it stays changed, whichever of icefall's schedulers sets it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from safetrain.recipe.loop import Loop
+
+# Kept in the optimizer's groups, so that it travels in the recipe's own checkpoints too.
+_FACTOR = "safetrain_lr_factor"
+_APPLIED = "_safetrain_lr_factor"
+_RATE_FLAGS = ("base_lr", "initial_lr", "lr", "learning_rate", "lr_factor")  # the rate is proportional to each
+
+
+def flags(params: Mapping[str, Any]) -> dict[str, float]:
+    """The seed and the learning rate that the script was given. Restoring a checkpoint must not undo a new one."""
+    return {key: params[key] for key in ("seed", *_RATE_FLAGS) if type(params.get(key)) in (int, float)}
+
+
+def factor(loop: Loop) -> float:
+    groups = (group for optimizer in loop.optimizers.values() for group in getattr(optimizer, "param_groups", ()))
+    return next((group.get(_FACTOR, 1.0) for group in groups), 1.0)
+
+
+def set_factor(loop: Loop, wanted: float) -> None:
+    """Make the learning rate `wanted` times what the recipe would use. Call it after loading state, too."""
+    if (ratio := wanted / factor(loop)) != 1:
+        _scale_loaded_state(loop, ratio)
+        for optimizer in loop.optimizers.values():
+            for group in optimizer.param_groups:
+                group[_FACTOR] = wanted
+    for scheduler in loop.schedulers.values():
+        # Eden's state leaves out base_lrs, so that a changed --base-lr wins. Loading does not touch them.
+        ratio = wanted / getattr(scheduler, _APPLIED, 1.0)
+        if ratio != 1 and hasattr(scheduler, "base_lrs") and "base_lrs" not in scheduler.state_dict():
+            scheduler.base_lrs = [rate * ratio for rate in scheduler.base_lrs]
+            setattr(scheduler, _APPLIED, wanted)
+
+
+def follow_changed_flag(loop: Loop, saved: Mapping[str, float], given: Mapping[str, float]) -> list[str]:
+    """Call it after loading state that was saved with other `flags`. Returns a note if the rate has changed."""
+    for key in _RATE_FLAGS:
+        if saved.get(key) and given.get(key) and saved[key] != given[key]:
+            _scale_loaded_state(loop, given[key] / saved[key])
+            return [f"--{key.replace('_', '-')} changed from {saved[key]:g} to {given[key]:g}, and the new value wins"]
+    return []
+
+
+def _scale_loaded_state(loop: Loop, ratio: float) -> None:
+    for optimizer in loop.optimizers.values():
+        if hasattr(optimizer, "rate") and hasattr(optimizer, "factor"):  # Noam
+            optimizer.factor *= ratio
+        for group in optimizer.param_groups:
+            group["lr"] *= ratio
+    for scheduler in loop.schedulers.values():
+        if hasattr(scheduler, "base_lrs") and "base_lrs" in scheduler.state_dict():
+            scheduler.base_lrs = [rate * ratio for rate in scheduler.base_lrs]

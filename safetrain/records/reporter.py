@@ -1,0 +1,53 @@
+"""Each intervention goes to the recipe's log, to events.jsonl and to TensorBoard, once, from rank 0."""
+
+import contextlib
+import logging
+import shlex
+from collections import Counter
+from typing import Any
+
+from safetrain.errors import GaveUp
+from safetrain.records import events
+from safetrain.records.folder import Folder
+from safetrain.text import count, printable
+
+_log = logging.getLogger("safetrain")
+
+
+class Reporter:
+    def __init__(self, folder: Folder, rank: int) -> None:
+        self.epoch = 0
+        self.tb_writer: Any = None
+        self.tally: Counter[str] = Counter()
+        self._folder = folder
+        self._speaks = rank == 0
+
+    def say(self, message: str, level: int = logging.WARNING) -> None:
+        if self._speaks:
+            _log.log(level, "safetrain: %s", printable(message))
+
+    def report(self, kind: str, text: str, step: int, *, quiet: bool = False, **fields: Any) -> None:
+        self.tally[kind] += 1
+        if not self._speaks:
+            return
+        if not quiet:
+            self.say(text)
+        events.record(self._folder, kind, epoch=self.epoch, step=step, **{"message": text, **fields})
+        if self.tb_writer is not None:
+            with contextlib.suppress(Exception):  # its disk may be full as well
+                self.tb_writer.add_scalar(f"safetrain/{kind}", self.tally[kind], step)
+                indented = "".join(f"    {line}\n" for line in printable(text).splitlines())  # Markdown's plain text
+                self.tb_writer.add_text("safetrain/events", indented, step)
+                self.tb_writer.flush()
+
+    def stopped(self, error: GaveUp, step: int) -> None:
+        """The traceback in its text is left to whoever catches the error; the recipe's log gets the first line."""
+        self.say(str(error).splitlines()[0])
+        self.report("stop", str(error), step, quiet=True, cause=error.cause)
+        error.recorded = True
+
+    def summary(self, steps: int) -> None:
+        words = events.summarize(self.tally.elements())
+        where = f"; see `safetrain report {shlex.quote(str(self._folder.exp_dir))}`" if self.tally else ""
+        level = logging.WARNING if self.tally else logging.INFO
+        self.say(f"summary after epoch {self.epoch}: {count(steps, 'step')} trained, {words}{where}", level)

@@ -1,0 +1,1 @@
+"""The decorator, the session and the epoch. It carries out the protocol's actions."""

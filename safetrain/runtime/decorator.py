@@ -1,0 +1,143 @@
+"""`safetrain.guard`."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import FunctionType
+from typing import Any, TypeVar, cast, overload
+
+from safetrain.config import Settings, parse_settings
+from safetrain.errors import GaveUp, UsageError
+from safetrain.patching import Lifetime, Patches
+from safetrain.recipe.loop import SAVE_FUNCTION, Loop
+from safetrain.records import locks
+from safetrain.runtime import resume
+from safetrain.runtime.epoch import Epoch
+from safetrain.runtime.launched import Launch
+from safetrain.runtime.session import Session
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_GUARD = "_safetrain_guard"
+_UNSAFE_SAVE = "_safetrain_unsafe_save"
+
+
+@overload
+def guard(function: F, /) -> F: ...
+@overload
+def guard(**options: Any) -> Callable[[F], F]: ...
+def guard(function: Any = None, /, **options: Any) -> Any:
+    """Guard an icefall `train_one_epoch`. With DDP, every rank must call the guarded function.
+
+    The keywords are the keys of recipe.yaml's `guard` section. `checkpoint` and `rollback` each take a dict of that
+    section's keys. A run that cannot go on ends with a `SafetrainError` on every rank, or on the faulty rank with
+    its own error if that is one that is never skipped, such as Ctrl-C.
+    """
+    sections: dict[str, Any] = {name: options.pop(name) for name in ("checkpoint", "rollback") if name in options}
+    settings = parse_settings({"guard": options, **sections})
+    if function is None:
+        return lambda function: _guarded(function, settings)
+    if not callable(function):
+        raise UsageError("safetrain.guard takes keywords only, as in @safetrain.guard(on_bad_batch='salvage')")
+    return _guarded(function, settings)
+
+
+@dataclass
+class Guard:
+    """What a guarded function runs."""
+
+    function: Callable[..., Any]
+    own_settings: Settings
+    launch: Launch | None = None  # set by the launcher's worker
+
+    @staticmethod
+    def of(function: Any) -> "Guard | None":
+        return vars(function).get(_GUARD) if isinstance(function, FunctionType) else None
+
+    @property
+    def settings(self) -> Settings:
+        return self.own_settings.overridden_by(self.launch.settings) if self.launch else self.own_settings
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        loop = Loop(self.function, args, kwargs)
+        session = Session.of(loop, self.launch)
+        try:
+            result = _epoch(session, loop, self.settings)
+        except BaseException as error:
+            if isinstance(error, GaveUp):
+                session.reporter.stopped(error, loop.step)
+                session.votes.linger()  # the first rank to exit gets the others killed, and rank 0 has to write that
+            session.abandon(loop)
+            raise
+        session.heartbeat.beat("outside")  # not after an error, whose activity the launcher wants to know
+        return result
+
+
+def _guarded(function: F, settings: Settings) -> F:
+    """A second decorator adds its settings to those of the first."""
+    if (first := Guard.of(function)) is None:
+        own = Guard(function, settings)
+    elif not any(settings.chosen().values()):
+        return function
+    else:
+        own = replace(first, own_settings=first.own_settings.overridden_by(settings.chosen()))
+    guarded = functools.wraps(own.function)(lambda *args, **kwargs: own(args, kwargs))
+    setattr(guarded, _GUARD, own)
+    return cast(F, guarded)
+
+
+def _epoch(session: Session, loop: Loop, settings: Settings) -> Any:
+    progress = session.progress
+    progress.calls += 1
+    number = session.reporter.epoch = int(loop.params.get("cur_epoch", progress.calls))
+    session.saves.hold, session.before_epoch_save = None, None
+    _make_epoch_saves_safe(loop)
+    if resume.passes_through(session, loop, number):
+        return None
+    with Patches(Lifetime.EPOCH) as patches:
+        if session.launch is None:
+            _claim(session, patches)
+        epoch = Epoch(session, loop, settings, number, patches)
+        if resume.restore(session, loop, epoch):
+            return None
+        if not progress.epochs:
+            resume.prepare_first_step(session, loop, number)
+        result = epoch.train()
+    progress.epochs += 1
+    if session.launch is not None:
+        session.launch.epochs_trained += 1
+    return result
+
+
+def _claim(session: Session, patches: Patches) -> None:
+    refusal = None
+    try:
+        if session.votes.rank == 0 and not session.progress.epochs:
+            locks.require_writable(session.folder)
+        if session.votes.rank == 0:
+            patches.enter_context(locks.claim_for_training(session.folder))
+    except UsageError as error:
+        refusal = error
+    if refusal := session.votes.gather(refusal)[0]:
+        raise refusal
+
+
+def _make_epoch_saves_safe(loop: Loop) -> None:
+    """The script saves `epoch-N.pt` after the guarded call has returned. Saves of other models are left alone."""
+    namespace = loop.source.namespace
+    if (save := namespace.get(SAVE_FUNCTION)) is None or hasattr(save, _UNSAFE_SAVE):
+        return
+
+    @functools.wraps(save)
+    def save_safely(*args: Any, **kwargs: Any) -> Any:
+        session = next(filter(None, map(Session.guarding, (*args, *kwargs.values()))), None)
+        if session is None:
+            return save(*args, **kwargs)
+        if session.before_epoch_save is not None:
+            session.before_epoch_save()
+        with Patches(Lifetime.CALL) as patches:
+            session.saves.install(patches, namespace)
+            return None if session.saves.holds_checkpoints else save(*args, **kwargs)
+
+    setattr(save_safely, _UNSAFE_SAVE, save)
+    Patches(Lifetime.PROCESS).put(namespace, SAVE_FUNCTION, save_safely)

@@ -1,0 +1,277 @@
+"""One guarded epoch: it calls the loop, as often as it takes, and acts between the steps."""
+
+import logging
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from safetrain.backend import devices
+from safetrain.checkpoint.points import KEY
+from safetrain.config import Settings
+from safetrain.data.feed import Feed, Fetched
+from safetrain.errors import GaveUp, Preempted
+from safetrain.patching import Patches
+from safetrain.policy.divergence import Divergence
+from safetrain.policy.faults import Fault, account
+from safetrain.protocol.ballots import Ballot
+from safetrain.protocol.machine import Answer
+from safetrain.recipe import protections, rates
+from safetrain.recipe.loop import DIVERGENCE_ERRORS, LOSS_FUNCTION, Loop
+from safetrain.runtime.attach import Attachment
+from safetrain.runtime.hooks import Failure, Hooks, Measures, Unwind
+from safetrain.runtime.passes import Call
+from safetrain.runtime.proxies import Batches, TrainLoader
+from safetrain.runtime.rollback import Rollback
+from safetrain.runtime.session import Session
+from safetrain.state import rng
+from safetrain.text import count
+
+
+class Epoch(Hooks):
+    def __init__(self, session: Session, loop: Loop, settings: Settings, number: int, patches: Patches) -> None:
+        self._session, self._loop, self._settings, self.number = session, loop, settings, number
+        self._attached = attached = Attachment(session, loop, settings.guard, self, patches)
+        self.step = attached.step
+        self.feeds = session.feeds.for_epoch(loop.train_loaders, attached.banned, patches)
+        for name, feed in self.feeds.items():
+            feed.shunned = {place[2] for place in session.crashes.shunned if place[:2] == (number, name)}
+        intervals, rollbacks = settings.checkpoint, settings.rollback.max_rollbacks
+        wanted = intervals.every_steps or intervals.every_minutes or rollbacks
+        self._saves_points = bool(wanted) and not loop.has_engine and not loop.is_diagnostic
+        self._watches = self._saves_points and bool(rollbacks)
+        # An adversarial loss may rise in a healthy run.
+        self._watches_loss = self._watches and len(loop.optimizers) == 1
+        self._resumed: dict[str, Any] = {}  # what has yet to be restored of this rank's part of a point
+        self._saved: Path | None = None
+        self._sanitized: Counter[str] = Counter()
+        self._first_step = loop.step
+        session.checkpointer.request()  # an epoch starts with a point
+        patches.callback(session.progress.metrics.flush)
+
+    def go_on_from(self, point: dict[str, Any], index: int) -> dict[str, Any]:
+        """Set the loop's count and, just before its next fetch, the generators. Returns where each feed was."""
+        self.step.index, self._resumed = index, dict(self._session.checkpointer.state.own_part(point))
+        self._loop.restore_generators(self._resumed.get("loop_rng", {}))
+        return self._resumed["feeds"]
+
+    def train(self) -> Any:
+        session, loop, whole = self._session, self._loop, not self.step.index
+        if not session.progress.epochs:
+            gaps = protections.gaps(
+                loop.source, engine=loop.has_engine, backward_gap=self._attached.replica.backward_gap
+            )
+            session.reporter.say(protections.describe(gaps), logging.WARNING if gaps else logging.INFO)
+        rates.set_factor(loop, rates.factor(loop))
+        loaders = self._attached.validation_loaders()
+        for name, feed in self.feeds.items():
+            loaders[name] = Batches(feed, self.step) if feed.outlasts_epoch else TrainLoader(feed, self.step)
+        while True:
+            session.progress.restart_clock()
+            try:
+                result = self._call_loop(loaders)
+                self._finish()
+            except Unwind as unwind:
+                then = unwind.then
+            else:
+                session.progress.had_healthy_epoch |= whole
+                return result
+            self.step.reset()
+            if isinstance(then, BaseException):
+                raise then
+            if isinstance(then, Divergence):
+                whole = False
+                self._roll_back(then)
+
+    def _call_loop(self, loaders: dict[str, Any]) -> Any:
+        self.step.reset()
+        try:
+            try:
+                return self._loop.call(**loaders)
+            except Exception as error:
+                self.step.raised(error, self._divergence_in(error))
+                raise
+        except Unwind as unwind:
+            if unwind.then is not Answer.FINISH:
+                raise
+        self.step.reset()
+        return None
+
+    def _divergence_in(self, error: Exception) -> Divergence | None:
+        for words, cause in DIVERGENCE_ERRORS.items():
+            if type(error) is RuntimeError and str(error).lstrip().startswith(words):
+                # ScaledAdam raises when half of its last 100 norms, or of all that it has, were not finite.
+                step = max(self._first_step, self._loop.step - 100) if cause == "optimizer" else self._loop.step - 1
+                return Divergence(cause, words, self._session.monitor.watch.last_good(step))
+        return None
+
+    def _roll_back(self, trouble: Divergence) -> None:
+        session, suspects = self._session, self._loop.step - trouble.last_good
+        parts = session.rollbacks, session.checkpointer, session.line, session.votes, session.reporter, session.start
+        with session.heartbeat.during("saving"):
+            point = Rollback(self._loop, self.number, *parts).run(trouble, self._settings.rollback.max_rollbacks)
+        for name, saved in self.go_on_from(point, point[KEY]["index"]).items():
+            if name in self.feeds and not self.feeds[name].outlasts_epoch:
+                self.feeds[name].take_back(saved, suspects)
+        session.budget.clear()
+        session.saves.poison, session.progress.healthy_seconds = [], 0.0
+
+    def _finish(self) -> None:
+        session, loop = self._session, self._loop
+        self.step.close()
+        if session.rollbacks.any_in(self.number):
+            self._train_again()
+        if not self.step.index:
+            raise Unwind(self._nothing_trained())
+        if self._saves_points:
+            self._save_point(session.generators.capture(), loop.generator_states(), None, wait=True)
+        elif not loop.has_engine and (bad := sum(session.votes.gather(self._attached.triage.poisoned()), [])):
+            raise Unwind(session.monitor.poisoned(bad, loop.step - 1))
+        session.reporter.summary(session.progress.steps)
+
+    def _train_again(self) -> None:
+        """Start a second pass over the batches that rollbacks took back, if they are most of the epoch."""
+        own = {name: sorted(feed.taken_back) for name, feed in self.feeds.items() if not feed.outlasts_epoch}
+        lost = self._session.votes.gather(own)[0]
+        if (total := sum(map(len, lost.values()))) > self.step.index:
+            for name, positions in lost.items():
+                self.feeds[name].repeat(positions)
+            self._session.checkpointer.request()
+            self._session.reporter.say(
+                f"the data of epoch {self.number} is used up, and most of it was taken back. "
+                f"Training {count(total, 'batch', 'batches')} again, without those that led to the trouble"
+            )
+            raise Unwind(Answer.REENTER)
+
+    def _nothing_trained(self) -> GaveUp:
+        if self._session.rollbacks.any_in(self.number):
+            return GaveUp(f"gave up: the rollback took back all of epoch {self.number}, and left no batch to try again")
+        if (fault := self._attached.failures.last) is not None:
+            return GaveUp(f"gave up: no batch of epoch {self.number} could be trained\n{account(fault)}")
+        return GaveUp(
+            f"gave up: the loader gave no batch in epoch {self.number} on some rank. Check that the manifest has "
+            "cuts that pass the recipe's filters, and enough of them for --max-duration with --drop-last."
+        )
+
+    def _save_point(self, generators: rng.State, loop_rng: Any, fetching: Feed | None, *, wait: bool) -> None:
+        """Save the state from before the fetch that `fetching` has just made, or with None the end of the epoch."""
+        session, place = self._session, {"epoch": self.number, "index": self.step.index, "done": fetching is None}
+        own = {
+            "rng": rng.portable(generators),
+            "loop_rng": loop_rng,
+            "gpu_memory": None if fetching is None else devices.memory_in_use(self._loop.device),
+            "feeds": {name: feed.state_dict(before_last=feed is fetching) for name, feed in self.feeds.items()},
+        }
+        written = session.checkpointer.save(self._loop, place, own, self._settings.checkpoint.keep, wait=wait)
+        if written.poison:
+            raise Unwind(session.monitor.poisoned(list(written.poison), written.step - 1))
+        self._saved = written.path
+        session.progress.restart_clock()
+
+    def _report(self, kind: str, text: str, **fields: Any) -> None:
+        self._session.reporter.report(kind, text, self._loop.step, **fields)
+
+    # The step's hooks
+
+    def before_fetch(self) -> None:
+        if trouble := self._session.monitor.check(self._attached.measure):
+            raise Unwind(trouble)
+        if generators := self._resumed.pop("rng", None):
+            self._session.generators.restore(generators)
+
+    def requests(self) -> Ballot:
+        session = self._session
+        if session.checkpointer.background.ready:  # the other ranks hear of its poison with the next news
+            session.saves.poison += session.checkpointer.settle().poison
+        return Ballot(
+            news=bool(self._attached.validation.has_news or self._sanitized or session.saves.poison),
+            save=self._saves_points and session.checkpointer.is_due(self._settings.checkpoint, self._loop.step),
+            stop=session.launch is not None and session.launch.stop_requested,
+        )
+
+    def in_flight(self, feed: Feed, fetched: Fetched | None) -> None:
+        if self._session.heartbeat.is_on and not (fetched and fetched.ended):
+            done = sum(each.position for each in self.feeds.values()) - (fetched is not None)
+            self._session.progress.in_flight(feed, fetched, epoch=self.number, step=self.step.number, progress=done)
+
+    def exchange_news(self, any_rank_has_some: bool) -> None:
+        session, attached = self._session, self._attached
+        own = attached.validation.collect()
+        if not any_rank_has_some:
+            session.budget.failed_validations *= not own.good
+            return attached.validation.settle(trusted=True)
+        poison = session.saves.poison or (attached.triage.poisoned() if own.faults else [])
+        reports, sanitized, poisons = zip(
+            *session.votes.gather((own, self._sanitized + own.sanitized, poison)), strict=True
+        )
+        self._sanitized, poison = Counter(), sum(poisons, [])
+        attached.failures.sanitized(sanitized, self._loop.step)
+        attached.validation.settle(trusted=attached.failures.validated(reports, self._loop.step) and not poison)
+        if poison:
+            raise Unwind(session.monitor.poisoned(poison, self._loop.step - 1))
+
+    def save(self, feed: Feed, fetched: Fetched, *, last: bool) -> None:
+        if not self._loop.has_engine:
+            self._save_point(fetched.rng_before, self.step.loop_rng, feed, wait=last)
+
+    def preempted(self) -> Preempted:
+        saved = (
+            f"saved {self._saved}; the same command goes on from there" if self._saved else "could not save its state"
+        )
+        text = f"stopped by a signal after step {self._loop.step}, and {saved}"
+        self._report("preempt", text, quiet=True)
+        return Preempted(text)
+
+    def before_step(self, feed: Feed) -> None:
+        self._session.quarantine.cuts_met = max(self._session.quarantine.cuts_met, feed.cuts_met)
+        if feed.data_changed:
+            feed.data_changed = False
+            text = f"the data or its order is not what it was. The new data wins: its first {feed.mark[0]} batches"
+            self._report(
+                "data_changed", f"{text} are passed over, so some cuts may be repeated or missed in this epoch"
+            )
+        if (memory := self._resumed.pop("gpu_memory", None)) is not None:
+            self.step.excess_memory = devices.memory_in_use(self._loop.device) - memory
+
+    def before_forward(self, feed: Feed, fetched: Fetched, call: Call) -> None:
+        session = self._session
+        if self._watches_loss:
+            session.monitor.offer(call, list(self._loop.arguments.values()))
+        # A crash leaves no time to save its batch. An exact resume comes by it again, with the same weights.
+        if message := session.crashes.take((self.number, feed.name, feed.mark[0]), session.votes.rank):
+            fault = Fault("crash", "forward", message)
+            failure = Failure(feed, fetched, fault, call, None, session.generators.capture(), self.step.number)
+            self._attached.triage.save_suspect(failure, fault)
+
+    def trained(self, measures: Measures) -> None:
+        session = self._session
+        session.budget.trained()
+        session.rollbacks.trained_seconds += session.progress.trained(self.number, self._loop.step, measures)
+        self._sanitized += measures.sanitized
+        if self._watches:
+            session.monitor.observe(self._loop.step, measures.loss if self._watches_loss else math.nan, measures.scale)
+
+    def failed(self, failure: Failure) -> bool:
+        self._session.monitor.withdraw()
+        salvage = self._attached.failures.failed(failure)
+        self._session.progress.restart_clock()
+        return salvage
+
+    def started_over(self) -> None:
+        text = f"the saved position lies past the end of the data, which must have changed. Epoch {self.number} goes"
+        self._report(
+            "data_changed", f"{text} on from the first batch of the new data, so some cuts may be repeated in it"
+        )
+        self._session.checkpointer.request()
+
+    def uneven(self, *, ends: bool) -> None:
+        if ends:
+            self._report("uneven", "some ranks ran out of data first, so the epoch ends here on all of them")
+        else:
+            self._report("pass_over", "passed over a step, because one rank's batch held only quarantined cuts")
+
+    def unguarded(self) -> None:
+        said = self._session.progress.steps or self._session.reporter.tally["unguarded"]
+        if not said and self._loop.source.loss_function == LOSS_FUNCTION:
+            text = f"the loop counted a step without calling {LOSS_FUNCTION}. Only loading is guarded in such steps"
+            self._report("unguarded", text)

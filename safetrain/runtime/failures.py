@@ -1,0 +1,144 @@
+"""The response to a failed step or validation batch. All ranks see the same faults and so respond alike."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from safetrain.backend.votes import VoteGroup
+from safetrain.commands import Invocation
+from safetrain.config import GuardConfig
+from safetrain.data import quarantine
+from safetrain.errors import GaveUp
+from safetrain.policy import budget
+from safetrain.policy.divergence import Divergence
+from safetrain.policy.faults import NUMERIC, Culprit, Fault, account, fault_fields, fault_lines
+from safetrain.records.reporter import Reporter
+from safetrain.runtime.hooks import Failure, Unwind
+from safetrain.runtime.monitor import DivergenceMonitor
+from safetrain.runtime.triage import Triage
+from safetrain.runtime.validation import Validated
+from safetrain.text import count
+
+_FREE_BANS = 10  # a few bad cuts at the very start say nothing of their share
+_SANITIZE_SHOWN = 10
+
+
+@dataclass
+class FailureHandler:
+    config: GuardConfig
+    votes: VoteGroup
+    reporter: Reporter
+    triage: Triage
+    budget: budget.SkipBudget
+    quarantine: quarantine.Quarantine
+    monitor: DivergenceMonitor
+    invocation: Invocation
+    last: Fault | None = None
+
+    def failed(self, failure: Failure, *, scanning: bool = False) -> bool:
+        """A collective call. True if the step is to be salvaged, False if skipped. It may raise `Unwind` instead."""
+        if failure.fault is not None:
+            fruitless = sum(not earlier.culprits for _, earlier in self.budget.streak)
+            self.triage.examine(failure, failure.fault, fruitless=fruitless)
+        reusable = failure.feed.can_reuse(failure.fetched)
+        reports = self.votes.gather((failure.fault, max(self.quarantine.cuts_met, failure.feed.cuts_met), reusable))
+        faults = [fault for fault, *_ in reports if fault is not None]
+        self.last = faults[0]
+        if poisoned := next((fault.poisoned for fault in faults if fault.poisoned), None):
+            trouble = self.monitor.poisoned(poisoned, failure.number - 2)
+            raise Unwind(GaveUp(f"the model starts with {trouble.message}") if scanning else trouble)
+        salvaging = self.config.on_bad_batch == "salvage"
+        salvage = salvaging and all(fault.salvageable for fault in faults) and all(each[2] for each in reports)
+        culprits = [culprit for fault in faults for culprit in fault.culprits]
+        banned = [culprit for culprit in culprits if culprit.in_itself and salvaging]
+        if not scanning and not (salvage and len(banned) == len(culprits)):
+            self.budget.failed(failure.number, faults[0])
+        new = {quarantine.original_id(each.id): each for each in banned}
+        new = {name: culprit for name, culprit in new.items() if name not in self.quarantine.banned}
+        # The scan picks extreme batches, which say nothing of the share of bad cuts.
+        refusal = None if scanning else self._count_bans(list(new.values()), sum(met for _, met, _ in reports))
+        self._report(failure.number, faults, salvage, 0 if refusal else self._ban(new), scanning)
+        if refusal:
+            raise Unwind(refusal)
+        if spent := self.budget.spent(self.config):
+            raise Unwind(self._escalate(*spent))
+        return salvage
+
+    def _report(self, step: int, faults: list[Fault], salvage: bool, banned: int, scanning: bool) -> None:
+        ranks = f" on all {self.votes.world_size} ranks" if self.votes.world_size > 1 else ""
+        what = "a batch of the OOM scan" if scanning else f"step {step}"
+        if salvage:
+            head = f"salvaged {what} by dropping {count(sum(len(fault.culprits) for fault in faults), 'cut')}"
+        else:
+            head = f"skipped {what}{ranks}" + ("" if scanning else f" ({len(self.budget.recent())} of the last 200)")
+        text = head + fault_lines(faults)
+        text += f"\n  {count(banned, 'cut')} added to {self.quarantine.path}" if banned else ""
+        if scanning and faults[0].cause == "oom":
+            text += "\n  training will skip such batches too; lower --max-duration to keep them"
+        kind = "salvage" if salvage else "scan_skip" if scanning else "skip"
+        self.reporter.report(kind, text, step, **fault_fields(faults, salvaged=salvage))
+
+    def _count_bans(self, new: list[Culprit], cuts_met: int) -> GaveUp | None:
+        share = self.config.max_quarantined_share
+        self.quarantine.newly_banned += len(new)
+        if not new or self.quarantine.newly_banned <= _FREE_BANS * bool(share) + share * cuts_met:
+            return None
+        return GaveUp(
+            f"gave up: {self.quarantine.newly_banned} of {cuts_met} cuts are bad (guard.max_quarantined_share is "
+            f"{share:g}). The latest, {new[0].id}, {new[0].reason}. Look at {self.quarantine.path}, "
+            f"and at the whole corpus with:\n  {self.invocation.check()}"
+        )
+
+    def _ban(self, new: dict[str, Culprit]) -> int:
+        """Returns the number of lines that this rank has added to the quarantine file."""
+        self.quarantine.banned.update(new)
+        try:
+            return quarantine.add(self.quarantine.path, new.values()) if new and self.votes.rank == 0 else 0
+        except OSError as error:
+            self.reporter.say(f"could not write to {self.quarantine.path}: {error}")
+            return 0
+
+    def _escalate(self, words: str, failures: list[tuple[int, Fault]]) -> Divergence | GaveUp:
+        faults = [fault for _, fault in failures]
+        usual = Counter(fault.cause for fault in faults).most_common(1)[0][0]
+        example = next(fault for fault in faults if fault.cause == usual)
+        advice = budget.advice(faults, self.config, self.invocation)
+        message = f"too many bad steps: {words}\n{account(example)}\n{advice}"
+        if budget.blames_model(faults):
+            return Divergence("skips", message, self.monitor.watch.last_good(failures[0][0] - 2))
+        return GaveUp(f"gave up at step {failures[-1][0]}: {message}")
+
+    def validated(self, reports: Sequence[Validated], step: int) -> bool:
+        """Report every rank's validation faults. True if the validation loss can be believed."""
+        faults = []
+        for rank, report in enumerate(reports):
+            for fault in report.faults:
+                fault.rank = rank
+                faults.append(fault)
+                text = "left a batch out of validation" + fault_lines([fault])
+                self.reporter.report("valid_skip", text, step, **fault_fields([fault]))
+        good = sum(report.good for report in reports)
+        errors = [fault for fault in faults if fault.cause not in NUMERIC]
+        self.budget.failed_validations = 0 if good else self.budget.failed_validations + len(errors)
+        if errors and self.budget.failed_validations > self.config.max_consecutive_skips:
+            message = f"gave up at step {step}: every validation batch fails\n{account(errors[0])}"
+            raise Unwind(GaveUp(message))
+        if len(faults) > good:
+            self.reporter.say(
+                f"{len(faults)} of {len(faults) + good} validation batches failed, "
+                "so this validation loss means nothing and cannot be the best one"
+            )
+        return len(faults) <= good
+
+    def sanitized(self, counts: Sequence[Counter[str]], step: int) -> None:
+        ranks = [rank for rank, own in enumerate(counts) if own]
+        if not ranks:
+            return
+        total = sum(counts, Counter[str]())
+        times = self.reporter.tally["sanitize"] + 1
+        text = (
+            f"zeroed {', '.join(f'{n} values of {name}' for name, n in total.items())} ({count(times, 'step')} so far)"
+        )
+        fields = {"rank": ranks[0], "ranks": ranks, "cause": "output", "modules": dict(total)}
+        quiet = times > _SANITIZE_SHOWN and times % 100 != 0
+        self.reporter.report("sanitize", text, step, quiet=quiet, **fields)

@@ -1,0 +1,71 @@
+"""What the step tells the epoch around it, and asks of it."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+from safetrain.data.blame import Trial
+from safetrain.data.feed import Feed, Fetched
+from safetrain.policy.divergence import Divergence
+from safetrain.policy.faults import Fault
+from safetrain.protocol.ballots import Ballot
+from safetrain.protocol.machine import Answer
+from safetrain.runtime.passes import Call
+from safetrain.state import rng
+
+
+class Unwind(BaseException):
+    """Leaves the loop on all ranks together. `then` is REENTER, FINISH, a reason to roll back, or an error to raise."""
+
+    def __init__(self, then: Answer | Divergence | BaseException) -> None:
+        super().__init__("safetrain is leaving the loop")
+        self.then = then
+
+
+@dataclass
+class Failure:
+    """A step with a bad vote, as one rank saw it, after the rewind."""
+
+    feed: Feed
+    fetched: Fetched
+    fault: Fault | None  # None on a rank whose batch was fine
+    call: Call | None
+    trial: Trial | None
+    rng: rng.State  # as the forward pass found it
+    number: int  # the value of batch_idx_train that the step had, or would have had
+
+
+@dataclass
+class Measures:
+    """What a trained step showed. All but `sanitized` and `grad_norm` are the same on every rank."""
+
+    loss: float = math.nan
+    scale: float = math.nan
+    grad_norm: float = math.nan
+    sanitized: Counter[str] = field(default_factory=Counter)
+
+
+class Hooks:
+    """Every method is called on all ranks together, and may raise `Unwind`."""
+
+    def failed(self, failure: Failure) -> bool:
+        """Examine and report. True to salvage the step by dropping the fault's culprits, False to skip it."""
+        raise NotImplementedError
+
+    def preempted(self) -> BaseException:
+        raise NotImplementedError
+
+    def requests(self) -> Ballot:
+        """Whether this rank has news, or wants to save or to stop."""
+        return Ballot()
+
+    def before_fetch(self) -> None: ...
+    def in_flight(self, feed: Feed, fetched: Fetched | None) -> None: ...
+    def exchange_news(self, any_rank_has_some: bool) -> None: ...
+    def save(self, feed: Feed, fetched: Fetched, *, last: bool) -> None: ...
+    def before_step(self, feed: Feed) -> None: ...
+    def before_forward(self, feed: Feed, fetched: Fetched, call: Call) -> None: ...
+    def trained(self, measures: Measures) -> None: ...
+    def started_over(self) -> None: ...
+    def uneven(self, *, ends: bool) -> None: ...
+    def unguarded(self) -> None: ...

@@ -1,0 +1,46 @@
+"""What the launcher tells the guard in its worker, and what it wants to know at the end."""
+
+import contextlib
+from collections.abc import Callable, MutableMapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetrain.checkpoint import planning
+from safetrain.checkpoint.saving import SafeSaves
+from safetrain.records import locks
+from safetrain.records.folder import Folder
+from safetrain.records.heartbeat import Heartbeat
+
+
+@dataclass
+class Launch(planning.Start):
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # these win over the decorator's
+    rank: int = 0
+    scratch: Path | None = None  # a folder that goes when the launcher ends
+    heartbeat: Heartbeat = field(default_factory=Heartbeat)
+    announce: Callable[[Folder, dict[str, Any]], None] = lambda folder, fields: None
+    stop_requested: bool = False
+
+    def __post_init__(self) -> None:
+        self.saves = SafeSaves(self.heartbeat)
+        self.locks = contextlib.ExitStack()
+        self.resumed, self.epochs_trained = False, 0
+        self._plans: dict[Path, planning.Plan] = {}
+
+    def plan(self, params: MutableMapping[str, Any]) -> planning.Plan:
+        """It is made once, at whichever of the script's functions first shows its params."""
+        diagnostics = bool(params.get("print_diagnostics"))
+        folder = Folder(params["exp_dir"], self.scratch if diagnostics else None)
+        if folder.exp_dir not in self._plans:
+            if self.rank == 0:
+                locks.require_writable(folder)
+                self.locks.enter_context(locks.claim_for_training(folder))
+            self.announce(folder, {})
+            with self.heartbeat.during("start-up"):
+                plan = planning.Plan({"line": self.id}) if diagnostics else planning.decide(self, folder, params)
+            self.announce(folder, {"setup": planning.setup_of(params), "line": plan.origin.get("line")})
+            self._plans[folder.exp_dir], self.resumed = plan, plan.checkpoint is not None
+            if self.resumed and "start_epoch" in params:
+                params["start_epoch"] = min(params["start_epoch"], plan.meta["epoch"])
+        return self._plans[folder.exp_dir]

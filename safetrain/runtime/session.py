@@ -1,0 +1,113 @@
+"""One model's training: the parts that last from one epoch to the next. Each part is handed those that it uses."""
+
+import contextlib
+import tempfile
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from safetrain.backend.ddp import unwrap
+from safetrain.backend.votes import VoteGroup
+from safetrain.checkpoint import lineage, planning
+from safetrain.checkpoint.checkpointer import Checkpointer
+from safetrain.checkpoint.contents import TrainingState
+from safetrain.checkpoint.incidents import Incidents
+from safetrain.checkpoint.points import Points
+from safetrain.checkpoint.saving import SafeSaves
+from safetrain.data.feed import Feeds
+from safetrain.data.quarantine import Quarantine
+from safetrain.errors import UsageError
+from safetrain.policy.budget import SkipBudget
+from safetrain.policy.crashes import CrashHistory
+from safetrain.policy.rollbacks import RollbackHistory
+from safetrain.recipe import rates
+from safetrain.recipe.loop import MODULE_STATE, Loop
+from safetrain.records import events
+from safetrain.records.folder import Folder
+from safetrain.records.heartbeat import Heartbeat
+from safetrain.records.reporter import Reporter
+from safetrain.runtime.launched import Launch
+from safetrain.runtime.monitor import DivergenceMonitor
+from safetrain.runtime.progress import Progress
+from safetrain.state import health, rng
+from safetrain.state.snapshot import ModelState
+
+_ATTRIBUTE = "_safetrain_session"
+
+
+class Session:
+    """It lives in an attribute of its model, and is left out of the model's copies. Making one is a collective call."""
+
+    def __init__(self, loop: Loop, launch: Launch | None) -> None:
+        self.launch, self.start, self.model = launch, launch or planning.Start(), weakref.ref(loop.model)
+        self.heartbeat = launch.heartbeat if launch else Heartbeat()
+        plan = launch.plan(loop.params) if launch else None
+        self.votes = votes = VoteGroup(self.heartbeat, alone=loop.alone)
+        self.plan = plan = plan or planning.Plan({"line": votes.gather(self.start.id)[0]})
+        self.folder = folder = Folder(loop.params["exp_dir"], self._scratch() if loop.is_diagnostic else None)
+        self.reporter = Reporter(folder, votes.rank)
+        self.progress = Progress(folder, self.heartbeat, votes.rank, loop.device)
+
+        self.saves = launch.saves if launch else SafeSaves(self.heartbeat)
+        self.line = self.saves.line = lineage.Line(
+            folder, plan.origin, plan.source, lineage.not_from_training(loop.params)
+        )
+        self.saves.exempt = health.non_finite(dict(loop.module.named_buffers()))
+        self.model_state = ModelState(loop.module, (self, *loop.arguments.values()), always_saved=MODULE_STATE)
+        self.generators = rng.Generators(loop.device)
+        self.feeds = Feeds(self.generators, self.heartbeat)
+        self.quarantine = Quarantine(Folder(folder.exp_dir).quarantine, folder.quarantine)
+        self.incidents = Incidents(folder)
+        self.budget = SkipBudget()
+        self.rollbacks = RollbackHistory()
+        self.monitor = DivergenceMonitor(votes, self.generators, self.reporter)
+
+        setup = {**planning.setup_of(loop.params), "world_size": votes.world_size}
+        facts = {"setup": setup, "origin": plan.origin, "flags": rates.flags(loop.params), "exempt": self.saves.exempt}
+        state = TrainingState(votes.rank, self.model_state, facts, [self.generators, self.monitor, self.rollbacks])
+        self.checkpointer = Checkpointer(
+            Points(self.line), state, votes, self.heartbeat, self.reporter, plan.points_are_ours
+        )
+        self.crashes = CrashHistory(events.read(folder) if launch else (), setup, plan.origin.get("line"))
+        self.outline: Any = None  # of the loss function's last good result
+        self.before_epoch_save: Callable[[], object] | None = None
+
+        views = votes.gather((str(plan.path), self.crashes.shunned))
+        if any(view != views[0] for view in views):
+            raise UsageError(f"the ranks see different files in {folder.exp_dir}. It must be on a shared disk.")
+
+    def _scratch(self) -> Path:
+        if self.launch is not None and self.launch.scratch is not None:
+            return self.launch.scratch
+        self._temporary = tempfile.TemporaryDirectory(prefix="safetrain-")
+        return Path(self._temporary.name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
+
+    @classmethod
+    def of(cls, loop: Loop, launch: Launch | None) -> "Session":
+        session = cls.guarding(loop.model)
+        wanted = loop.model, Folder(loop.params["exp_dir"]).exp_dir
+        if session is None or (session.model(), session.folder.exp_dir) != wanted:
+            vars(loop.module).pop(_ATTRIBUTE, None)
+            session = vars(loop.module)[_ATTRIBUTE] = cls(loop, launch)
+        session.reporter.tb_writer = loop.tb_writer
+        return session
+
+    @staticmethod
+    def guarding(value: object) -> "Session | None":
+        """The session of `value`, if that is a guarded model or the module inside one."""
+        session = vars(unwrap(value)).get(_ATTRIBUTE) if isinstance(value, torch.nn.Module) else None
+        return session if isinstance(session, Session) else None
+
+    def abandon(self, loop: Loop) -> None:
+        """After an error, free the ranks that wait for this one."""
+        if self.launch is None:  # a launcher must hear of the error before the other ranks time out
+            with contextlib.suppress(Exception):
+                self.checkpointer.settle()
+        self.votes.leave()
+        vars(loop.module).pop(_ATTRIBUTE, None)

@@ -1,0 +1,119 @@
+"""Validation that survives a bad batch. It adds no collective, since ranks validate different numbers of batches."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from safetrain.backend.ddp import Replica
+from safetrain.data import alignment
+from safetrain.data.blame import TrialResult
+from safetrain.data.feed import Feed, Feeds, Fetched
+from safetrain.policy.faults import Fault
+from safetrain.recipe.loop import BEST_VALID, LOSS_FUNCTION, Loop
+from safetrain.runtime import results
+from safetrain.runtime.passes import Call, Passes
+
+
+@dataclass
+class Validated:
+    """What one rank's validation met since the last report."""
+
+    good: int = 0
+    faults: list[Fault] = field(default_factory=list)
+    sanitized: Counter[str] = field(default_factory=Counter)
+
+
+class Validation:
+    def __init__(
+        self, loop: Loop, replica: Replica, passes: Passes, feeds: Feeds, training_outline: Callable[[], Any]
+    ) -> None:
+        self._loop, self._replica, self._passes, self._training_outline = loop, replica, passes, training_outline
+        self._feeds, self._generators, self._heartbeat = feeds, feeds.generators, feeds.heartbeat
+        self._outline: Any = None
+        self._fetched: Fetched | None = None
+        self._report = Validated()
+        self._best_before: dict[str, Any] = {}
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._report.faults or self._report.sanitized)
+
+    def collect(self) -> Validated:
+        report, self._report = self._report, Validated()
+        return report
+
+    def settle(self, *, trusted: bool) -> None:
+        """Keep what validation did to the best loss since the last call, or take it back."""
+        if not trusted:
+            self._loop.params.update(self._best_before)
+        self._best_before = {}
+
+    def batches(self, name: str, loader: Any) -> Iterator[Any]:
+        self._heartbeat.clear_batch()
+        feed = Feed(name, loader, self._feeds)
+        feed.start()
+        return self._batches(feed)
+
+    def _batches(self, feed: Feed) -> Iterator[Any]:
+        params = self._loop.params
+        self._best_before = self._best_before or {key: params[key] for key in BEST_VALID if key in params}
+        faults_before, shown, spare = len(self._report.faults), False, None
+        while not (fetched := feed.take()).ended:
+            self._heartbeat.beat("validation")
+            if fetched.fault is None:
+                self._fetched, shown = fetched, True
+                yield fetched.batch
+            else:
+                self._note(fetched.fault, fetched)
+                spare = fetched
+        if not shown and spare is not None and self._loop.source.loss_function == LOSS_FUNCTION:
+            self._fetched = spare  # the loop needs one result, for its keys and its device
+            yield {} if spare.batch is None else spare.batch
+        self._fetched = None
+        if len(self._report.faults) > faults_before and self._loop.source.loss_function == LOSS_FUNCTION:
+            self._replica.match_buffer_sync()
+        self._heartbeat.beat("loop")
+
+    def loss(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        fetched = self._fetched
+        if fetched is None:
+            return function(*args, **kwargs)
+        if fetched.fault is None and (shifted := self._shifted_transcripts(function, args, kwargs, fetched.batch)):
+            self._note(shifted, fetched)
+        elif fetched.fault is None:
+            forward = self._passes.forward(lambda: function(*args, **kwargs), training=False)
+            self._report.sanitized += self._passes.sanitizer.reset()
+            if forward.result is not None:
+                self._outline = results.outline(forward.result)
+            if forward.fault is None:
+                self._report.good += 1
+                return forward.result
+            if forward.entered:
+                self._replica.buffers_due = False  # as DDP would have noted, had the call returned
+            self._note(forward.fault, fetched)
+        outline = self._outline if self._outline is not None else self._training_outline()
+        if outline is None:
+            outline = results.outline((torch.zeros((), device=self._loop.device), {"loss": 0, "frames": 0}))
+        return results.blank(outline, training=False)
+
+    def _shifted_transcripts(self, function: Callable[..., Any], args: Any, kwargs: Any, batch: Any) -> Fault | None:
+        if not alignment.is_doubtful(batch):
+            return None
+        call, generators = Call(function, args, kwargs, batch), self._generators.capture()
+
+        def trial(rows: Any) -> TrialResult:
+            with self._replica.alone():
+                return TrialResult(self._passes.forward(lambda: call(rows), training=False).fault)
+
+        fault = alignment.check(batch, trial if call.repeatable else None)
+        self._generators.restore(generators)
+        return fault
+
+    def _note(self, fault: Fault, fetched: Fetched) -> None:
+        if fault.original is not None:
+            raise fault.original
+        fault.phase, fault.cut_ids = "validation", fetched.cut_ids()
+        self._report.faults.append(fault)

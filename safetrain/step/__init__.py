@@ -1,1 +1,0 @@
-"""One guarded step: fetch, forward, backward, and the votes between them."""

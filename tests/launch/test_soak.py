@@ -1,0 +1,69 @@
+"""A random mix of faults, with no human step. SOAK_FAULTS=50 makes it a long one."""
+
+import json
+import os
+import random
+from collections import Counter
+from pathlib import Path
+
+from safetrain.demo import corpus
+from tests import toy
+from tests.checkpoint.test_stored_state import zero_a_block
+from tests.helpers import cli, contents, differences, events, flags, load
+
+SCRIPT = Path(__file__).parent.with_name("demo_with_faults.py")
+KINDS = ("abort", "sighup", "sleep", "suspend", "sigterm", "kill", "segfault", "cuda", "stop")
+FAULTS = int(os.environ.get("SOAK_FAULTS", 4))
+
+
+def meddle(exp_dir, rng, theirs):
+    """Between two launches the disk damages the newest point, and another run leaves files of its own."""
+    points = sorted((exp_dir / "safetrain/checkpoints").glob("epoch-*.pt"), key=os.path.getmtime)
+    if len(points) > 1:
+        zero_a_block(points[-1])
+    for name in ("checkpoint-99999.pt", "best-valid-loss.pt"):
+        if not (exp_dir / name).exists():
+            (exp_dir / name).write_bytes(rng.randbytes(99))
+            theirs.update(contents(exp_dir, name).values())
+
+
+def drive(folder, name, faults, epochs):
+    """Type the same command until it exits 0, as a scheduler that requeues would."""
+    (folder / f"{name}.json").write_text(json.dumps(faults))
+    options = ["checkpoint.every_steps=4", "restart.max_restarts=999", "restart.hang_timeout=2"]
+    words = ["run", *(word for option in options for word in ("--set", option)), SCRIPT]
+    words += flags(
+        manifest_dir=folder, exp_dir=folder / name, world_size=2, num_epochs=epochs, max_duration=6, width=16
+    )
+    rng, theirs = random.Random(0), set()
+    for _ in range(len(faults) + 1):
+        result = cli(*words, expect=None, env={"FAULTS": str(folder / f"{name}.json")}, deadline=150 + 30 * len(faults))
+        if result.code != 75:
+            break
+        meddle(folder / name, rng, theirs)
+    assert result.code == 0, result.output[-5000:]
+    assert theirs <= set(contents(folder / name).values()) and bool(theirs) == bool(faults)
+    checkpoint = load(folder / name / f"epoch-{epochs}.pt")
+    return {key: checkpoint[key] for key in ("model", "optimizer", "batch_idx_train", "best_valid_loss")}
+
+
+def test_the_demo_recipe_ends_as_if_it_had_only_met_the_bad_batches(tmp_path):
+    rng, epochs = random.Random(int(os.environ.get("SOAK_SEED", 0))), 2 + FAULTS // 4
+    corpus.prepare(tmp_path, size=120, damages=("nan", "truncated", "repeats"))
+    reference = drive(tmp_path, "reference", {}, epochs)
+    bad_batch_causes = {event["cause"] for event in events(tmp_path / "reference", "skip")}
+    steps = rng.sample(range(1, reference["batch_idx_train"]), FAULTS)
+    kinds = [KINDS[number % len(KINDS)] for number in range(FAULTS)]
+    faults = {
+        step: (kind, rng.randrange(2), rng.choice(("forward", "backward")))
+        for step, kind in zip(steps, kinds, strict=True)
+    }
+    soaked = drive(tmp_path, "soaked", faults, epochs)
+
+    assert sorted(toy.fired(tmp_path / "soaked")) == sorted(f"{kind} {step}" for step, (kind, *_) in faults.items())
+    assert not differences(reference, soaked)
+    happened = Counter(event["kind"] for event in events(tmp_path / "soaked"))
+    assert happened["restart"] + happened["preempt"] == FAULTS - kinds.count("suspend") and happened["skip"] >= epochs
+    assert happened.keys() <= {"restart", "preempt", "resume", "skip", "scan_skip"}, "a false alarm"
+    assert {event["cause"] for event in events(tmp_path / "soaked", "skip")} == bad_batch_causes
+    print(f"\nsoak: {dict(Counter(kinds))} in {soaked['batch_idx_train']} steps gave {dict(happened)}; bit-identical")
