@@ -40,7 +40,7 @@ TABLE = (
     Patch("lhotse.dataset", "find_pessimistic_batches", "EPOCH", "Give a re-entered scan the same batches"),
     Patch("torch, shutil, os, the script", "save copyfile remove", "EPOCH CALL SCRIPT", "Safe saves"),
     Patch("The model", "forward", "PASS", "Vote before DDP communicates, check the output, or bypass DDP in a trial"),
-    Patch("torch.cuda", "memory_allocated", "PASS", "Show a redone or resumed step the usual bytes in use"),
+    Patch("torch's CUDA module", "memory_allocated", "PASS", "Show a redone or resumed step the usual bytes in use"),
     Patch("nn.functional, k2", "ctc_loss get_rnnt_prune_ranges", "PASS", "See the lengths that a trial's loss gets"),
     Patch("Optimizers, schedulers, the scaler, an engine", "step step_batch step_epoch update unscale_ backward",
           "HELD", "Let a void step change nothing"),

@@ -185,7 +185,7 @@ def test_every_script_is_recognised():
 
 
 def test_nan_never_reaches_k2(tmp_path, monkeypatch):
-    """snowfall issue 233. The NaN comes from outside the model, so only the fence stands in its way."""
+    """snowfall issue 233. The NaN comes from outside the model, so only the k2 check stands in its way."""
     import k2
 
     reached, ctc_loss, toy_loss = [], k2.ctc_loss, toy.compute_loss

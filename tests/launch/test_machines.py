@@ -16,6 +16,7 @@ from safetrain.backend import network
 from safetrain.backend.votes import Ballot, VoteGroup
 from safetrain.errors import PeerLost
 from safetrain.launch import machine
+from safetrain.records.heartbeat import Heartbeat
 from tests import toy
 from tests.helpers import differences, events, final, finish, on_ranks, reference, start, toy_command, wait_for
 from tests.interpreters import ROOT
@@ -45,7 +46,7 @@ def test_nccls_own_settings_file_counts(tmp_path, monkeypatch):
 def vote_without_rank_1(rank, world_size, folder):
     dist.destroy_process_group()
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=2), world_size, rank)
-    voters = VoteGroup()
+    voters = VoteGroup(Heartbeat())
     if rank:
         return wait_for((folder / "over").exists)
     with pytest.raises(PeerLost, match="2000ms"):

@@ -265,7 +265,7 @@ def test_a_list_of_batches_is_not_changed_by_a_redo(tmp_path):
 
 @pytest.mark.parametrize(("dtype", "added"), [("fp32", 2), pytest.param("fp16", 1, marks=needs_cpu_scaler)])
 def test_the_guard_adds_few_reads_of_the_device_to_a_step(tmp_path, dtype, added):
-    """k2's fence adds one more, which benchmarks/step.py counts."""
+    """The check before k2 adds one more, which benchmarks/step.py counts."""
 
     def reads(guard, batches):
         with counting_reads() as counted:
