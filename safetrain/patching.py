@@ -53,7 +53,7 @@ TABLE = (
           "init_process_group set_device is_bf16_supported __init__ custom_fwd custom_bwd", "SCRIPT",
           "Run without CUDA, or with a second machine's GPU indices"),
     Patch("The script", "torch", "SCRIPT", "Translate `torch.device` on a second machine"),
-    Patch("lhotse, CutSet", "load_manifest load_manifest_lazy from_file from_jsonl_lazy", "SCRIPT",
+    Patch("lhotse, CutSet", "load_manifest load_manifest_lazy from_file from_jsonl_lazy from_shar", "SCRIPT",
           "Show `check` which manifests are opened"),
     Patch("os", "environ", "CALL LAUNCHER SCRIPT", "The recipe's `env`, and the network interface of the votes"),
     Patch("signal", "signal", "CALL", "Keep elastic's handlers from replacing the launcher's"),

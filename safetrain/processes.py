@@ -3,15 +3,19 @@
 import contextlib
 import ctypes
 import gc
+import logging
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import psutil
+
+IDLE_NICENESS = 19
 _PR_SET_PDEATHSIG = 1
 
 
@@ -88,6 +92,81 @@ class Child:
                 os.killpg(self.pid, signal.SIGKILL)
             with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver
                 self._process.wait(30)
+
+
+class IdleProcess:
+    """A fork of this process that gets only the CPU time which nothing else wants. It may die or be killed at any time.
+
+    It shares no open file with its parent, so it cannot move a file's offset, hold a lock or write to the log.
+    """
+
+    def __init__(self) -> None:
+        self._unreaped: list[int] = []
+
+    def start(self, work: Callable[[], None]) -> None:
+        self.kill()
+        parent = os.getpid()
+        with contextlib.suppress(OSError):  # no memory or no process id to spare
+            if pid := os.fork():
+                self._unreaped.append(pid)
+                return
+            try:
+                _step_aside(parent)
+                work()
+            finally:
+                os._exit(0)
+
+    def kill(self) -> None:
+        """It does not wait, since on a busy machine even dying takes such a process long."""
+        for pid in self._unreaped[:]:
+            with contextlib.suppress(ChildProcessError):
+                if not os.waitpid(pid, os.WNOHANG)[0]:
+                    os.kill(pid, signal.SIGKILL)
+                    continue
+            self._unreaped.remove(pid)
+
+
+def _step_aside(parent: int) -> None:
+    gc.freeze()  # the parent's garbage has finalizers that would stop its loader workers
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    die_with_parent(parent)
+    logging.disable()
+    null = os.open(os.devnull, os.O_WRONLY)  # a read from it fails, and does not look like the end of a file
+    for descriptor in set(map(int, os.listdir("/dev/fd"))) - {null}:
+        os.dup2(null, descriptor)
+    os.setpriority(os.PRIO_PROCESS, 0, IDLE_NICENESS)
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # the first that the kernel kills for memory
+
+
+def available_memory() -> int:
+    """Bytes that the machine, and the control groups that SLURM or Docker have put this process in, can still give."""
+    available = psutil.virtual_memory().available
+    with contextlib.suppress(OSError):
+        for _, controllers, name in (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()):
+            if controllers in _CGROUP_FILES:
+                group = Path(name.lstrip("/"))
+                for folder in (Path("/sys/fs/cgroup", controllers, each) for each in (group, *group.parents)):
+                    with contextlib.suppress(OSError, ValueError, KeyError):  # it has no limit
+                        available = min(available, _left_in(folder, *_CGROUP_FILES[controllers]))
+    return available
+
+
+# For version 2 and version 1: the limit, the usage, and the part of it that is only a cache of files.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ("inactive_file", "active_file")),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
+}
+
+
+def _left_in(group: Path, limit: str, usage: str, cached: tuple[str, ...]) -> int:
+    counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    used = int((group / usage).read_text()) - sum(int(counts[name]) for name in cached)
+    return int((group / limit).read_text()) - used
 
 
 def die_with_parent(parent: int) -> None:

@@ -25,6 +25,7 @@ class Replica:
         self._expected = False  # a forward has told DDP to reduce the next backward
         self._launched_before = 0
         self.backward_gap: str | None = None  # why a failed backward cannot be skipped
+        self.resume_gap: str | None = None  # why a resume is not exact
         self.has_own_collectives = False
         if self._ddp is None:
             return
@@ -41,6 +42,8 @@ class Replica:
             self.backward_gap = f"torch {torch.__version__} has no {missing[0]}"
         elif self._ddp.static_graph or self.has_own_collectives:
             self.backward_gap = "the model uses static_graph or SyncBatchNorm"
+        if self._ddp.process_group.size() > 2 and not self._ddp.find_unused_parameters:
+            self.resume_gap = "with find_unused_parameters=False, a new DDP sums its first step in another order"
 
     @property
     def reduces(self) -> bool:

@@ -82,9 +82,15 @@ class TrainingState:
         own: dict[str, Any] = ranks[self.rank] if self.rank < len(ranks) else {**ranks[0], "rng": None}
         if not self._has_new_seed(checkpoint[KEY]):
             return own
-        feeds = {name: {**feed, "rng": None} for name, feed in own["feeds"].items()}
+        feeds = {name: _without_generators(feed) for name, feed in own["feeds"].items()}
         return {**own, "rng": None, "loop_rng": {}, "feeds": feeds}
 
     def _has_new_seed(self, meta: dict[str, Any]) -> bool:
         seeds = meta.get("flags", {}).get("seed"), self.facts["flags"].get("seed")
         return None not in seeds and seeds[0] != seeds[1]
+
+
+def _without_generators(feed: dict[str, Any]) -> dict[str, Any]:
+    """A stream's workers keep their counts of batches."""
+    workers = {worker: {"drawn": each.get("drawn", 0)} for worker, each in feed.get("workers", {}).items()}
+    return {**feed, "rng": None, "owned": None, **({"workers": workers} if "workers" in feed else {})}

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument(
-    "words", metavar="RECIPE.yaml|SCRIPT.py [-- SCRIPT ARGUMENTS] | CUTS.jsonl.gz...", nargs=-1, required=True
+    "words",
+    metavar="RECIPE.yaml|SCRIPT.py [-- SCRIPT ARGUMENTS] | CUTS.jsonl.gz... | SHAR_FOLDER...",
+    nargs=-1,
+    required=True,
 )
 @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a key of the recipe.")
 @click.option("--read", is_flag=True, help="Also read every feature file, or the audio of a cut that has none.")
@@ -45,18 +48,21 @@ def command(
     os.environ.update(driver.only(driver.CPU, {}))
     is_recipe = words[0].endswith((".yaml", ".yml", ".py"))
     targets = [Path(word) for word in (words[:1] if is_recipe else words)]
-    if missing := [target for target in targets if not target.is_file()]:
-        raise UsageError(f"{missing[0]} is not a file")
+    if missing := [target for target in targets if not (target.is_file() or target.is_dir())]:
+        raise UsageError(f"{missing[0]} is not a file or a folder")
     from tqdm import tqdm
 
     from safetrain.data.rules import Rules
-    from safetrain.diagnose.check import corpus, scan
+    from safetrain.diagnose.check import corpus, scan, shar
     from safetrain.launch.recipe_file import load_recipe
 
     if output is not None:
         scan.refuse_existing(output := output.absolute())
     tokenize = corpus.sentencepiece(bpe_model) if bpe_model else None
-    paths, rules = list(targets), Rules()
+    paths, rules = (
+        [path for each in targets for path in (shar.manifests_in(each) if each.is_dir() else [each])],
+        Rules(),
+    )
     if overrides and not is_recipe:
         raise UsageError("--set needs a recipe")
     if is_recipe:
@@ -65,6 +71,8 @@ def command(
         recipe = load_recipe(targets[0], overrides, words[1:])
         paths, rules = corpus.of_recipe(recipe, _note)
         os.chdir(recipe.workdir)  # where the manifests' relative paths start
+    if output is not None and any(map(shar.fields_of, paths)):
+        raise UsageError("--output cannot clean a Shar shard, whose tar files must hold the same cuts as its manifest")
     if output is not None and len(paths) > 1:
         raise UsageError(
             f"--output would mix {len(paths)} manifests. Clean each by itself: {', '.join(map(str, paths))}"

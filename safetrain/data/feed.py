@@ -5,17 +5,24 @@ import copy
 import weakref
 from collections.abc import Collection, Iterator, MutableMapping
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from safetrain.backend import classify, internals
-from safetrain.data import layouts, loaders
+from torch.utils.data import DataLoader, IterableDataset
+
+from safetrain.backend import classify
+from safetrain.data import layouts, loaders, samplers, stateful, streams
 from safetrain.data.edits import AsLoaded
+from safetrain.data.loaders import Reader, State, Wanted
 from safetrain.data.parts import CutParts, Parts, RowParts
 from safetrain.data.quarantine import original_id
+from safetrain.data.recording import Recording
+from safetrain.data.sampled import SampledReader
 from safetrain.patching import Patches
 from safetrain.policy.faults import Fault
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.state import rng
+from safetrain.state.owned import Owned
 
 _CRASHED = "this batch was in flight at two crashes"
 _NEARLY = 0.9  # data that ends this close to an estimated position has simply been used up
@@ -40,127 +47,195 @@ class Fetched:
         return [name for name in layouts.row_ids(self.batch) if name is not None]
 
 
+class Place(NamedTuple):
+    """How far a pass has come."""
+
+    position: int = 0  # batches consumed, skipped ones included
+    cuts: int = 0  # in those batches
+    reader: State = {}
+
+
 class Feeds:
     """Makes a session's feeds, and keeps what outlasts an epoch."""
 
-    def __init__(self, generators: rng.Generators, heartbeat: Heartbeat) -> None:
-        self.generators, self.heartbeat = generators, heartbeat
+    def __init__(self, generators: rng.Generators, heartbeat: Heartbeat, rank: int = 0, world_size: int = 1) -> None:
+        self.generators, self.heartbeat, self.rank, self.world_size = generators, heartbeat, rank, world_size
         self._iterators: dict[str, Feed] = {}
-        self._persistent: weakref.WeakKeyDictionary[Any, loaders.Twin] = weakref.WeakKeyDictionary()
+        self._lasting: weakref.WeakKeyDictionary[Any, Reader] = weakref.WeakKeyDictionary()
+        self._recordings: dict[Path, Recording] = {}
 
-    def for_epoch(self, given: dict[str, Any], banned: Collection[str], patches: Patches) -> dict[str, "Feed"]:
+    def for_epoch(
+        self, given: dict[str, Any], banned: Collection[str], patches: Patches, cache: Path | None
+    ) -> dict[str, "Feed"]:
+        """Samplers are recorded under `cache`."""
         feeds = {}
         for name, loader in given.items():
             feed = self._iterators.get(name)
-            feeds[name] = feed = feed if feed and feed.loader is loader else Feed(name, loader, self)
-            feed.banned = banned
+            feeds[name] = feed = feed if feed and feed.loader is loader else Feed(name, loader, self, training=True)
+            feed.wanted.banned = banned
+            if isinstance(feed.reader, SampledReader):
+                feed.reader.recording = self._recording(cache / f"{name}-{self.rank}") if cache else None
             self._iterators.update({name: feed}) if feed.outlasts_epoch else patches.callback(feed.close)
         return feeds
 
-    def twin_of(self, loader: Any) -> loaders.Twin | None:
-        """None for anything but a plain DataLoader over a map-style dataset."""
-        if not loaders.can_have_twin(loader):
-            return None
-        twin = self._persistent.get(loader) or loaders.Twin(loader, self.heartbeat)
-        return self._persistent.setdefault(loader, twin) if loader.persistent_workers else twin
+    def _recording(self, folder: Path) -> Recording:
+        if folder not in self._recordings:
+            self._recordings[folder] = Recording(folder, self.world_size, self.heartbeat)
+        return self._recordings[folder]
+
+    def reader_of(self, loader: Any, *, training: bool) -> Reader:
+        if not isinstance(loader, DataLoader):
+            return Reader(self.heartbeat)
+        reader = self._lasting.get(loader) or self._new_reader(loader, training)
+        return self._lasting.setdefault(loader, reader) if reader.outlives_pass else reader
+
+    def _new_reader(self, loader: DataLoader[Any], training: bool) -> Reader:
+        if type(loader).__iter__ is not DataLoader.__iter__:
+            if training and stateful.is_stateful(loader):
+                return stateful.StatefulReader(loader, self.heartbeat)
+        elif not isinstance(loader.dataset, IterableDataset):
+            return SampledReader(loader, self.heartbeat)
+        elif streams.is_wrapper(loader.dataset) and loader.batch_sampler is None:
+            return streams.StreamReader(loader, self.heartbeat)
+        return Reader(self.heartbeat)
 
 
 class Feed:
-    def __init__(self, name: str, loader: Any, feeds: Feeds, banned: Collection[str] = ()) -> None:
-        self.name, self.loader, self.banned = name, loader, banned
+    def __init__(
+        self, name: str, loader: Any, feeds: Feeds, banned: Collection[str] = (), *, training: bool = False
+    ) -> None:
+        self.name, self.loader, self.wanted = name, loader, Wanted(banned)
+        self.reader = feeds.reader_of(loader, training=training)
         self.outlasts_epoch = isinstance(loader, Iterator) and name.startswith("iter_")  # it comes already started
-        self.position = 0  # batches consumed, skipped ones included
-        self.digest = 0
-        self.cuts_met = 0
-        self.mark = (0, 0)  # position and digest before the last fetch
-        self.rng_at_start: rng.State | None = None
-        self.exhausted = False
-        self.saved: dict[str, Any] | None = None  # what `state_dict` gave in an earlier process
-        self.data_changed = False  # the batches before the saved position are not those that were trained
-        self.shunned: Collection[int] = ()  # positions that are not even loaded
+        self.position = self._cuts = 0
+        self.cuts_met = 0  # in this process
+        self.mark = Place()  # before the last fetch
+        self.started = self.exhausted = False
+        self.saved: State | None = None  # what `state_dict` gave in an earlier process
         self.taken_back: set[int] = set()  # positions whose training a rollback has undone
-        self._only: set[int] | None = None  # the positions of a second pass
-        self._short = False
-        self._generators, self._heartbeat, self._twin = feeds.generators, feeds.heartbeat, feeds.twin_of(loader)
-        self._iterator: Iterator[Any] | None = None
+        self._at_start: State = {"rng": None}  # the generators that the pass began with
+        self._feeds, self._generators, self._heartbeat = feeds, feeds.generators, feeds.heartbeat
         self._held: Fetched | None = None
-        self._fresh = False
-        if self._twin and not loader.num_workers:
-            self._generators.watch(name, loader.dataset)
+        self._fresh = self._short = False
+        if self.reader.dataset is not None and (training or not loader.num_workers):
+            self._generators.watch(name, self.reader.dataset)  # workers start with copies of these
 
-    @property
-    def started(self) -> bool:
-        return self._iterator is not None
+    def _owned(self) -> Owned:
+        return Owned(None if isinstance(self.loader, Iterator) else self.loader, "loader", pass_counts=True)
 
-    def state_dict(self, *, before_last: bool) -> dict[str, Any]:
+    def _place(self) -> Place:
+        return Place(self.position, self._cuts, self.reader.state())
+
+    def state_dict(self, *, before_last: bool) -> State:
         if self.saved is not None:
             return self.saved
-        position, digest = self.mark if before_last or self._held else (self.position, self.digest)
+        place, generators = self.mark if before_last or self._held else self._place(), self._at_start["rng"]
         return {
-            "position": position,
-            "digest": digest,
-            "rng": self.rng_at_start and rng.portable(self.rng_at_start),
+            "digest": 0,
+            **self.reader.portable(place.reader),
+            "position": place.position,
+            "cuts": place.cuts,
+            "rng": generators and rng.portable(generators),
+            "owned": self._at_start.get("owned") if self.started else self._owned().capture(),
             "taken_back": sorted(self.taken_back),
-            "only": None if self._only is None else sorted(self._only),
+            "only": self._only(),
         }
 
-    def take_back(self, saved: dict[str, Any], suspects: int) -> None:
+    def _only(self) -> list[int] | None:
+        return None if self.wanted.only is None else sorted(self.wanted.only)
+
+    def finish(self) -> None:
+        """The epoch is over. From now on, `state_dict` has what `carry` needs."""
+        if not self.outlasts_epoch:
+            self.reader.finish()
+            self._at_start, self._held = {**self._at_start, "owned": self._owned().capture()}, None
+
+    def carry(self, saved: State) -> None:
+        """Go on from an epoch that an earlier process has finished."""
+        if self.outlasts_epoch:
+            self.saved = saved
+        else:
+            self._owned().restore(saved.get("owned") or {})
+            self.reader.carry(self.loader, saved)
+
+    def go_on_with_other_batches(self, saved: State, old_world_size: int, duration_factor: float) -> bool:
+        """Resume with another world size or batch size. True if the pass will hold just the cuts that it had left."""
+        feeds, stretches = self._feeds, saved.get("stretches", [])
+        position = int(saved["position"] * duration_factor * old_world_size / feeds.world_size)
+        self.saved = {"position": position, "cuts": saved.get("cuts", 0) * old_world_size // feeds.world_size}
+        self.saved.update(rng=saved.get("rng"), owned=saved.get("owned"), estimated=True)
+        if not saved["position"] and not stretches:
+            return True
+        if not (
+            isinstance(self.reader, SampledReader)
+            and samplers.can_deal_again(self.reader.sampler, feeds.world_size)
+            and saved.get("sampler_world_size", old_world_size) == old_world_size
+            and saved.get("only") is None
+        ):
+            return False
+        stretch = samplers.Stretch(
+            world_size=old_world_size,
+            duration_factor=duration_factor,
+            batches=saved["position"] - (stretches[-1]["next_position"] if stretches else 0),
+            rank=feeds.rank if feeds.rank < old_world_size else 0,
+            digest=saved.get("digest"),
+            next_position=position,
+        )
+        self.saved["stretches"] = [*stretches, stretch]
+        return True
+
+    def why_inexact(self) -> str | None:
+        return self.reader.why_inexact(self.loader) or samplers.why_unrepeatable(self.loader)
+
+    def take_back(self, saved: State, suspects: int) -> None:
         """Note that training is back at `saved`, while the data goes on. The last batches may be the cause."""
-        same_pass = saved.get("only") == self.state_dict(before_last=False).get("only")
+        same_pass = saved.get("only") == self._only()
         undone = range(saved["position"] if same_pass else 0, self.position)
-        positions = [position for position in undone if self._only is None or position in self._only]
+        positions = [position for position in undone if not self.wanted.is_passed_over(position)]
         innocent = len(positions) - max(1, min(suspects, len(positions) // 2))
         self.taken_back = {*(saved.get("taken_back", ()) if same_pass else ()), *positions[:innocent]}
 
     def repeat(self, positions: list[int]) -> None:
         """Make the next pass go over those positions of this one again."""
-        self.saved = {**self.state_dict(before_last=False), "position": min(positions, default=0), "digest": None}
-        self.saved.update(taken_back=[], only=positions)
+        state = self.state_dict(before_last=False)
+        self.saved = {key: state[key] for key in ("rng", "owned", "stretches") if key in state}
+        self.saved.update(position=min(positions, default=0), only=positions)
         self.close()
 
     def start(self) -> None:
-        """Begin a pass, at the `saved` position if there is one.
-
-        A DataLoader over a map-style dataset gets there without loading anything.
-        """
-        saved, self.saved = self.saved or {}, None
-        position = saved.get("position", 0)
+        """Begin a pass, at the `saved` position if there is one."""
+        saved, self.saved, reader = self.saved or {}, None, self.reader
+        self.position, self._cuts = saved.get("position", 0), saved.get("cuts", 0)
         self.taken_back = set(saved.get("taken_back", ()))
-        self._only = None if saved.get("only") is None else set(saved["only"])
+        self.wanted.only = None if saved.get("only") is None else set(saved["only"])
         # An uninterrupted run drew these numbers earlier, or with workers that lived on, not at all.
         repeated = bool(saved.get("rng"))
-        if self._twin and self.loader.persistent_workers:
-            repeated |= self.name in self._generators.warm_loaders and not self._twin.used
+        if reader.outlives_pass and self.loader.persistent_workers:
+            repeated |= self.name in self._generators.warm_loaders and not reader.passes
             self._generators.warm_loaders.add(self.name)
-            self._twin.used = True
-        live = self._generators.capture() if repeated else None
+        live, owned = self._generators.capture() if repeated else None, self._owned()
         if saved.get("rng"):
             self._generators.restore(saved["rng"])  # a sampler may shuffle with it, and it seeds the workers
-        self.rng_at_start = self._generators.capture()
-        self.position, self.digest, self.exhausted, self._fresh = position, 0, False, True
+        owned.restore(saved.get("owned") or {})
+        self._at_start = {"rng": self._generators.capture(), "owned": owned.capture()}
+        self.started, self.exhausted, self._fresh, reader.changed = True, False, True, False
         with self._heartbeat.during("sampling"):
-            if self._twin:
-                sampler = self._twin.sampler
-                sampler.start, sampler.banned, sampler.shunned = position, self.banned, self.shunned
-                sampler.only = self._only
-                self._iterator = iter(self._twin.loader)
-                self.digest = sampler.catch_up()
-                reached = sampler.reached
-                self.data_changed = saved.get("digest") not in (None, self.digest)
-            else:
-                self._iterator = iter(self.loader)
-                reached = sum(1 for _ in loaders.counted(iter(self._load_plain, None), position, self._heartbeat))
-        self._short = reached < position * (_NEARLY if saved.get("estimated") else 1)
+            reached = reader.start(self.loader, saved, self.wanted)
+        reader.passes += 1
+        self._short = reached < self.position * (_NEARLY if saved.get("estimated") else 1)
         if live is not None:
             self._generators.restore(live)
 
     def drain(self) -> None:
         """Load a whole pass and drop it, as a loop's own `in` would."""
-        for _ in self._twin.loader if self._twin else ():
-            self._heartbeat.beat()
+        if isinstance(self.reader, SampledReader):
+            self.reader.start(self.loader, {}, Wanted())
+            for _ in iter(self.reader.next, None):
+                self._heartbeat.beat()
 
     def close(self) -> None:
-        self._iterator = self._held = None
+        self.started, self._held = False, None
+        self.reader.close()
 
     def take(self) -> Fetched:
         """The next batch. Errors come back as its fault; only a dataset's own can be skipped."""
@@ -170,69 +245,49 @@ class Feed:
             return held
         before = self._generators.capture()
         self._heartbeat.beat("sampling" if self._fresh else "fetch")
-        self.mark = self.position, self.digest
         try:
             fetched = self._take_wanted()
         except BaseException as error:
             fetched = Fetched(fault=classify.fault_of(error, "fetch", skippable=False))
         can_start_over = self._fresh and not isinstance(self.loader, Iterator)
-        fetched.overshot = fetched.ended and can_start_over and (self._short or self.data_changed)
+        fetched.overshot = fetched.ended and can_start_over and (self._short or self.reader.changed)
         self._fresh = False
         self.exhausted = fetched.ended
         if not fetched.ended:
-            if self.position in self.shunned:
+            if self.position in self.wanted.shunned:
                 fetched = Fetched(fault=Fault("crash", "fetch", _CRASHED), cuts=fetched.cuts)
-            self.position += 1
-            self.cuts_met += layouts.count_rows(fetched.batch) if fetched.cuts is None else len(fetched.cuts)
+            cuts = layouts.count_rows(fetched.batch) if fetched.cuts is None else len(fetched.cuts)
+            self.position, self._cuts, self.cuts_met = self.position + 1, self._cuts + cuts, self.cuts_met + cuts
         fetched.rng_before, fetched.rng_after = before, self._generators.capture()
         fetched.as_loaded = AsLoaded(fetched.batch)
         return fetched
 
     def _take_wanted(self) -> Fetched:
         while True:
-            fetched = self._take_twin() if self._twin else self._take_plain()
-            if fetched.ended or self._only is None or self.position in self._only:
-                return fetched
+            self.mark = self._place()
+            if (loaded := self.reader.next()) is None:
+                return Fetched(ended=True)
+            if not self.wanted.is_passed_over(self.position):
+                return self._without_banned(Fetched(_own_copy(loaded.batch), loaded.fault, loaded.cuts))
             self.position += 1
-            self.mark = self.position, self.digest
             self._heartbeat.beat()
 
     def put_back(self, fetched: Fetched) -> None:
         self._held = fetched
 
-    def _take_twin(self) -> Fetched:
-        assert self._twin is not None and self._iterator is not None
-        loaded = next(self._iterator, None)
-        if loaded is None:
-            return Fetched(ended=True)
-        choice = self._twin.sampler.choices.pop(loaded.position)
-        self.digest = choice.digest
-        fetched = Fetched(_own_copy(loaded.batch), loaded.fault, choice.cuts)
-        return fetched if choice.cuts is not None else self._without_banned_rows(fetched)
-
-    def _take_plain(self) -> Fetched:
-        fetched = self._load_plain()
-        if fetched is None:
-            return Fetched(ended=True)
-        fetched.fault = fetched.fault or loaders.check_inputs(fetched.batch)
-        return self._without_banned_rows(fetched)
-
-    def _load_plain(self) -> Fetched | None:
-        assert self._iterator is not None
-        try:
-            return Fetched(_own_copy(next(self._iterator)))
-        except StopIteration:
-            return None
-        except Exception as error:
-            if not internals.is_dataset_error(self._iterator, error):
-                raise
-            return Fetched(fault=classify.fault_of(error, "fetch"))
-
-    def _without_banned_rows(self, fetched: Fetched) -> Fetched:
-        if not self.banned or fetched.batch is None:
+    def _without_banned(self, fetched: Fetched) -> Fetched:
+        """For a reader that could not leave them out before it loaded the batch."""
+        banned = self.wanted.banned
+        if not banned or isinstance(self.reader, SampledReader) and fetched.cuts is not None:
             return fetched
-        ids = layouts.row_ids(fetched.batch)
-        rows = [row for row, name in enumerate(ids) if name is None or original_id(name) not in self.banned]
+        if fetched.cuts is not None:
+            if (kept := self.wanted.kept(fetched.cuts)) is fetched.cuts:
+                return fetched
+            if not len(kept):
+                return Fetched(cuts=kept)
+            return Fetched(*loaders.load_safely(lambda: self.reader.collate(self.reader.dataset[kept])), kept)
+        ids = [] if fetched.batch is None else layouts.row_ids(fetched.batch)
+        rows = [row for row, name in enumerate(ids) if name is None or original_id(name) not in banned]
         if len(rows) == len(ids):
             return fetched
         batch = layouts.select_rows(fetched.batch, rows) if rows else None
@@ -240,7 +295,7 @@ class Feed:
 
     def parts(self, fetched: Fetched) -> Parts | None:
         if fetched.cuts is not None:
-            return CutParts(fetched.cuts, self.loader.dataset, self.loader.collate_fn)
+            return CutParts(fetched.cuts, self.reader.dataset, self.reader.collate)
         return RowParts(fetched.batch) if layouts.count_rows(fetched.batch) else None
 
     def can_reuse(self, fetched: Fetched) -> bool:

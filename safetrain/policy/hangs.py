@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import psutil
 
+from safetrain.processes import IDLE_NICENESS
+
 LOOK = 0.5  # seconds between the launcher's looks at its workers
 SLOW_AT_LEAST = 60.0  # seconds that a disk or a network may hold up a start or a save, with no sign of life
 
@@ -27,7 +29,9 @@ class Usage:
 def measure(pid: int, pulses: int) -> Usage | None:
     try:
         parent = psutil.Process(pid)
-        family = [parent, *parent.children(recursive=True)]
+        # The sampler's recorder works ahead whether or not the training hangs.
+        idle = IDLE_NICENESS if parent.nice() < IDLE_NICENESS else None
+        family = [parent, *(child for child in parent.children(recursive=True) if child.nice() != idle)]
         own, *others = (sum(process.cpu_times()[:2]) for process in family)
         moved = 0
         with contextlib.suppress(AttributeError, ValueError, psutil.AccessDenied):  # not every system counts them

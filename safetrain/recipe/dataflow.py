@@ -5,6 +5,7 @@ run again. That trains what the loop would have trained only if none of them dep
 """
 
 import ast
+import functools
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator
@@ -19,12 +20,19 @@ class BatchUse(NamedTuple):
     loss_arguments: frozenset[int | str] = frozenset()  # those that depend on the batch, by position or keyword
 
 
-def batch_use(code: CodeType, loss_function: str, is_loader: Callable[[str], object]) -> BatchUse:
+@functools.cache  # the user may edit the file while the run lasts
+def parse(code: CodeType) -> ast.Module | None:
+    """With the line numbers of the file. None if the source cannot be read."""
     try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
+        return ast.increment_lineno(ast.parse(textwrap.dedent(inspect.getsource(code))), code.co_firstlineno - 1)
     except (OSError, SyntaxError, TypeError):
+        return None
+
+
+def batch_use(tree: ast.AST | None, loss_callee: str, is_loader: Callable[[str], object]) -> BatchUse:
+    if tree is None:
         return BatchUse("the loop's source cannot be read")
-    return _Analysis(tree, "model" if loss_function == "forward" else loss_function, is_loader).result()
+    return _Analysis(tree, loss_callee, is_loader).result()
 
 
 class _Analysis:
@@ -33,12 +41,12 @@ class _Analysis:
     def __init__(self, tree: ast.AST, loss_function: str, is_loader: Callable[[str], object]) -> None:
         calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
         self._tree = tree
-        self._loss_calls = [call for call in calls if _callee(call) == loss_function]
-        passes = self._loss_calls + [call for call in calls if _callee(call) == "backward"]
+        self._loss_calls = [call for call in calls if callee(call) == loss_function]
+        passes = self._loss_calls + [call for call in calls if callee(call) == "backward"]
         # A redo overwrites the batch object, so below this line the loop sees the batch that was trained.
         self._last_line = max((call.end_lineno or 0 for call in passes), default=0)
         self._fetches = list(_fetches(tree, is_loader))
-        self._batches = {name for _, target in self._fetches for name in _names(target)}
+        self._batches = {name for _, target in self._fetches for name in names_in(target)}
         self._stale: set[str] = set()
 
     def result(self) -> BatchUse:
@@ -83,10 +91,10 @@ class _Analysis:
         if not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)):
             return False
         call = statement.value
-        if _names(call.func) & set(_LOGGERS) or "tb_writer" in _names(call):
+        if names_in(call.func) & set(_LOGGERS) or "tb_writer" in names_in(call):
             return True
         # A helper may be shown the batch. Whether it changes it is seen while the loop runs.
-        return not conditional and isinstance(call.func, ast.Name) and not _names(call) & self._stale
+        return not conditional and isinstance(call.func, ast.Name) and not names_in(call) & self._stale
 
     def _depends(self, node: ast.AST) -> bool:
         if isinstance(node, ast.Name):
@@ -99,25 +107,25 @@ def _fetches(tree: ast.AST, is_loader: Callable[[str], object]) -> Iterator[tupl
     aliases: set[str] = set()
     for node in sorted((each for each in ast.walk(tree) if isinstance(each, ast.stmt)), key=lambda each: each.lineno):
         value = node.iter if isinstance(node, ast.For) else getattr(node, "value", getattr(node, "test", None))
-        if value is None or not any(name in aliases or is_loader(name) for name in _names(value)):
+        if value is None or not any(name in aliases or is_loader(name) for name in names_in(value)):
             continue
         if isinstance(node, ast.For):
-            counted = "enumerate" in _names(value)
+            counted = "enumerate" in names_in(value)
             yield node, node.target.elts[-1] if counted and isinstance(node.target, ast.Tuple) else node.target
         elif isinstance(node, ast.While):
             yield from ((node, each.target) for each in ast.walk(value) if isinstance(each, ast.NamedExpr))
         elif isinstance(node, ast.Assign):
             indexes_dataset = isinstance(value, ast.Subscript) and getattr(value.value, "attr", None) == "dataset"
-            if indexes_dataset or _callee(value) == "next":
+            if indexes_dataset or callee(value) == "next":
                 yield node, node.targets[0]
             elif isinstance(node.targets[0], ast.Name):
                 aliases.add(node.targets[0].id)
 
 
-def _callee(node: ast.AST) -> str | None:
+def callee(node: ast.AST) -> str | None:
     function = node.func if isinstance(node, ast.Call) else None
     return getattr(function, "id", getattr(function, "attr", None))
 
 
-def _names(node: ast.AST) -> set[str]:
+def names_in(node: ast.AST) -> set[str]:
     return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}

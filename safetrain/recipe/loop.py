@@ -45,6 +45,7 @@ class Source:
         self.code = code
         self.namespace = namespace
         self.arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        self.tree = dataflow.parse(code)
         self._names = list(_names(code))
 
     def uses(self, name: str) -> int:
@@ -57,9 +58,14 @@ class Source:
             return LOSS_FUNCTION
         return "get_losses" if self.uses("get_losses") else "forward"
 
+    @property
+    def loss_callee(self) -> str:
+        """How the source spells the call of the loss function."""
+        return "model" if self.loss_function == "forward" else self.loss_function
+
     @functools.cached_property
     def batch_use(self) -> dataflow.BatchUse:
-        return dataflow.batch_use(self.code, self.loss_function, TRAIN_LOADER.fullmatch)
+        return dataflow.batch_use(self.tree, self.loss_callee, TRAIN_LOADER.fullmatch)
 
     @property
     def counts_with_enumerate(self) -> bool:

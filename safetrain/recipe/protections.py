@@ -5,7 +5,9 @@ from safetrain.recipe.loop import LOSS_FUNCTION, Source
 ALL = ("loading", "forward", "backward", "exact skip", "validation", "exact resume", "rollback")
 
 
-def gaps(source: Source, *, engine: bool = False, backward_gap: str | None = None) -> dict[str, str]:
+def gaps(
+    source: Source, *, engine: bool = False, backward_gap: str | None = None, resume_gap: str | None = None
+) -> dict[str, str]:
     """The protections that are off or weakened, each with the reason."""
     found = {}
     if source.loss_function != LOSS_FUNCTION:
@@ -13,10 +15,11 @@ def gaps(source: Source, *, engine: bool = False, backward_gap: str | None = Non
             "there is no compute_loss, so a skip re-enters the loop; an optimizer that has stepped stays so"
         )
         found["validation"] = "there is no compute_loss, so only batches that fail to load or hold NaN are passed over"
-    elif not source.counts_with_enumerate and (obstacle := source.batch_use.obstacle):
-        found["exact skip"] = f"{obstacle}, so a skip re-enters the loop, and its own count of batches starts over"
-    if not source.counts_with_enumerate:
-        found["exact resume"] = "the loop counts batch_idx itself, so after a resume it validates at other steps"
+    if not source.counts_with_enumerate and source.tree is None:
+        reason = "the loop counts its batches itself, and its source cannot be read, so that count starts over"
+        found.update(dict.fromkeys(("exact skip", "exact resume"), reason))
+    if resume_gap:
+        found["exact resume"] = resume_gap
     if backward_gap:
         found["backward"] = f"an error in backward needs a restart, because {backward_gap}"
     if engine:

@@ -19,4 +19,5 @@ class Folder:
         self.saves = self.root / "saves.jsonl"
         self.incidents = self.root / "incidents"
         self.checkpoints = self.root / "checkpoints"
+        self.cache = self.root / "cache"
         self.set_aside = self.exp_dir / "safetrain/set-aside"

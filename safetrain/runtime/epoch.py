@@ -1,7 +1,9 @@
 """One guarded epoch: it calls the loop, as often as it takes, and acts between the steps."""
 
+import contextlib
 import logging
 import math
+import shutil
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -33,12 +35,13 @@ class Epoch(Hooks):
         self._session, self._loop, self._settings, self.number = session, loop, settings, number
         self._attached = attached = Attachment(session, loop, settings.guard, self, patches)
         self.step = attached.step
-        self.feeds = session.feeds.for_epoch(loop.train_loaders, attached.banned, patches)
-        for name, feed in self.feeds.items():
-            feed.shunned = {place[2] for place in session.crashes.shunned if place[:2] == (number, name)}
         intervals, rollbacks = settings.checkpoint, settings.rollback.max_rollbacks
         wanted = intervals.every_steps or intervals.every_minutes or rollbacks
         self._saves_points = bool(wanted) and not loop.has_engine and not loop.is_diagnostic
+        cache = session.folder.cache if self._saves_points else None
+        self.feeds = session.feeds.for_epoch(loop.train_loaders, attached.banned, patches, cache)
+        for name, feed in self.feeds.items():
+            feed.wanted.shunned = {place[2] for place in session.crashes.shunned if place[:2] == (number, name)}
         self._watches = self._saves_points and bool(rollbacks)
         # An adversarial loss may rise in a healthy run.
         self._watches_loss = self._watches and len(loop.optimizers) == 1
@@ -50,18 +53,16 @@ class Epoch(Hooks):
         patches.callback(session.progress.metrics.flush)
 
     def go_on_from(self, point: dict[str, Any], index: int) -> dict[str, Any]:
-        """Set the loop's count and, just before its next fetch, the generators. Returns where each feed was."""
+        """Set the loop's count and, at its next fetch, its totals and the generators. Returns where each feed was."""
         self.step.index, self._resumed = index, dict(self._session.checkpointer.state.own_part(point))
         self._loop.restore_generators(self._resumed.get("loop_rng", {}))
+        self.step.totals.restore(self._resumed.get("totals", {}))
         return self._resumed["feeds"]
 
     def train(self) -> Any:
         session, loop, whole = self._session, self._loop, not self.step.index
         if not session.progress.epochs:
-            gaps = protections.gaps(
-                loop.source, engine=loop.has_engine, backward_gap=self._attached.replica.backward_gap
-            )
-            session.reporter.say(protections.describe(gaps), logging.WARNING if gaps else logging.INFO)
+            self._say_what_holds()
         rates.set_factor(loop, rates.factor(loop))
         loaders = self._attached.validation_loaders()
         for name, feed in self.feeds.items():
@@ -83,6 +84,17 @@ class Epoch(Hooks):
                 whole = False
                 self._roll_back(then)
 
+    def _say_what_holds(self) -> None:
+        loop, replica, feeds = self._loop, self._attached.replica, self.feeds.values()
+        inexact = [f"in {feed.name}, {reason}" for feed in feeds if (reason := feed.why_inexact())]
+        resume_gap = next(filter(None, [*inexact, replica.resume_gap]), None)
+        gaps = protections.gaps(
+            loop.source, engine=loop.has_engine, backward_gap=replica.backward_gap, resume_gap=resume_gap
+        )
+        ways = [f"\n  for {feed.name}, a resume {feed.reader.how_it_resumes(feed.loader)}" for feed in feeds]
+        text = protections.describe(gaps) + "".join(ways if self._saves_points else ())
+        self._session.reporter.say(text, logging.WARNING if gaps else logging.INFO)
+
     def _call_loop(self, loaders: dict[str, Any]) -> Any:
         self.step.reset()
         try:
@@ -95,6 +107,12 @@ class Epoch(Hooks):
             if unwind.then is not Answer.FINISH:
                 raise
         self.step.reset()
+        if not self.step.totals.values:
+            return None
+        # The loop was left before its end, where it turns the totals of its earlier steps into `train_loss`.
+        # It gets no batch now, so the variables of its body are not set.
+        with self.step.without_data(), contextlib.suppress(Unwind, NameError, ZeroDivisionError):
+            return self._loop.call(**loaders)
         return None
 
     def _divergence_in(self, error: Exception) -> Divergence | None:
@@ -124,7 +142,11 @@ class Epoch(Hooks):
         if not self.step.index:
             raise Unwind(self._nothing_trained())
         if self._saves_points:
+            for feed in self.feeds.values():
+                feed.finish()
             self._save_point(session.generators.capture(), loop.generator_states(), None, wait=True)
+            if session.votes.rank == 0:
+                shutil.rmtree(session.folder.cache, ignore_errors=True)
         elif not loop.has_engine and (bad := sum(session.votes.gather(self._attached.triage.poisoned()), [])):
             raise Unwind(session.monitor.poisoned(bad, loop.step - 1))
         session.reporter.summary(session.progress.steps)
@@ -156,12 +178,15 @@ class Epoch(Hooks):
     def _save_point(self, generators: rng.State, loop_rng: Any, fetching: Feed | None, *, wait: bool) -> None:
         """Save the state from before the fetch that `fetching` has just made, or with None the end of the epoch."""
         session, place = self._session, {"epoch": self.number, "index": self.step.index, "done": fetching is None}
-        own = {
+        own: dict[str, Any] = {
             "rng": rng.portable(generators),
             "loop_rng": loop_rng,
             "gpu_memory": None if fetching is None else devices.memory_in_use(self._loop.device),
+            "totals": {} if fetching is None else self.step.totals.values,
             "feeds": {name: feed.state_dict(before_last=feed is fetching) for name, feed in self.feeds.items()},
         }
+        for name, saved in own["feeds"].items() if fetching else ():
+            self.feeds[name].reader.point_saved(saved["position"])
         written = session.checkpointer.save(self._loop, place, own, self._settings.checkpoint.keep, wait=wait)
         if written.poison:
             raise Unwind(session.monitor.poisoned(list(written.poison), written.step - 1))
@@ -224,9 +249,9 @@ class Epoch(Hooks):
 
     def before_step(self, feed: Feed) -> None:
         self._session.quarantine.cuts_met = max(self._session.quarantine.cuts_met, feed.cuts_met)
-        if feed.data_changed:
-            feed.data_changed = False
-            text = f"the data or its order is not what it was. The new data wins: its first {feed.mark[0]} batches"
+        if feed.reader.changed:
+            feed.reader.changed, position = False, feed.mark.position
+            text = f"the data or its order is not what it was. The new data wins: its first {position} batches"
             self._report(
                 "data_changed", f"{text} are passed over, so some cuts may be repeated or missed in this epoch"
             )
@@ -238,7 +263,7 @@ class Epoch(Hooks):
         if self._watches_loss:
             session.monitor.offer(call, list(self._loop.arguments.values()))
         # A crash leaves no time to save its batch. An exact resume comes by it again, with the same weights.
-        if message := session.crashes.take((self.number, feed.name, feed.mark[0]), session.votes.rank):
+        if message := session.crashes.take((self.number, feed.name, feed.mark.position), session.votes.rank):
             fault = Fault("crash", "forward", message)
             failure = Failure(feed, fetched, fault, call, None, session.generators.capture(), self.step.number)
             self._attached.triage.save_suspect(failure, fault)

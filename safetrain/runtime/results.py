@@ -31,16 +31,16 @@ def map_tensors(value: Any, change: Callable[[Any], Any], kind: type = torch.Ten
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, MutableMapping):
         changed = {key: new for key, old in value.items() if (new := map_tensors(old, change, kind)) is not old}
-        return _with(value, changed) if changed else value
+        return copy_of(value, changed) if changed else value
     return value
 
 
-def _with(mapping: MutableMapping[Any, Any], changes: dict[Any, Any]) -> Any:
+def copy_of(mapping: MutableMapping[Any, Any], changes: dict[Any, Any] | None = None) -> Any:
     try:
         result = copy.copy(mapping)
     except TypeError:  # MetricsTracker's constructor does not take the argument that defaultdict's copy passes
         result = type(mapping)()
-    result.update({**mapping, **changes})
+    result.update({**mapping, **(changes or {})})
     return result
 
 
@@ -73,7 +73,7 @@ def blank(shape: Any, *, training: bool) -> Any:
         numbers = {key: value for key, value in item.items() if isinstance(value, (int, float))}
         if not training:
             numbers = {key: 1.0 if key in WEIGHTS else FAILED_LOSS for key in numbers}
-        return _with(item, {key: value * _WEIGHTLESS for key, value in numbers.items()})
+        return copy_of(item, {key: value * _WEIGHTLESS for key, value in numbers.items()})
 
     with torch.enable_grad():
         result = map_tensors(shape, zeros, _Shape)

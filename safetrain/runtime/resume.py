@@ -8,15 +8,18 @@ import contextlib
 import math
 from typing import Any
 
+from torch.utils.data import DataLoader, IterableDataset
+
 from safetrain.backend import devices, driver
 from safetrain.checkpoint import planning
+from safetrain.checkpoint.points import KEY
 from safetrain.checkpoint.saving import Hold
 from safetrain.errors import GpuLost, UsageError
 from safetrain.recipe.loop import Loop
 from safetrain.runtime.epoch import Epoch
 from safetrain.runtime.session import Session
 from safetrain.state import rng
-from safetrain.text import one_line, some
+from safetrain.text import count, one_line, some
 
 
 def passes_through(session: Session, loop: Loop, number: int) -> bool:
@@ -75,20 +78,19 @@ def restore(session: Session, loop: Loop, epoch: Epoch) -> bool:
             # icefall's file is from after whatever the script does to the scheduler between the epoch and its save.
             session.before_epoch_save = lambda: state.restore(loop, checkpoint, path)
         for name, saved in epoch.go_on_from(checkpoint, 0).items():
-            if name in epoch.feeds and epoch.feeds[name].outlasts_epoch:
-                epoch.feeds[name].saved = saved
+            if name in epoch.feeds:
+                epoch.feeds[name].carry(saved)
         epoch.before_fetch()
         where = f"the end of epoch {meta['epoch']}"
     else:
-        ratio = _position_ratio(meta["setup"], state.facts["setup"], notes)
-        index = int(meta["index"] * ratio) if ratio else meta["index"]
-        for name, saved in epoch.go_on_from(checkpoint, index).items():
-            if name in epoch.feeds:
-                scaled = {"position": int(saved["position"] * ratio), "rng": saved.get("rng"), "estimated": True}
-                epoch.feeds[name].saved = scaled if ratio else saved
-        if plan.continues and not ratio:
-            session.checkpointer.postpone(loop.step)
-        where = f"batch {index} of epoch {meta['epoch']}"
+        if not _go_on_with_other_batches(epoch, checkpoint, state.facts["setup"], notes):
+            for name, saved in epoch.go_on_from(checkpoint, meta["index"]).items():
+                if name in epoch.feeds:
+                    epoch.feeds[name].saved = saved
+                    notes += _on_workers(name, epoch.feeds[name].loader, saved) if "version" in meta else []
+            if plan.continues:
+                session.checkpointer.postpone(loop.step)
+        where = f"batch {epoch.step.index} of epoch {meta['epoch']}"
     text = "\n  ".join([f"resuming from {path}: step {meta['step']}, {where}", *notes])
     session.reporter.report("resume", text, meta["step"], file=str(path), notes=notes)
     plan.checkpoint, plan.notes = None, []
@@ -109,15 +111,43 @@ def prepare_first_step(session: Session, loop: Loop, epoch: int) -> None:
             session.reporter.say(f"training goes on from step {loop.step}, so {names} moved to {moved[0].parent}")
 
 
-def _position_ratio(old: dict[str, Any], new: dict[str, Any], notes: list[str]) -> float:
-    """How many new steps hold the audio of one old step, or 0 if nothing has changed."""
-    changed = [key for key in new if old.get(key) and new[key] and old[key] != new[key]]
-    if not changed:
-        return 0
-    ratio = math.prod(old[key] / new[key] for key in changed)
-    changes = " and ".join(f"--{key.replace('_', '-')} changed from {old[key]:g} to {new[key]:g}" for key in changed)
-    notes.append(
-        f"{changes}. The new value wins, and the position is multiplied by {ratio:.3g} to keep the share of the "
-        "epoch that is done. Some cuts may be repeated or missed in this epoch"
-    )
-    return ratio
+def _go_on_with_other_batches(epoch: Epoch, checkpoint: dict[str, Any], new: dict[str, Any], notes: list[str]) -> bool:
+    """False if neither the world size nor --max-duration has changed."""
+    meta = checkpoint[KEY]
+    factors = {key: meta["setup"][key] / new[key] for key in new if meta["setup"].get(key) and new[key]}
+    if not (changed := [key for key, factor in factors.items() if factor != 1]):
+        return False
+    ratio, world_size = math.prod(factors.values()), meta["setup"].get("world_size") or new["world_size"]
+    scaled = [
+        name
+        for name, saved in epoch.go_on_from(checkpoint, int(meta["index"] * ratio)).items()
+        if name in epoch.feeds
+        and not epoch.feeds[name].go_on_with_other_batches(saved, world_size, factors.get("max_duration", 1))
+    ]
+    changes = (f"--{key.replace('_', '-')} changed from {meta['setup'][key]:g} to {new[key]:g}" for key in changed)
+    outcome = "and the rest of this epoch holds just the cuts that it had left"
+    if scaled:
+        feeds = [own["feeds"][name] for own in meta["ranks"] for name in scaled if name in own["feeds"]]
+        trained = count(sum(feed.get("cuts", 0) for feed in feeds), "cut")
+        if not all("cuts" in feed for feed in feeds):
+            trained = f"the cuts of {count(meta['index'] * world_size, 'batch', 'batches')}"
+        outcome = (
+            f"and the position is multiplied by {ratio:.3g} to keep the share of the epoch that is done. This loader "
+            f"cannot tell which cuts are left: up to {trained}, all that the epoch has had, may be repeated, and as "
+            "many missed"
+        )
+    notes.append(f"{' and '.join(changes)}. The new value wins, {outcome}")
+    return True
+
+
+def _on_workers(name: str, loader: Any, saved: dict[str, Any]) -> list[str]:
+    workers, before = getattr(loader, "num_workers", 0), saved.get("num_workers")
+    if not saved["position"] or before == workers or not isinstance(loader, DataLoader):
+        return []
+    if before is None:
+        from_release = "cuts" not in saved and workers
+        return [f"this point holds no state of {name}'s workers, so their random draws start over"] * bool(from_release)
+    outcome = "its random draws differ from those of the uninterrupted run"
+    if isinstance(loader.dataset, IterableDataset):
+        outcome = f"up to {count(saved['cuts'], 'cut')} on each rank may be repeated, and as many missed"
+    return [f"{name} had {count(before, 'worker')} and has {workers}, so {outcome}"]

@@ -58,7 +58,7 @@ class Session:
         self.saves.exempt = health.non_finite(dict(loop.module.named_buffers()))
         self.model_state = ModelState(loop.module, (self, *loop.arguments.values()), always_saved=MODULE_STATE)
         self.generators = rng.Generators(loop.device)
-        self.feeds = Feeds(self.generators, self.heartbeat)
+        self.feeds = Feeds(self.generators, self.heartbeat, votes.rank, votes.world_size)
         self.quarantine = Quarantine(Folder(folder.exp_dir).quarantine, folder.quarantine)
         self.incidents = Incidents(folder)
         self.budget = SkipBudget()

@@ -1,8 +1,9 @@
 """Carrying out the protocol: the loop's calls become events, and each action is the method of its name."""
 
+import contextlib
 import copy
 import math
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,6 +29,7 @@ from safetrain.records.heartbeat import Heartbeat
 from safetrain.runtime import results
 from safetrain.runtime.hooks import Failure, Hooks, Measures, Unwind
 from safetrain.runtime.passes import Call, Forward, Passes, Vetoed
+from safetrain.runtime.totals import Totals, Values
 from safetrain.state import rng, snapshot
 
 _NORM_EVERY = 50  # steps. Under a scaler the gradients are not checked, and their norm is sampled for the report.
@@ -41,12 +43,14 @@ class _Open:
 
     params: dict[str, Any]  # before the loop counted the step
     loop_rng: dict[str, Any]  # the loop's own generators before it chose a loader
+    totals: Values  # at the fetch
     feed: Feed
     first: Fetched  # its batch is the object that the loop holds
     model: snapshot.Snapshot | None = None
     rng: dict[str, Any] | None = None  # as the first forward pass found it
     buffers_due: bool = False
     memory: int = 0  # in use on the GPU when that pass began, or would have been without a resume
+    totals_at_loss: Values = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     forward: Forward = field(default_factory=Forward)  # that is being voted on
     outputs: list[Any] = field(default_factory=list)
@@ -76,6 +80,8 @@ class Step:
         self.index = 0  # the loop's batch_idx for the next batch
         self.trained = 0  # since the loop was last entered
         self.loop_rng: dict[str, Any] = {}
+        self.totals = Totals(self.loop.source)
+        self._ends_left: int | None = None  # of the data, while the loop is run without any
         self.excess_memory = 0  # on the GPU in the first step after a resume, against the run that saved the point
         self.check_gradients = not self.loop.scaling
         self._state = machine.State(self.votes.world_size, has_result=self.outline is not None)
@@ -105,9 +111,23 @@ class Step:
         """The loop has been left, or is about to be called."""
         self._run(Event.ENTER)
         self.trained, self.loop_rng = 0, self.loop.generator_states()
+        self.totals.leave()
+
+    @contextlib.contextmanager
+    def without_data(self) -> Iterator[None]:
+        """The loop finds the end of the data at once, and no vote is held."""
+        self._ends_left = 1
+        try:
+            yield
+        finally:
+            self._ends_left = None
 
     def next_batch(self, feed: Feed) -> Any:
         self._feed = feed
+        self.totals.note()
+        if self._ends_left is not None:
+            self._ends_left -= 1
+            raise StopIteration if self._ends_left >= 0 else Unwind(Answer.FINISH)
         if self._run(Event.NEXT) is Answer.NO_BATCH:
             raise StopIteration
         return self._fetched.batch
@@ -246,7 +266,7 @@ class Step:
 
     def _begin_step(self) -> None:
         self.hooks.before_step(self._feed)
-        self._open = _Open(dict(self.loop.params), self.loop_rng, self._feed, self._fetched)
+        self._open = _Open(dict(self.loop.params), self.loop_rng, self.totals.values, self._feed, self._fetched)
         self.loop_rng = self.loop.generator_states()
         self.index += 1
 
@@ -254,7 +274,7 @@ class Step:
         step, as_loaded = self._step, self._fetched.as_loaded
         if step.model is None:
             step.model, step.rng = self.model_state.take(), self.generators.capture()
-            step.buffers_due = self.replica.buffers_due
+            step.buffers_due, step.totals_at_loss = self.replica.buffers_due, self.totals.read()
             step.memory, self.excess_memory = devices.memory_in_use(self.loop.device) - self.excess_memory, 0
             self._edits_batches |= as_loaded is not None and as_loaded.is_edited()
         self.hooks.before_forward(self._feed, self._fetched, step.calls[-1])
@@ -300,6 +320,7 @@ class Step:
         step.measures.loss = tally.loss / tally.frames if tally.frames else math.nan
         step.measures.scale = tally.scale / self.votes.world_size
         if self._state.serving is Event.BACKWARD:  # the loop already holds the failed attempt's loss_info
+            self.totals.redo(step.totals_at_loss, result)
             step.forward, fresh = Forward(), results.info_of(result)
             if step.info is not None and fresh is not None and fresh is not step.info:
                 step.info.clear()
@@ -401,6 +422,7 @@ class Step:
         # If both the loader and the loop draw random numbers, the loop's would differ after another fetch.
         draws = not rng.same(step.rng, first.rng_after) and not rng.same(first.rng_before, first.rng_after)
         same = len(step.calls) == 1 and step.calls[0].repeatable and not (draws or self._edits_batches)
+        same = same and (self._state.serving is not Event.BACKWARD or self.totals.can_redo(step.totals_at_loss))
         return Event.ASSESSED, Ballot(must_reenter=not same or bool(self.loop.source.batch_use.obstacle))
 
     def _report_load_failure(self) -> Next:
@@ -452,6 +474,7 @@ class Step:
         """Take back what the loop did for this step, so that it can begin it again."""
         self.loop.restore_params(self._step.params)
         self.loop.restore_generators(self._step.loop_rng)
+        self.totals.restore(self._step.totals)
         internals.abandon_scaler_step(self.loop.scaler)
         self.index -= 1
 

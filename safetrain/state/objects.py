@@ -29,11 +29,16 @@ _SCALAR_TYPES = frozenset(SCALARS)
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "k2", "_k2", "lhotse", "tensorboard", "safetrain"}
 
 
+def is_from_library(definition: Any) -> bool:
+    """Whether a class or a function is a library's, and not the recipe's own."""
+    return str(definition.__module__).partition(".")[0] in _LIBRARIES
+
+
 def is_plain_object(value: Any) -> bool:
     if isinstance(value, (types.SimpleNamespace, argparse.Namespace)):
         return True
     foreign = isinstance(value, (torch.nn.Module, torch.Tensor, torch.optim.Optimizer, type, enum.Enum))
-    return not foreign and str(type(value).__module__).partition(".")[0] not in _LIBRARIES
+    return not foreign and not is_from_library(type(value))
 
 
 def children(value: Any) -> dict[Any, Any]:

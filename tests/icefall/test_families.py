@@ -205,5 +205,5 @@ def test_nan_never_reaches_k2(tmp_path, monkeypatch):
 
 
 def test_the_doctors_k2_self_test_passes():
-    output = cli("doctor", env={"PYTHONPATH": str(kit.ROOT), "PYTHONDONTWRITEBYTECODE": "1"}).output
+    output = cli("doctor", env=kit.script_environment(None, None)).output
     assert "pruned RNN-T and swoosh work" in output

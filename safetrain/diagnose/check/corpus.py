@@ -11,7 +11,7 @@ import lhotse
 
 from safetrain.data.rules import Rules
 from safetrain.diagnose import rebuild
-from safetrain.diagnose.check import manifests
+from safetrain.diagnose.check import manifests, shar
 from safetrain.errors import UsageError
 from safetrain.launch.recipe_file import Recipe
 from safetrain.patching import Lifetime, Patches
@@ -73,6 +73,15 @@ def _record_manifests(patches: Patches, opened: list[Path]) -> None:
 
         return load_sample
 
+    def recording_shar(load: Callable[..., Any]) -> Callable[..., Any]:
+        def load_shar(fields: Any = None, in_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+            paths = shar.manifests_in(Path(in_dir)) if in_dir else map(Path, fields["cuts"])
+            opened.extend(path.absolute() for path in paths if path.is_file())
+            return load(fields, in_dir, *args, **kwargs)
+
+        return load_shar
+
+    patches.wrap(lhotse.CutSet, "from_shar", lambda load: staticmethod(recording_shar(load)))
     for name in ("load_manifest", "load_manifest_lazy"):
         patches.wrap(lhotse, name, recording)
     for name in ("from_file", "from_jsonl_lazy"):

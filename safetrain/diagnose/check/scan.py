@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import heapq
+import itertools
 import math
 import multiprocessing
 import os
@@ -21,7 +22,7 @@ from safetrain import files
 from safetrain.backend.classify import describe
 from safetrain.data import rules as cut_rules
 from safetrain.data.rules import Rules, Violation
-from safetrain.diagnose.check import manifests
+from safetrain.diagnose.check import manifests, shar
 from safetrain.diagnose.check.manifests import Chunk
 from safetrain.errors import GaveUp, UsageError
 
@@ -155,13 +156,14 @@ def scan(
 def _tallies(paths: Sequence[Path], size: int, jobs: int, progress: Callable[[int], object]) -> Iterator[Tally]:
     """In order, with a bounded number of chunks under way."""
 
-    def work() -> Iterator[tuple[int, Chunk]]:
+    def work() -> Iterator[tuple[int, Chunk, shar.Fields | None]]:
         for file, path in enumerate(paths):
             offset = 0
-            for chunk in manifests.chunks(path, size):
+            fields = shar.fields_of(path) if _job[1] else None  # a tar file is read from its start, by one process
+            for chunk in manifests.chunks(path, size if fields is None else manifests.MAX_LINE):
                 progress(chunk.offset - offset)
                 offset = chunk.offset
-                yield file, chunk
+                yield file, chunk, fields
 
     if jobs == 1:
         yield from (_judge_chunk(*item) for item in work())
@@ -178,7 +180,7 @@ def _tallies(paths: Sequence[Path], size: int, jobs: int, progress: Callable[[in
             raise GaveUp("a reading process was killed, by a decoder's crash or for memory. Try --jobs 1.") from None
 
 
-def _judge_chunk(file: int, chunk: Chunk) -> Tally:
+def _judge_chunk(file: int, chunk: Chunk, fields: shar.Fields | None) -> Tally:
     rules, read = _job
     tally = Tally()
     if chunk.broken:
@@ -196,7 +198,8 @@ def _judge_chunk(file: int, chunk: Chunk) -> Tally:
         return found
 
     counted = Rules(rules.tokenize and counting, rules.ctc, rules.subsampling)
-    for number, line in chunk.lines():
+    stored = shar.cuts_with_data(fields, chunk.first - 1) if fields else itertools.repeat(None)
+    for (number, line), whole in zip(chunk.lines(), stored, strict=False):
         try:
             cut = manifests.parse(line)
             cut_id, seconds = str(cut.id), float(cut.duration)
@@ -206,7 +209,10 @@ def _judge_chunk(file: int, chunk: Chunk) -> Tally:
         seconds = seconds if 0 < seconds < 1e9 else 0.0
         tally.cuts += 1
         tally.seconds += seconds
-        if violation := _judge(cut, counted, read) or (
+        if isinstance(whole, Violation):
+            tally.bad.append(Bad(file, number, cut_id, seconds, *whole))
+            continue
+        if violation := _judge(whole or cut, counted, read) or (
             None if seconds else Violation("invalid", "has no real duration")
         ):
             tally.bad.append(Bad(file, number, cut_id, seconds, *violation))

@@ -1,0 +1,155 @@
+"""What is known of lhotse's samplers, their private attributes included."""
+
+import contextlib
+import copy
+import itertools
+import random
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypedDict
+
+from safetrain.data import layouts
+from safetrain.data.loaders import counted
+from safetrain.data.quarantine import original_id
+from safetrain.records.heartbeat import Heartbeat
+from safetrain.state import owned
+
+_KNOWN = ("DynamicBucketingSampler", "DynamicCutSampler", "SimpleCutSampler")
+
+
+class Stretch(TypedDict):
+    """A part of an epoch that was trained with another world size or batch size."""
+
+    world_size: int
+    duration_factor: float  # its --max-duration, divided by that of the stretch after it
+    batches: int  # that each rank consumed
+    rank: int  # whose batches `digest` is of
+    digest: int | None
+    next_position: int  # at which the stretch after it began
+
+
+def is_known(sampler: Any) -> bool:
+    return owned.is_lhotse(sampler) and type(sampler).__name__ in _KNOWN
+
+
+def manifests_of(sampler: Any) -> tuple[Any, ...]:
+    return tuple(sampler.cuts) if hasattr(sampler, "cuts") else (sampler.data_source._orig_items,)
+
+
+def is_restored(sampler: Any) -> bool:
+    """Whether the script has given it a state, so that its next pass does not start from the top."""
+    return any(getattr(sampler, name, False) for name in ("_just_restored_state", "_needs_fast_forward"))
+
+
+def can_seek(sampler: Any) -> bool:
+    """lhotse 2 restores a dynamic sampler without replay, if all its manifests are indexed."""
+    sources = getattr(sampler, "cuts", ())
+    return bool(sources) and all(getattr(cuts, "has_constant_time_access", False) for cuts in sources)
+
+
+def seek(sampler: Any, state: dict[str, Any]) -> Iterator[Any]:
+    sampler.load_state_dict(copy.deepcopy(state))
+    return iterate(sampler)
+
+
+def iterate(sampler: Any) -> Iterator[Any]:
+    """A lhotse sampler is its own iterator, and starts the epoch over whenever `iter` is called on it."""
+    return _results_of(iter(sampler).__next__)
+
+
+def _results_of(draw: Callable[[], Any]) -> Iterator[Any]:
+    with contextlib.suppress(StopIteration):
+        while True:
+            yield draw()
+
+
+def statistics(sampler: Any) -> dict[str, int]:
+    """This epoch's counts. icefall saves them in its checkpoints, as the position for `--start-batch`."""
+    return vars(sampler.diagnostics.current_epoch_stats) if is_known(sampler) else {}
+
+
+def digest(index: Any, before: int) -> int:
+    """Of a sampler's choices up to and including `index`. Stored points hold it, so it must stay as it is."""
+    if layouts.is_cut_set(index):
+        index = [(round(cut.duration, 3), original_id(cut.id)) for cut in itertools.islice(index, 2)]
+    elif not isinstance(index, (int, list)):
+        return before
+    return zlib.crc32(ascii(index).encode(), before)
+
+
+def why_unrepeatable(root: Any) -> str | None:
+    """Why the samplers, manifests and transforms that `root` holds give another pass each time."""
+    for _, part in owned.parts(root, ""):
+        found, name = vars(part) if owned.is_lhotse(part) and hasattr(part, "__dict__") else {}, type(part).__name__
+        if isinstance(found.get("seed"), str) and found["seed"] == "trng":
+            return f'a {name} has seed="trng"'
+        if found.get("concurrent") is True:
+            return f"a {name} has concurrent=True, so its batches depend on timing"
+        if found.get("shuffle_iters") is True:
+            return f"a {name} has shuffle_iters=True, and keeps each order that it draws"
+        if name == "LazyShuffler" and found.get("rng") in (None, random):
+            return "a lazy CutSet is shuffled with Python's global generator. Give shuffle() a random.Random of its own"
+    return None
+
+
+def can_deal_again(sampler: Any, world_size: int) -> bool:
+    """Whether the sampler makes the batches of all ranks, so that each rank can work out what the others have had."""
+    shared = is_known(sampler) and sampler.world_size == world_size and len(manifests_of(sampler)) == 1
+    return shared and getattr(sampler, "constraint", None) is None and why_unrepeatable(sampler) is None
+
+
+def after(stretches: list[Stretch], sampler: Any, heartbeat: Heartbeat, on_change: Callable[[], None]) -> Any:
+    """A copy of the sampler that makes its batches of the cuts which `stretches` have left of the epoch."""
+    if not stretches:
+        return sampler
+    earlier = _copy(sampler)
+    earlier._diagnostics, earlier._transforms = copy.deepcopy(sampler.diagnostics), []
+    earlier.world_size = stretches[-1]["world_size"]
+    limits = getattr(earlier, "time_constraint", earlier)
+    limits.max_duration = limits.max_duration and round(limits.max_duration * stretches[-1]["duration_factor"], 6)
+    earlier = after(stretches[:-1], earlier, heartbeat, on_change)
+    stretch = stretches[-1].copy()
+    if sampler._transforms:  # the digest is of the batches that they made
+        stretch["digest"] = None
+
+    from lhotse import CutSet
+
+    cuts, later = CutSet(_Leftover(earlier, stretch, heartbeat, on_change)), _copy(sampler)
+    later.drop_last = False  # the first stretch has left out its own tail already
+    if hasattr(later, "cuts"):
+        later.cuts = (cuts,)
+    else:
+        later.data_source = type(later.data_source)(cuts)
+    return later
+
+
+def _copy(sampler: Any) -> Any:
+    result = object.__new__(type(sampler))
+    vars(result).update(vars(sampler))
+    if hasattr(sampler, "time_constraint"):
+        result.time_constraint = copy.copy(sampler.time_constraint)
+    return result
+
+
+class _Leftover:
+    """The cuts that a stretch would have gone on to train, on any of its ranks."""
+
+    def __init__(self, sampler: Any, stretch: Stretch, heartbeat: Heartbeat, on_change: Callable[[], None]) -> None:
+        self._sampler, self._stretch, self._heartbeat, self._on_change = sampler, stretch, heartbeat, on_change
+
+    def __iter__(self) -> Iterator[Any]:
+        steps, stretch, found = self._steps(), self._stretch, 0
+        for batches in counted(steps, stretch["batches"], self._heartbeat):
+            found = digest(batches[min(stretch["rank"], len(batches) - 1)], found)
+        if stretch["digest"] not in (None, found):
+            self._on_change()
+        for batches in steps:
+            yield from itertools.chain.from_iterable(batches)
+
+    def _steps(self) -> Iterator[list[Any]]:
+        sampler = self._sampler
+        iter(sampler)
+        batches = _results_of(sampler._next_batch)
+        while step := list(itertools.islice(batches, sampler.world_size)):
+            if len(step) == sampler.world_size or not sampler.drop_last:
+                yield step
