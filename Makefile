@@ -1,9 +1,11 @@
 VENV ?= .venv
 PYTHON ?= python3
 GPUS ?= real
+LHOTSE2 ?= lhotse==2.0.0a7
+LHOTSE2_TESTS ?= indexed or shar-2-False or stateful-2-False or draws_one_batch or twice_on_purpose
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-gpu test-icefall survey
+.PHONY: demo test lint test-lhotse2 test-gpu test-icefall survey
 
 demo: $(VENV)/.ready
 	$(BIN)/safetrain demo
@@ -16,6 +18,11 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+# The loaders again, with the lhotse that icefall's guide installs. LHOTSE2 may be any requirement that pip takes.
+test-lhotse2: $(VENV)/.ready
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/lhotse2 "$(LHOTSE2)"
+	PYTHONPATH=$(abspath $(VENV))/lhotse2 $(BIN)/python -m pytest -q -n 2 tests/data -k "$(LHOTSE2_TESTS)"
 
 # It uses the environment that has your CUDA torch, and installs nothing. GPUS=2 selects two simulated ones.
 test-gpu:

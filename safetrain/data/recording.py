@@ -68,9 +68,11 @@ class Recording:
         self._recorder = processes.IdleProcess()
         self._needed_from = mmap.mmap(-1, _POSITION.size)  # shared with the recorder
         self._last_point = 0
+        self._sizes: dict[int, int] | None = None  # of this pass's files, by their numbers
 
     def prepare(self, sampler: Any, stretches: list[samplers.Stretch]) -> bool:
         """Whether the pass that is about to begin can be recorded."""
+        self._sizes = None
         try:
             self._key, self.obstacle = fingerprint.of_pass(sampler, stretches), None
         except fingerprint.Unknowable as error:
@@ -129,21 +131,27 @@ class Recording:
         self._folder.mkdir(parents=True, exist_ok=True)
         with files.replacing(self._path(number)) as file:
             file.write(hmac.digest(self._key, data, "sha256") + data)
+        if self._sizes is not None:
+            self._sizes[number] = len(data)
 
     def _needed(self) -> int:
         return _POSITION.unpack_from(self._needed_from)[0]
 
     def _prune(self, lowest: int) -> int:
         """Delete the files of other passes, and those numbered below `lowest`. Returns the bytes that stay."""
-        kept = 0
-        for path in self._folder.glob("*-*"):
-            number = path.name.rpartition("-")[2]
-            with contextlib.suppress(OSError):
-                if number.isdigit() and int(number) >= lowest and path == self._path(int(number)):
-                    kept += path.stat().st_size
-                else:
-                    path.unlink()
-        return kept
+        if self._sizes is None:  # a network disk is listed once
+            self._sizes = {}
+            for path in self._folder.glob("*-*"):
+                number = path.name.rpartition("-")[2]
+                with contextlib.suppress(OSError):
+                    if number.isdigit() and path == self._path(int(number)):
+                        self._sizes[int(number)] = path.stat().st_size
+                    else:
+                        path.unlink()
+        for old in [each for each in self._sizes if each < lowest]:
+            self._path(old).unlink(missing_ok=True)
+            del self._sizes[old]
+        return sum(self._sizes.values())
 
     # In the recorder
 
@@ -174,9 +182,10 @@ class Recording:
 
     def _wait_for_room(self, number: int) -> None:
         while True:
-            used, disk = self._prune(self._needed() // SEGMENT), self._folder.parents[1]
-            room = min(MAX_BYTES, _FREE_SHARE * shutil.disk_usage(disk if disk.exists() else disk.parent).free)
-            if used < room / self._world_size or self._path(number).exists():
+            self._folder.mkdir(parents=True, exist_ok=True)
+            used = self._prune(self._needed() // SEGMENT)
+            room = min(MAX_BYTES, _FREE_SHARE * shutil.disk_usage(self._folder).free)
+            if used < room / self._world_size or number in (self._sizes or ()):
                 return
             time.sleep(1)
 

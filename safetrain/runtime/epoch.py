@@ -141,9 +141,9 @@ class Epoch(Hooks):
             self._train_again()
         if not self.step.index:
             raise Unwind(self._nothing_trained())
+        for feed in self.feeds.values():
+            feed.finish()
         if self._saves_points:
-            for feed in self.feeds.values():
-                feed.finish()
             self._save_point(session.generators.capture(), loop.generator_states(), None, wait=True)
             if session.votes.rank == 0:
                 shutil.rmtree(session.folder.cache, ignore_errors=True)

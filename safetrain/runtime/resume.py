@@ -145,8 +145,8 @@ def _on_workers(name: str, loader: Any, saved: dict[str, Any]) -> list[str]:
     if not saved["position"] or before == workers or not isinstance(loader, DataLoader):
         return []
     if before is None:
-        from_release = "cuts" not in saved and workers
-        return [f"this point holds no state of {name}'s workers, so their random draws start over"] * bool(from_release)
+        lacks_states = workers and "cuts" not in saved  # it is from the first release
+        return [f"this point holds no state of {name}'s workers, so their draws start over"] if lacks_states else []
     outcome = "its random draws differ from those of the uninterrupted run"
     if isinstance(loader.dataset, IterableDataset):
         outcome = f"up to {count(saved['cuts'], 'cut')} on each rank may be repeated, and as many missed"

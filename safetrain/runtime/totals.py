@@ -89,8 +89,9 @@ class Totals:
         return found
 
     def _write(self, values: Values) -> None:
+        known = {*self._counters, *(self._initial or ())}  # a point may be from another script
         with self._variables(writing=True) as variables:
-            _assign(variables, {name: values[name] for name in values if name in self._counters or name in variables})
+            _assign(variables, {name: values[name] for name in values.keys() & known})
 
     def _frame(self) -> FrameType | None:
         frame = inspect.currentframe()

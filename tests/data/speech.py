@@ -128,8 +128,7 @@ def make_loader(data, params):
     }.get(shape, lazy)().filter(params.keep)
     samplers = {"simple": SimpleCutSampler, "dynamic": DynamicCutSampler}
     sampler = partial(samplers[shape], max_duration=seconds, shuffle=True) if shape in samplers else bucketing
-    # icefall's own _SeedWorkers leaves this to torch, which gives each worker a seed of its own.
-    init = make_worker_init_fn(seed=7) if shape != "mux" else None
+    init = make_worker_init_fn(seed=7) if shape != "mux" else None  # without one, torch's own seeds count
     return kind(dataset, sampler=sampler(cuts, drop_last=params.drop_last), worker_init_fn=init, **options)
 
 

@@ -145,7 +145,7 @@ def test_a_point_without_the_workers_states_resumes_and_says_what_it_lacks(data,
         name for step in plain.trace[3:] for name in step[2]
     ]
     assert [event["kind"] for event in events(tmp_path)] == ["preempt", "resume"]
-    assert "random draws start over" in events(tmp_path)[1]["message"]
+    assert "their draws start over" in events(tmp_path)[1]["message"]
 
 
 def test_another_number_of_workers_keeps_the_cuts_and_is_explained(data, tmp_path):

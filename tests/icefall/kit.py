@@ -7,8 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import soundfile
 import yaml
-from lhotse import CutSet
+from lhotse import CutSet, Fbank, FbankConfig, NumpyFilesWriter, Recording
 
 from safetrain.backend import elastic
 from safetrain.demo import corpus
@@ -62,6 +64,17 @@ def librispeech_like(folder, size, damages=()):
         cuts = corpus.make_cuts(folder, name, 12, voice(test=True), mel_bins=80)
         CutSet.from_cuts(cuts).to_file(folder / f"librispeech_cuts_{name}.jsonl.gz")
     return victims
+
+
+def musan_like(folder):
+    """Noise cuts under MUSAN's name."""
+    rng, extractor, cuts = np.random.default_rng(0), Fbank(FbankConfig(sampling_rate=corpus.RATE)), []
+    with NumpyFilesWriter(folder / "noise") as storage:
+        for number in range(6):
+            soundfile.write(folder / f"noise-{number}.wav", rng.normal(0, 0.05, 10 * corpus.RATE), corpus.RATE)
+            cut = Recording.from_file(folder / f"noise-{number}.wav").to_cut()
+            cuts.append(cut.compute_and_store_features(extractor, storage).drop_recording())
+    CutSet.from_cuts(cuts).to_file(folder / "musan_cuts.jsonl.gz")
 
 
 def data_flags(data):

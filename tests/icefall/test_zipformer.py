@@ -20,7 +20,7 @@ pytestmark = pytest.mark.icefall
 
 SCRIPT = "egs/librispeech/ASR/zipformer/train.py"
 EXACT = "guard.contiguous=false"
-SAVED = ("model", "model_avg", "optimizer", "scheduler", "batch_idx_train")
+SAVED = ("model", "model_avg", "optimizer", "scheduler", "batch_idx_train", "train_loss", "best_train_loss")
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +101,23 @@ def test_a_kill_is_resumed_exactly(small, reference, tmp_path):
     result = subprocess.run(command, env={**os.environ, **kit.script_environment(tmp_path, None)}, capture_output=True)
     assert result.returncode == 0, result.stderr.decode()[-3000:]
     assert not health.non_finite(load(tmp_path / "exp/pretrained.pt"))
+
+
+def test_the_default_data_settings_through_a_kill_and_a_stop_between_epochs(small, tmp_path):
+    """2 loader workers, SpecAugment and MUSAN."""
+    values = {key: value for key, value in small.items() if key not in ("num_workers", "enable_musan")}
+    kit.musan_like(small["manifest_dir"])
+    result = kit.plain(SCRIPT, tmp_path / "plain", **values)
+    assert result.returncode == 0 and "Enable MUSAN" in result.stderr, result.stderr[-3000:]
+    exp_dir, options = tmp_path / "exp", (EXACT, "checkpoint.every_steps=3")
+    output = kit.guarded(SCRIPT, exp_dir, *options, plant={"kill": 5}, **{**values, "num_epochs": 1})
+    assert "exact resume, rollback" in output and "a resume seeks in a recording" in output
+    kit.guarded(SCRIPT, exp_dir, *options, **values)
+    assert toy.fired(exp_dir) == ["kill"]
+    assert [event["kind"] for event in events(exp_dir)] == ["restart", "resume", "resume"]
+    for epoch in (1, 2):
+        assert not differences(saved(tmp_path / "plain", epoch), saved(exp_dir, epoch))
+    print("\nzipformer: default data settings, a kill and a stop equal the plain run, bit for bit, with train_loss")
 
 
 @pytest.mark.parametrize(("world_size", "num_workers"), [(1, 0), (2, 2)])
