@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import signal
 import time
 from pathlib import Path
@@ -14,6 +13,8 @@ from lhotse.dataset import DynamicBucketingSampler
 from torch.utils.data import DataLoader
 
 from safetrain import processes
+
+SEEN = {}  # not in the loop, whose own numbers a resume puts back
 
 
 class Durations:
@@ -35,7 +36,7 @@ def recorder_costs():
 
 
 def train_one_epoch(params, model, optimizer, train_dl):
-    seen, cuts, times = {}, 0, []
+    times, sizes = [], []
     for batch_idx, batch in enumerate(train_dl):
         params.batch_idx_train += 1
         compute_loss(model=model, batch=batch, is_training=True)[0].backward()
@@ -43,17 +44,16 @@ def train_one_epoch(params, model, optimizer, train_dl):
         optimizer.zero_grad()
         sum(range(params.work))  # a step on a GPU keeps a core busy too
         times.append(time.time())
-        cuts += len(batch["durations"])
+        sizes.append(len(batch["durations"]))
         if len(times) == 1:
-            seen.update(first_step=times[0], batch_idx=batch_idx, megabytes=psutil.Process().memory_info().rss / 1e6)
+            SEEN.update(first_step=times[0], batch_idx=batch_idx, megabytes=psutil.Process().memory_info().rss / 1e6)
         if len(times) == 200:
             idle = [each for each in psutil.Process().children() if each.nice() == processes.IDLE_NICENESS]
-            seen["recorder_megabytes"] = sum(each.memory_full_info().uss for each in idle) / 1e6
-        if cuts >= params.cuts and "step_seconds" not in seen:
-            seen.update(recorder_costs() if params.wait else {}, step_seconds=(times[-1] - times[0]) / len(times))
-            (params.exp_dir / "seen.json").write_text(json.dumps(seen))
-            os.kill(os.getppid(), signal.SIGTERM)
-            time.sleep(0.5)
+            SEEN["recorder_megabytes"] = sum(each.memory_full_info().uss for each in idle) / 1e6
+        if sum(sizes) >= params.cuts and "step_seconds" not in SEEN:
+            SEEN.update(recorder_costs() if params.wait else {}, step_seconds=(times[-1] - times[0]) / len(times))
+            (params.exp_dir / "seen.json").write_text(json.dumps(SEEN))
+            signal.raise_signal(signal.SIGTERM)
 
 
 def main():

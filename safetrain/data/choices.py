@@ -94,6 +94,7 @@ class Choices:
             self._live_statistics, self._sought = dict(statistics), None
             if self._recording is not None and self._live_position == self._first:
                 self._live_first = identity(choice)
+                self._recording.let_run()
             self._live_position += 1
             return Entry(self._live_position - 1, before, self._live_digest, self._live_statistics, [choice])
         return None
@@ -113,7 +114,9 @@ class Choices:
 
     def _look_up(self) -> bool:
         """Take the recording's entries from the position on, if they go with all that has been trained."""
-        found = self._recording and self._recording.read(self._position, seeking=self._seeks)
+        if self._recording is None:
+            return False
+        found = self._recording.read(self._position, seeking=self._seeks)
         if not found or (self._checks_first and found.first != self._live_first):
             return False
         entries = [entry for entry in found.entries if entry.position >= self._position]
@@ -122,6 +125,7 @@ class Choices:
         if found.sampler_state is not None and not self._seek(found.sampler_state, entries[-1]):
             return False
         self._digest, self._ahead = entries[0].before, deque(entries)
+        self._recording.let_run()
         return True
 
     def _seek(self, state: dict[str, Any], last: Entry) -> bool:

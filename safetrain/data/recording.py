@@ -67,6 +67,7 @@ class Recording:
         self._key = b""
         self._recorder = processes.IdleProcess()
         self._needed_from = mmap.mmap(-1, _POSITION.size)  # shared with the recorder
+        self._may_run = mmap.mmap(-1, 1)
         self._last_point = 0
         self._sizes: dict[int, int] | None = None  # of this pass's files, by their numbers
 
@@ -81,17 +82,23 @@ class Recording:
 
     def start(self, sampler: Any, first: int, position: int) -> None:
         """It must come before the live sampler's `iter`, so that both begin from the same state."""
-        self._last_point = position
+        self._last_point, self._may_run[0] = position, False
         self.point_saved(position)
         generators = rng.Generators(torch.device("cpu"))
         state = generators.capture()
 
         def record() -> None:
             self._heartbeat.is_on = False
+            while not self._may_run[0]:
+                time.sleep(0.1)
             generators.restore(state)  # Python reseeds its own in a forked process
             self._record(sampler, first, generators)
 
         self._recorder.start(record)
+
+    def let_run(self) -> None:
+        """The recorder waits for this. The GPUs are idle while the live sampler fills its buffer, so that is first."""
+        self._may_run[0] = True
 
     def stop(self) -> None:
         self._recorder.kill()
