@@ -47,9 +47,10 @@ def train_one_epoch(params, model, optimizer, train_dl):
         sizes.append(len(batch["durations"]))
         if len(times) == 1:
             SEEN.update(first_step=times[0], batch_idx=batch_idx, megabytes=psutil.Process().memory_info().rss / 1e6)
-        if len(times) == 200:
+        if len(times) % 200 == 0 and params.wait:
             idle = [each for each in psutil.Process().children() if each.nice() == processes.IDLE_NICENESS]
-            SEEN["recorder_megabytes"] = sum(each.memory_full_info().uss for each in idle) / 1e6
+            used = sum(each.memory_full_info().uss for each in idle if each.status() != psutil.STATUS_ZOMBIE) / 1e6
+            SEEN["recorder_megabytes"] = max(used, SEEN.get("recorder_megabytes", 0))
         if sum(sizes) >= params.cuts and "step_seconds" not in SEEN:
             SEEN.update(recorder_costs() if params.wait else {}, step_seconds=(times[-1] - times[0]) / len(times))
             (params.exp_dir / "seen.json").write_text(json.dumps(SEEN))

@@ -47,6 +47,7 @@ class Reader:
     """Batches from any iterable. It reaches a position by loading all that comes before."""
 
     outlives_pass = False  # it has workers or an iterator whose state goes on into the next pass
+    is_twin = False  # its dataset reports its own errors, so any that is raised is the loader's
     dataset: Any = None  # that makes a batch of a CutSet, with `collate`
     collate: Any = None
 
@@ -72,7 +73,7 @@ class Reader:
         except StopIteration:
             return None
         except Exception as error:
-            if not internals.is_dataset_error(self._iterator, error):
+            if self.is_twin or not internals.is_dataset_error(self._iterator, error):
                 raise
             return Loaded(fault=classify.fault_of(error, "fetch"))
         return batch if isinstance(batch, Loaded) else Loaded(batch, check_inputs(batch))

@@ -88,6 +88,7 @@ class ReaderWithWorkers(Reader):
 
     def _twin(self, loader: DataLoader[Any], dataset: Any, sampler: Any = None) -> DataLoader[Any]:
         """A loader that draws the same random numbers as the original, which it leaves untouched."""
+        self.is_twin = True
         return DataLoader(
             dataset,
             batch_size=None,
