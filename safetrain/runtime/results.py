@@ -22,6 +22,8 @@ class _Shape(NamedTuple):
 
 def map_tensors(value: Any, change: Callable[[Any], Any], kind: type = torch.Tensor) -> Any:
     """`value` with `change` applied to each tensor. A container in which nothing changed is returned as it is."""
+    if type(value) in (int, float, str):
+        return value
     if isinstance(value, kind):
         return change(value)
     if isinstance(value, (tuple, list)):

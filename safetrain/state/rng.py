@@ -1,5 +1,6 @@
 """Every random number generator that a step draws from."""
 
+import ctypes
 import random
 import sys
 from typing import Any
@@ -11,6 +12,7 @@ from safetrain.backend import devices
 from safetrain.state.owned import Owned, closure_of
 
 State = dict[str, Any]
+_MT19937_BYTES = 624 * 4 + 4  # its words, and its position in them
 
 
 class Generators:
@@ -20,6 +22,7 @@ class Generators:
         self._device = device
         self.warm_loaders: set[str] = set()  # those whose persistent workers have drawn their one seed
         self._watched: dict[str, Owned] = {}
+        self._numpy: tuple[bytes, Any] | None = None  # the memory of NumPy's generator, and the state that it gave
 
     def state_dict(self) -> dict[str, Any]:
         """What is the same on every rank. The generators' own states go through `capture`."""
@@ -35,12 +38,23 @@ class Generators:
         ids = _id_generator()
         return {
             "python": random.getstate(),
-            "numpy": np.random.get_state(),
+            "numpy": self._numpy_state(),
             "torch": torch.get_rng_state(),
             "cuda": devices.rng_state(self._device),
             "uuid": ids and ids.getstate(),
             "private": {name: state for owned in self._watched.values() for name, state in owned.capture().items()},
         }
+
+    def _numpy_state(self) -> Any:
+        """Asking for it costs more than all the others together, and most steps draw nothing from NumPy."""
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if type(bits) is not np.random.MT19937:
+            return np.random.get_state()
+        memory = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+        # A spare Gaussian number lies elsewhere, and can be drawn without a change of that memory.
+        if self._numpy is None or self._numpy[0] != memory or self._numpy[1][3]:
+            self._numpy = memory, np.random.get_state()
+        return self._numpy[1]
 
     def restore(self, state: State) -> None:
         """Takes what `capture` or `portable` gave."""
@@ -49,6 +63,7 @@ class Generators:
         name, keys, position, has_gauss, gauss = state["numpy"]
         keys = np.asarray(keys.numpy() if torch.is_tensor(keys) else keys, np.uint32)
         np.random.set_state((name, keys, position, has_gauss, gauss))
+        self._numpy = None
         torch.set_rng_state(torch.as_tensor(state["torch"], device="cpu"))
         devices.set_rng_state(self._device, state["cuda"])
         if state.get("uuid") and (ids := _id_generator()):
