@@ -11,9 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from safetrain.data import fingerprint
+from safetrain.diagnose.rebuild import rebuilt
+from safetrain.launch.recipe_file import load_recipe
 from safetrain.state import health
 from tests import toy
-from tests.helpers import cli, differences, events, flags, kill_at, load, start
+from tests.helpers import cli, differences, events, flags, kill_at, load, on_ranks, start
 from tests.icefall import kit
 
 pytestmark = pytest.mark.icefall
@@ -118,6 +121,24 @@ def test_the_default_data_settings_through_a_kill_and_a_stop_between_epochs(smal
     for epoch in (1, 2):
         assert not differences(saved(tmp_path / "plain", epoch), saved(exp_dir, epoch))
     print("\nzipformer: default data settings, a kill and a stop equal the plain run, bit for bit, with train_loss")
+
+
+def key_of_the_recording(rank, world_size, recipe, scanned):
+    with rebuilt(load_recipe(recipe)) as loop:
+        sampler = loop.arguments["train_dl"].sampler
+        assert not scanned or list(iter(sampler))
+        return fingerprint.of_pass(sampler, [])
+
+
+def test_a_resumed_process_finds_the_recording_unless_the_tokenizer_has_changed(small, tmp_path):
+    """The script's filter holds the tokenizer, and only a fresh start runs the sampler for the OOM scan."""
+    kit.librispeech_like(tmp_path / "data", 30)
+    cases = [({}, True), ({}, False), ({"bpe_model": tmp_path / "data/bpe.model"}, False)]
+    keys = [
+        on_ranks(1, key_of_the_recording, kit.recipe(SCRIPT, tmp_path / "exp", **{**small, **changes}), scanned)
+        for changes, scanned in cases
+    ]
+    assert keys[0] == keys[1] != keys[2]
 
 
 @pytest.mark.parametrize(("world_size", "num_workers"), [(1, 0), (2, 2)])
