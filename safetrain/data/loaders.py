@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 from collections.abc import Callable, Collection, Container, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -126,6 +127,7 @@ def load_safely(load: Callable[[], Any]) -> tuple[Any, Fault | None]:
 
 class _Progress(tqdm):
     monitor_interval = 0  # no thread in a process that is about to fork its loader workers
+    _lock = threading.RLock()  # tqdm's own is shared with forked processes, and one may be killed while it holds it
 
 
 def counted(items: Iterator[Any], total: int, heartbeat: Heartbeat, *, quiet: bool = False) -> Iterator[Any]:

@@ -12,12 +12,14 @@ import mmap
 import pickle
 import shutil
 import struct
+import threading
 import time
 import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from tqdm import tqdm
 
 from safetrain import files, processes
 from safetrain.data import fingerprint, layouts, samplers
@@ -89,6 +91,7 @@ class Recording:
 
         def record() -> None:
             self._heartbeat.is_on = False
+            tqdm.set_lock(threading.RLock())  # for the script's own bars: a kill must leave no shared lock held
             while not self._may_run[0]:
                 time.sleep(0.1)
             generators.restore(state)  # Python reseeds its own in a forked process

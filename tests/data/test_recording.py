@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from lhotse import CutSet, load_manifest_lazy
 from lhotse.dataset import DynamicBucketingSampler, SimpleCutSampler
 
 from safetrain import processes
-from safetrain.data import fingerprint, recording, samplers
+from safetrain.data import fingerprint, loaders, recording, samplers
 from safetrain.policy import hangs
 from tests import toy
 from tests.data import speech
@@ -189,6 +190,21 @@ def test_what_a_second_process_could_disturb_or_not_foresee_is_not_recorded(data
     assert "trng" in samplers.why_unrepeatable(
         sampler(CutSet.mux(*[restored.data_source._orig_items] * 2, seed="trng"))
     )
+
+
+def test_a_fork_that_is_killed_while_it_draws_the_progress_bar_blocks_nothing(tmp_path):
+    lock, child = loaders._Progress.get_lock(), processes.IdleProcess()
+
+    def work():
+        with lock:
+            (tmp_path / "held").touch()
+            signal.pause()
+
+    child.start(work)
+    wait_for((tmp_path / "held").exists)
+    child.kill()
+    assert lock.acquire(timeout=5)
+    lock.release()
 
 
 def test_an_idle_process_shares_no_file_and_is_no_sign_of_progress(tmp_path):
