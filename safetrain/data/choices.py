@@ -114,7 +114,7 @@ class Choices:
 
     def _look_up(self) -> bool:
         """Take the recording's entries from the position on, if they go with all that has been trained."""
-        if self._recording is None:
+        if self._recording is None or (self._checks_first and self._live_first is None):
             return False
         found = self._recording.read(self._position, seeking=self._seeks)
         if not found or (self._checks_first and found.first != self._live_first):

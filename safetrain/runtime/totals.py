@@ -4,7 +4,6 @@ They are local variables, so they start over whenever the loop is called. They a
 and written back after a resume, a rollback or a re-entry.
 """
 
-import ast
 import contextlib
 import ctypes
 import inspect
@@ -75,7 +74,7 @@ class Totals:
             scratch[name] = results.copy_of(scratch[name]) if isinstance(value, dict) else value
         _assign(scratch, before)
         for program in [adding] if result is None else [naming, adding]:
-            exec(_compiled(program, frame), scratch)
+            exec(compile(program, frame.f_code.co_filename, "exec"), scratch)
         return self._plain(scratch, list(now))
 
     def _plain(self, variables: MutableMapping[str, Any], names: list[str]) -> Values:
@@ -130,7 +129,3 @@ def _assign(variables: MutableMapping[str, Any], values: Values) -> None:
         elif isinstance(live := variables.get(name), dict):
             live.clear()
             live.update(value)
-
-
-def _compiled(program: ast.Module, frame: FrameType) -> Any:
-    return compile(program, frame.f_code.co_filename, "exec")
