@@ -21,9 +21,12 @@ class Invocation:
     def check(self) -> str:
         return self._command("check", "--read")
 
+    def doctor_memory(self) -> str:
+        return self._command("doctor", "--memory")
+
     def _command(self, *words: str) -> str:
         sets = [word for override in self.overrides for word in ("--set", override)]
-        separator = ["--"] if words[0] == "check" and self.script_args else []
+        separator = ["--"] if words[0] != "run" and self.script_args else []
         return shlex.join(["safetrain", *words, *sets, self.target, *separator, *self.script_args])
 
 

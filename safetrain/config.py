@@ -15,12 +15,22 @@ def _as_list(value: Any) -> Any:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
 
+def _as_gpus(value: Any) -> Any:
+    """CUDA_VISIBLE_DEVICES takes numbers and UUIDs."""
+    names = _as_list([value] if isinstance(value, int) else value)
+    return list(dict.fromkeys(str(name).strip() for name in names)) if isinstance(names, (list, tuple)) else names
+
+
+_Gpu = Annotated[str, Field(pattern=r"^(0|[1-9][0-9]*|(GPU|MIG)-[\w/-]+)$")]
+
+
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class GuardConfig(_Section):
     on_bad_batch: Literal["skip", "salvage"] = "skip"
+    on_oom: Literal["skip", "split"] = "skip"
     contiguous: bool = True
     sanitize: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
     max_consecutive_skips: int = Field(10, ge=0)
@@ -42,6 +52,7 @@ class RollbackConfig(_Section):
 class RestartConfig(_Section):
     max_restarts: int = Field(5, ge=0)
     hang_timeout: float | None = Field(300, gt=0)
+    spare_gpus: Annotated[tuple[_Gpu, ...], BeforeValidator(_as_gpus)] = ()
 
 
 class Settings(_Section):
@@ -74,6 +85,8 @@ def parse_settings(values: Mapping[str, Any], where: Callable[[KeyPath], str] = 
             message = f"unknown key {name}.{unknown_key_hint(path)}"
         elif problem["type"] == "model_type":
             message = f"{name} should be a mapping with keys from: {', '.join(KEYS[path[0]])}"
+        elif path == ("restart", "spare_gpus"):
+            message = f"{name} has {one_line(repr(problem['input']), 80)}: give GPUs' numbers or UUIDs, as in [4, 5]"
         else:
             message = f"{name} is {one_line(repr(problem['input']), 80)}: {problem['msg'].replace('Input', 'it', 1)}"
         raise UsageError(where(path) + message) from None

@@ -30,6 +30,14 @@ class NeedsRestart(SafetrainError, RuntimeError):
     """This process cannot go on, but a fresh one could."""
 
 
+class Exhausted(NeedsRestart):
+    """A rank has run out of something, or is about to. All ranks raise it together."""
+
+    def __init__(self, message: str, **details: object) -> None:
+        super().__init__(message)
+        self.details = details
+
+
 class PeerLost(NeedsRestart):
     """Another rank failed. The cause is in that rank's report, not here."""
 

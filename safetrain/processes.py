@@ -11,9 +11,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
+from typing import TypeVar
 
-import psutil
+T = TypeVar("T")
 
 IDLE_NICENESS = 19
 _PR_SET_PDEATHSIG = 1
@@ -53,6 +55,24 @@ def starting_patient_threads() -> Iterator[None]:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield
+
+
+def in_thread(work: Callable[[], T], *, at_once: bool = False, daemon: bool = False) -> Future[T]:
+    """Start `work` in a thread. A process that can have no more threads does it at once."""
+    job: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            job.set_result(work())
+        except BaseException as error:
+            job.set_exception(error)
+
+    if not at_once:
+        with contextlib.suppress(RuntimeError):
+            threading.Thread(target=run, name="safetrain", daemon=daemon).start()
+            return job
+    job.set_result(work())
+    return job
 
 
 class Child:
@@ -141,32 +161,6 @@ def _step_aside(parent: int) -> None:
         os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # the first that the kernel kills for memory
-
-
-def available_memory() -> int:
-    """Bytes that the machine, and the control groups that SLURM or Docker have put this process in, can still give."""
-    available = psutil.virtual_memory().available
-    with contextlib.suppress(OSError):
-        for _, controllers, name in (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()):
-            if controllers in _CGROUP_FILES:
-                group = Path(name.lstrip("/"))
-                for folder in (Path("/sys/fs/cgroup", controllers, each) for each in (group, *group.parents)):
-                    with contextlib.suppress(OSError, ValueError, KeyError):  # it has no limit
-                        available = min(available, _left_in(folder, *_CGROUP_FILES[controllers]))
-    return available
-
-
-# For version 2 and version 1: the limit, the usage, and the part of it that is only a cache of files.
-_CGROUP_FILES = {
-    "": ("memory.max", "memory.current", ("inactive_file", "active_file")),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
-}
-
-
-def _left_in(group: Path, limit: str, usage: str, cached: tuple[str, ...]) -> int:
-    counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-    used = int((group / usage).read_text()) - sum(int(counts[name]) for name in cached)
-    return int((group / limit).read_text()) - used
 
 
 def die_with_parent(parent: int) -> None:

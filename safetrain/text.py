@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNITS = ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)
 
 
 def printable(text: object) -> str:
@@ -27,6 +28,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def in_bytes(number: float) -> str:
+    unit, size = next(((unit, size) for unit, size in _UNITS if abs(number) >= 0.9995 * size), ("bytes", 1))
+    return f"{number / size:.3g} {unit}"
 
 
 def some(names: Iterable[str], limit: int = 5) -> str:

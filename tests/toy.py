@@ -1,7 +1,8 @@
 """A small recipe with the shape of icefall's zipformer loop, and faults that can be planted in it.
 
 It runs in the test process through `train`, and as a script. A fault is a dict with `kind`, and the `rank`, `epoch`
-and `batch` whose second utterance sets it off. `once` makes it fire one time in the life of the experiment.
+and `batch` whose second utterance sets it off. `once` makes it fire one time in the life of the experiment,
+and `gpu` only on that GPU.
 With `--gpu 1` it trains on a GPU if there is one, and else on the CPU, as icefall's scripts do.
 """
 
@@ -73,7 +74,7 @@ def planted(params, ids, *kinds):
     """The first of `kinds` that one of these utterances sets off. Each firing is noted in a file."""
     for fault in params.faults:
         name = cut_id(fault.get("rank", 0), fault.get("epoch", 1), fault["batch"])
-        if fault["kind"] in kinds and name in ids:
+        if fault["kind"] in kinds and name in ids and fault.get("gpu") in (None, own_gpu()):
             note = f"{fault['kind']} {name}"
             if fault.get("once") and fired(params.exp_dir).count(note) >= fault["once"]:
                 continue
@@ -81,6 +82,12 @@ def planted(params, ids, *kinds):
                 file.write(note + "\n")
             return fault["kind"]
     return None
+
+
+def own_gpu():
+    """Its name in CUDA_VISIBLE_DEVICES."""
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return names[int(os.environ.get("LOCAL_RANK", 0)) % len(names)]
 
 
 def fired(exp_dir):
@@ -152,6 +159,7 @@ def strike(kind):
         actions[what]()
     elif kind:
         errors = {"oom": RuntimeError(OOM), "cuda": RuntimeError(ILLEGAL), "interrupt": KeyboardInterrupt()}
+        errors["ecc"] = RuntimeError("CUDA error: uncorrectable ECC error encountered")
         raise errors.get(what, ValueError(f"planted {kind}"))
 
 

@@ -106,11 +106,34 @@ class Replica:
         if self._expected and not self.backward_gap:
             # Buckets that were launched before the failure may still be in use.
             dist.barrier(ddp.process_group, device_ids=ddp.device_ids if groups.is_nccl(ddp.process_group) else None)
-            ddp.reducer._reset_state()
-            ddp._has_rebuilt_buckets = False
+            self.forget_forward()
             if TORCH < (2, 4) and ddp.find_unused_parameters:
                 self._clear_used_map()
         self.step_done()
+
+    def forget_forward(self) -> None:
+        """Keep the next backward pass from being reduced by itself.
+
+        DDP then also rebuilds its buckets once more, on all ranks together. So one rank may call this alone only if
+        all have called it since their last backward pass.
+        """
+        if self._ddp is not None:
+            self._ddp.reducer._reset_state()
+            self._ddp._has_rebuilt_buckets = False
+
+    def reduce_now(self) -> None:
+        """After `forget_forward`, reduce the gradients that there are, as the other ranks' backward passes expect."""
+        if self._expected:
+            every = not self._ddp.find_unused_parameters
+            self._reduce(
+                [each for each in self._ddp.parameters() if each.requires_grad and (every or each.grad is not None)]
+            )
+
+    def _reduce(self, parameters: list[torch.nn.Parameter]) -> None:
+        with torch.enable_grad():
+            nothing = [parameter.flatten()[:0].sum() for parameter in parameters]
+        self._ddp.reducer.prepare_for_backward(nothing)
+        torch.autograd.backward(nothing)
 
     def _clear_used_map(self) -> None:
         """These versions forget which parameters were used only at the end of a reduction, so run one, of zeros."""
@@ -118,10 +141,7 @@ class Replica:
         gradients = [parameter.grad for parameter in parameters]
         for parameter in parameters:
             parameter.grad = None
-        with torch.enable_grad():
-            nothing = [parameter.flatten()[:0].sum() for parameter in parameters]
-        self._ddp.reducer.prepare_for_backward(nothing)
-        torch.autograd.backward(nothing)
+        self._reduce(parameters)
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
 

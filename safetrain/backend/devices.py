@@ -1,12 +1,12 @@
 """The device interface. Each function does the right thing on the CPU too, so callers need not ask where they run."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from concurrent import futures
 
 import torch
 
+from safetrain import processes
 from safetrain.backend.internals import TORCH
 from safetrain.patching import Patches
 
@@ -104,6 +104,17 @@ def memory_in_use(device: torch.device) -> int:
     return torch.cuda.memory_allocated(device) if is_gpu(device) else 0
 
 
+def peak_memory(device: torch.device) -> int:
+    return torch.cuda.max_memory_allocated(device) if is_gpu(device) else 0
+
+
+def memory_limit(device: torch.device) -> int:
+    """Bytes that this process's tensors can take on a GPU, beside the other processes there."""
+    free, total = torch.cuda.mem_get_info(device)
+    fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)(device)
+    return int(min(free + torch.cuda.memory_reserved(device), fraction * total))
+
+
 def discount_memory(patches: Patches, excess: int) -> None:
     """Hide from the model that a few more or fewer single numbers are on the GPU than in a run without the fault.
 
@@ -158,13 +169,8 @@ def probe() -> Exception | None:
 
     A GPU that does not answer in time gives None. It may be waiting in a collective for a rank that has gone.
     """
-    answer: futures.Future[Exception | None] = futures.Future()
-
-    def ask() -> None:
-        # A launch that failed harmlessly in another library leaves its error for the next one to report, once.
-        answer.set_result(_refusal() and _refusal())
-
-    threading.Thread(target=ask, name="safetrain-probe", daemon=True).start()
+    # A launch that failed harmlessly in another library leaves its error for the next one to report, once.
+    answer = processes.in_thread(lambda: _refusal() and _refusal(), daemon=True)
     return answer.result() if futures.wait([answer], _PROBE_SECONDS).done else None
 
 

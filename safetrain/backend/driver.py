@@ -34,8 +34,15 @@ def only(device: str, environment: Mapping[str, str]) -> dict[str, str]:
     if device == CPU:
         return {**environment, VISIBLE: ""}
     index = int(device.partition(":")[2] or 0)
-    visible = [name for name in environment.get(VISIBLE, "").split(",") if name]
-    return {**environment, VISIBLE: visible[index] if index < len(visible) else str(index)}
+    names = visible(environment, 0)
+    return {**environment, VISIBLE: names[index] if index < len(names) else str(index)}
+
+
+def visible(environment: Mapping[str, str], count: int) -> list[str]:
+    """The names of the GPUs that a process sees, in its order, if the machine has `count`."""
+    if VISIBLE not in environment:
+        return list(map(str, range(count)))
+    return [] if gpus_are_hidden(environment) else list(filter(None, map(str.strip, environment[VISIBLE].split(","))))
 
 
 def toolkit_version() -> str | None:

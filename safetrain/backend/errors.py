@@ -8,11 +8,13 @@ import enum
 import errno
 import re
 import sys
+import traceback
 
 
 class Kind(enum.Enum):
     DEAD_CONTEXT = enum.auto()  # every later CUDA call in this process fails too
     OUT_OF_MEMORY = enum.auto()
+    EXHAUSTED = enum.auto()  # no more files, threads or processes
     GPU_BUSY = enum.auto()  # another process has it to itself
     GPU_CALL = enum.auto()  # one call failed, and the GPU still works
     PEER = enum.auto()  # another rank has gone, or does not answer
@@ -27,6 +29,10 @@ _OPENINGS = {
         r"CUDA( (driver )?error:)? out of memory|(CUDA|cuDNN|cuFFT) error: \w+_ALLOC(ATION)?_FAILED|std::bad_alloc"
         r"|(\[enforce fail at alloc_cpu\.cpp:\d+\][^:]*)?DefaultCPUAllocator: (can't allocate|not enough) memory"
         r"|unable to mmap \d+ bytes from file <filename not specified>"
+    ),
+    Kind.EXHAUSTED: re.compile(
+        r"can't start new thread|Too many open files\. Communication|received 0 items of ancdata"
+        r"|unable to open shared memory object <\S+> in [\w-]+ mode: Too many open files"
     ),
     Kind.SHARED_MEMORY: re.compile(r"unable to [\w ()]+ </torch_\d|DataLoader worker \(pid \d+\) .* signal: Bus error"),
     Kind.LOADER_WORKER: re.compile(r"DataLoader worker \(pid|DataLoader timed out|Pin memory thread exited"),
@@ -96,12 +102,29 @@ def _kind_of_link(error: BaseException) -> Kind:
         return Kind.OUT_OF_MEMORY
     if name == "AcceleratorError" and getattr(error, "error_code", None) == _CUDA_OUT_OF_MEMORY:
         return Kind.OUT_OF_MEMORY
+    if _error_numbers(error) & {errno.EMFILE, errno.ENFILE} or _is_refused_fork(error):
+        return Kind.EXHAUSTED
     if name in ("DistNetworkError", "DistStoreError"):
         return Kind.PEER
     message = _torch_message(error)
     by_type = {"DistBackendError": Kind.NETWORK, "AcceleratorError": Kind.GPU_CALL}.get(name, Kind.OTHER)
     kind = next((kind for kind, opening in _OPENINGS.items() if opening.match(message)), by_type)
     return Kind.PEER if kind is Kind.NETWORK and _NCCL_LOST_PEER.search(message) else kind
+
+
+def _is_refused_fork(error: BaseException) -> bool:
+    frames = traceback.extract_tb(error.__traceback__) if isinstance(error, BlockingIOError) else []
+    return any(frame.name in ("_launch", "_execute_child") for frame in frames[-1:])  # multiprocessing, subprocess
+
+
+def names_the_gpu(message: str) -> bool:
+    """Whether the memory that an error says has run out is the GPU's."""
+    return bool(re.search("CUDA|cuDNN|cuFFT", message))
+
+
+def is_hardware_error(error: BaseException) -> bool:
+    """Whether the GPU itself has reported a defect."""
+    return any(_torch_message(link).startswith("CUDA error: uncorrectable") for link in chain(error))
 
 
 def _torch_message(error: BaseException) -> str:

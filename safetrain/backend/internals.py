@@ -20,6 +20,12 @@ def total_norm(tensors: Sequence[torch.Tensor]) -> float:
     return float(torch.stack(norms).float().norm())
 
 
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """In one call, so that threads which copy side by side do not queue for the interpreter."""
+    with torch.no_grad():
+        torch._foreach_copy_(list(targets), list(sources))
+
+
 def scale_tensor(scaler: Any) -> torch.Tensor | None:
     """An enabled scaler's scale, without the sync that `get_scale` costs. None before its first use."""
     return getattr(scaler, "_scale", None) if scaler is not None and scaler.is_enabled() else None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetrain.checkpoint import icefall_files, lineage, points, saving
+from safetrain.checkpoint import icefall_files, lineage, memory, points, saving
 from safetrain.checkpoint.lineage import Origin
 from safetrain.checkpoint.points import KEY, NewerFormat
 from safetrain.commands import Invocation
@@ -25,6 +25,7 @@ class Start:
     resume_from: Path | None = None
     trust: bool = False
     start_flags: dict[str, str] = field(default_factory=dict)  # an explicit --start-epoch or --start-batch
+    slots: list[str] = field(default_factory=list)  # where the launcher keeps points in memory
 
 
 @dataclass
@@ -106,7 +107,7 @@ class _Planner:
     def decide(self) -> Plan:
         start, folder, notes = self._start, self._folder, self._notes
         flags, source = start.start_flags, start.resume_from
-        if going_on := self._go_on():
+        if going_on := self._from_memory() or self._go_on():
             if flags or source:
                 notes.append(f"{self._spelled()} was obeyed when this run began, and is now behind it")
             return going_on
@@ -132,6 +133,14 @@ class _Planner:
         if source is None:
             return not flags or flags == origin.get("flags")
         return source.resolve() == source_of(origin, self._folder) or str(source) == origin.get("file")
+
+    def _from_memory(self) -> Plan | None:
+        """Such a point was made under this very launcher, and so belongs to the line that it is training."""
+        point = memory.Memory(self._folder, self._start.slots).newest(self._notes, own=True)
+        if point is None:
+            return None
+        origin = point[KEY]["origin"]
+        return Plan(origin, point, memory.PATH, self._notes, True, True, source_of(origin, self._folder))
 
     def _go_on(self) -> Plan | None:
         """From the newest healthy resume point, or from a later epoch file of the same line."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from safetrain.checkpoint import lineage, loading, saving
 from safetrain.errors import UsageError
+from safetrain.records.folder import Folder
 
 VERSION = 1
 KEY = "safetrain"  # our entry in a checkpoint; the others are icefall's own
@@ -71,6 +72,16 @@ def entries_in(directory: Path) -> list[Entry]:
     return sorted(Entry(int(m[1]), int(m[3]), bool(m[2]), path) for path, m in matches.items() if m)
 
 
+def add(folder: Folder, point: dict[str, Any], before_replacing: Callable[[Path], object] = lambda path: None) -> Path:
+    meta = point[KEY]
+    folder.checkpoints.mkdir(parents=True, exist_ok=True)
+    path = folder.checkpoints / f"epoch-{meta['epoch']}-{'end-' * meta['done']}step-{meta['step']}.pt"
+    for leftover in folder.checkpoints.glob(".*.partial"):
+        leftover.unlink()
+    saving.write(point, path, lambda: before_replacing(path))
+    return path
+
+
 class Points:
     """Only rank 0 changes the folder."""
 
@@ -83,11 +94,7 @@ class Points:
     def write(self, point: dict[str, Any], keep: int, before_replacing: Callable[[Path], object]) -> Path:
         """Add a point that is known to be healthy, and only then prune."""
         meta = point[KEY]
-        self._folder.checkpoints.mkdir(parents=True, exist_ok=True)
-        path = self._folder.checkpoints / f"epoch-{meta['epoch']}-{'end-' * meta['done']}step-{meta['step']}.pt"
-        for leftover in self._folder.checkpoints.glob(".*.partial"):
-            leftover.unlink()
-        saving.write(point, path, lambda: before_replacing(path))
+        path = add(self._folder, point, before_replacing)
         entries = self.entries()
         # The start of the next epoch makes the end of the last one redundant.
         entries = [entry for entry in entries if not entry.done or entry.path == path]

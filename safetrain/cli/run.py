@@ -35,7 +35,7 @@ def command(
     """
     from safetrain.commands import Invocation
     from safetrain.diagnose.doctor import environment
-    from safetrain.launch import launcher, terminal
+    from safetrain.launch import launcher, supervisor, terminal
     from safetrain.launch.cluster import Cluster
     from safetrain.launch.recipe_file import load_recipe
 
@@ -43,7 +43,7 @@ def command(
     extra = script_args[1:] if script_args[:1] == ("--",) else script_args
     recipe = load_recipe(target, overrides, extra)
     for finding in environment.quick_checks(recipe):
-        launcher.say(f"{finding.text} {finding.remedy}")
+        supervisor.say(f"{finding.text} {finding.remedy}")
     machines = Cluster(**cluster)
     invocation = Invocation(str(target), list(extra), list(overrides), ["--trust"] * trust + machines.options())
     launcher.launch(recipe, launcher.Options(invocation, resume_from, trust, machines))

@@ -140,11 +140,11 @@ class Choices:
         self._sought = state
         return True
 
-    def point_saved(self, position: int) -> None:
-        if self._recording is None:
+    def point_saved(self, position: int, *, on_disk: bool) -> None:
+        if self._recording is None or not (on_disk or self._seeks):
             return
         if not self._seeks:
             self._recording.point_saved(position)
         elif entries := [entry for entry in (*self._recent, *self._ahead) if entry.position >= position]:
             with contextlib.suppress(Exception):  # a sampler that has no state to give, or a full disk
-                self._recording.bookmark(entries, self._sought or self._sampler.state_dict())
+                self._recording.bookmark(entries, self._sought or self._sampler.state_dict(), on_disk=on_disk)

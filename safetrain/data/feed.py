@@ -40,6 +40,7 @@ class Fetched:
     as_loaded: AsLoaded | None = None
     rng_before: Any = None
     rng_after: Any = None
+    split: Any = None  # how it is to be trained in parts, after an OOM
 
     def cut_ids(self) -> list[str]:
         if self.cuts is not None:
@@ -315,7 +316,7 @@ class Feed:
         kept = [part for part, name in enumerate(parts.ids) if name not in ids]
         self._generators.restore(fetched.rng_before)
         batch, fault = loaders.load_safely(lambda: parts.batch(kept))
-        result = replace(fetched, batch=batch, fault=fault, as_loaded=AsLoaded(batch))
+        result = replace(fetched, batch=batch, fault=fault, as_loaded=AsLoaded(batch), split=None)
         if fetched.cuts is not None:
             result.cuts = type(fetched.cuts).from_cuts([cut for cut in fetched.cuts if cut.id not in ids])
             if not self.loader.num_workers:

@@ -95,7 +95,7 @@ def texts(batch: Any) -> list[str]:
 
 
 def select_rows(batch: Any, rows: Sequence[int]) -> Any:
-    """A new batch of those rows, with no more padding than its longest row needs. The encoders assert on that."""
+    """A new batch of those rows, which may repeat. It has no more padding than they need, as the encoders assert."""
     total = count_rows(batch)
     if isinstance(batch, torch.Tensor):
         return batch[list(rows)]
@@ -105,10 +105,10 @@ def select_rows(batch: Any, rows: Sequence[int]) -> Any:
     result.update({key: _pick(value, rows, total) for key, value in batch.items()})
     if supervisions := _supervisions(batch):
         places = owners(batch)
-        kept = [number for number, row in enumerate(places) if row in rows]
-        picked = {key: _pick(value, kept, len(places)) for key, value in supervisions.items()}
+        pairs = [(number, new) for new, row in enumerate(rows) for number, owner in enumerate(places) if owner == row]
+        picked = {key: _pick(value, [pair[0] for pair in pairs], len(places)) for key, value in supervisions.items()}
         if "sequence_idx" in picked:
-            renumbered = [list(rows).index(places[number]) for number in kept]
+            renumbered = [new for _, new in pairs]
             picked["sequence_idx"] = torch.as_tensor(supervisions["sequence_idx"]).new_tensor(renumbered)
         result["supervisions"] = picked
     _trim(result)

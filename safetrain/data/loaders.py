@@ -87,7 +87,7 @@ class Reader:
         """`state` in types that a resume point can hold."""
         return state
 
-    def point_saved(self, position: int) -> None:
+    def point_saved(self, position: int, *, on_disk: bool) -> None:
         """A resume may soon ask for this position."""
 
     def finish(self) -> None:

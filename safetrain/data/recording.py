@@ -15,13 +15,14 @@ import struct
 import threading
 import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
 
-from safetrain import files, processes
+from safetrain import files, processes, resources
 from safetrain.data import fingerprint, layouts, samplers
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.state import rng
@@ -71,6 +72,7 @@ class Recording:
         self._needed_from = mmap.mmap(-1, _POSITION.size)  # shared with the recorder
         self._may_run = mmap.mmap(-1, 1)
         self._last_point = 0
+        self._in_memory: list[int] = []  # the positions of the last points there
         self._sizes: dict[int, int] | None = None  # of this pass's files, by their numbers
 
     def prepare(self, sampler: Any, stretches: list[samplers.Stretch]) -> bool:
@@ -123,10 +125,16 @@ class Recording:
             return pickle.loads(zlib.decompress(data[32:]))
         return None
 
-    def bookmark(self, entries: list[Entry], sampler_state: dict[str, Any]) -> None:
-        self._write(entries[0].position, Segment(entries, None, sampler_state))
-        self.point_saved(entries[0].position)
-        self._prune(self._needed())
+    def bookmark(self, entries: list[Entry], sampler_state: dict[str, Any], *, on_disk: bool) -> None:
+        """Those of the last two points on disk stay, and those of the last two in memory."""
+        position = entries[0].position
+        self._write(position, Segment(entries, None, sampler_state))
+        if on_disk:
+            self.point_saved(position)
+        else:
+            self._in_memory = [*self._in_memory[-1:], position]
+        wanted = {self._needed(), self._last_point, *self._in_memory}
+        self._prune(lambda number: number in wanted)
 
     def leave_as_at_end(self, sampler: Any, end: Entry) -> None:
         """The next pass depends on what this one has drawn and counted, and the live sampler has not run it."""
@@ -147,8 +155,8 @@ class Recording:
     def _needed(self) -> int:
         return _POSITION.unpack_from(self._needed_from)[0]
 
-    def _prune(self, lowest: int) -> int:
-        """Delete the files of other passes, and those numbered below `lowest`. Returns the bytes that stay."""
+    def _prune(self, stays: Callable[[int], bool]) -> int:
+        """Delete the files of other passes, and those of this one that are done with. Returns the bytes that stay."""
         if self._sizes is None:  # a network disk is listed once
             self._sizes = {}
             for path in self._folder.glob("*-*"):
@@ -158,7 +166,7 @@ class Recording:
                         self._sizes[int(number)] = path.stat().st_size
                     else:
                         path.unlink()
-        for old in [each for each in self._sizes if each < lowest]:
+        for old in [each for each in self._sizes if not stays(each)]:
             self._path(old).unlink(missing_ok=True)
             del self._sizes[old]
         return sum(self._sizes.values())
@@ -170,7 +178,7 @@ class Recording:
         statistics, head, settled = samplers.statistics(sampler), None, None
         statistics["kept_batches"] += first
         for position in itertools.count(first):
-            if position % SEGMENT == 0 and processes.available_memory() < _SPARE_MEMORY * self._world_size:
+            if position % SEGMENT == 0 and resources.available_memory() < _SPARE_MEMORY * self._world_size:
                 return
             drawn, before = list(itertools.islice(choices, 1)), digest
             if drawn and head is None:
@@ -193,7 +201,7 @@ class Recording:
     def _wait_for_room(self, number: int) -> None:
         while True:
             self._folder.mkdir(parents=True, exist_ok=True)
-            used = self._prune(self._needed() // SEGMENT)
+            used = self._prune(lambda each: each >= self._needed() // SEGMENT)
             room = min(MAX_BYTES, _FREE_SHARE * shutil.disk_usage(self._folder).free)
             if used < room / self._world_size or number in (self._sizes or ()):
                 return

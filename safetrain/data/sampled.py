@@ -61,9 +61,9 @@ class SampledReader(ReaderWithWorkers):
         }
         return {**super().state(), "digest": self._digest, **dealt}
 
-    def point_saved(self, position: int) -> None:
+    def point_saved(self, position: int, *, on_disk: bool) -> None:
         if self._tasks.choices is not None:
-            self._tasks.choices.point_saved(position)
+            self._tasks.choices.point_saved(position, on_disk=on_disk)
 
     def finish(self) -> None:
         super().finish()

@@ -11,39 +11,30 @@ import select
 import signal
 import time
 from dataclasses import asdict
-from typing import Any, Protocol
+from typing import Any
 
-from safetrain.backend import elastic
+from safetrain.backend import driver, elastic
 from safetrain.errors import GaveUp
 from safetrain.launch import mailbox as mail
 from safetrain.launch.cluster import Cluster
 from safetrain.launch.mailbox import Mailbox, WorkerConfig
 from safetrain.launch.output import Output
+from safetrain.launch.supervisor import Supervisor
 from safetrain.launch.watchdog import Workers
 from safetrain.launch.worker import stop_signals
 from safetrain.patching import do_nothing
 from safetrain.policy import hangs
 from safetrain.policy.restarts import Ending, RankReport
+from safetrain.policy.spares import Gpus
 from safetrain.processes import Child, python_arguments
 
 _POLL = 0.05  # seconds between looks at exits
 SILENCE = 90.0  # seconds after which a launcher that gives no sign of life is taken to be gone
 # How long the other workers get to end by themselves, after one has ended like this.
-_GRACE: dict[Ending, float] = {"crash": 0, "resize": 0, "usage": 0, "bug": 2, "peer": 3, "gave_up": 10, "preempted": 10}
-
-
-class Supervisor(Protocol):
-    stop_requested: bool
-    hang_timeout: float | None
-
-    def started(self) -> None:
-        """Workers now run, so a signal asks them to stop instead of ending this process."""
-
-    def look(self, mailbox: Mailbox) -> None:
-        """Called twice a second while workers run."""
-
-    def try_again(self, reports: list[RankReport], own_rank: int) -> bool:
-        """Judge an attempt, given every machine's ranks. `own_rank` is the lowest on this machine."""
+_GRACE: dict[Ending, float] = {
+    **{"crash": 0, "resize": 0, "usage": 0, "bug": 2, "peer": 3},
+    **{"gave_up": 10, "preempted": 10, "exhausted": 10},
+}
 
 
 class Agent(elastic.LocalAgent):
@@ -61,7 +52,8 @@ class Agent(elastic.LocalAgent):
         suspend = signal.signal(signal.SIGTSTP, self._suspend)
         try:
             self.meet()
-            while self._supervisor.try_again(self._watch(self._start()), self.group.workers[0].global_rank):
+            ranks = [worker.global_rank for worker in self.group.workers]
+            while self._supervisor.try_again(self._watch(self._start()), ranks):
                 self._stop()
             with contextlib.suppress(GaveUp):  # the machine that hosts the store must be the last to go
                 self._exchange("goodbye", None)
@@ -138,8 +130,11 @@ class Agent(elastic.LocalAgent):
                 deadline = min(deadline, now + _GRACE["peer"])
         supervisor.look(self._mailbox)
         reports = workers.end(hung=hung)
-        for each in reports:
-            if supervisor.stop_requested and each.ending in ("killed", "crash", "peer", "hang"):
+        for local, each in enumerate(reports):
+            visible = driver.visible(os.environ, self._mailbox.gpus(local) or len(reports) * bool(supervisor.spares))
+            if len(visible) >= len(reports):
+                each.gpus = asdict(Gpus(visible, len(reports), local, supervisor.spares))
+            if supervisor.stop_requested and each.ending in ("killed", "crash", "peer", "hang", "exhausted"):
                 each.ending, each.message = "preempted", ""
         self._count("failed", any(each.ending != "finished" for each in reports))
         machines = self._exchange("reports", [asdict(each) for each in reports])

@@ -1,10 +1,31 @@
-"""Whether this machine gives a launcher's ranks the GPUs and the cores that they need."""
+"""Whether this machine gives a launcher's ranks the GPUs, the cores and the memory that they need."""
 
+import contextlib
+import ctypes
 import os
+from collections.abc import Iterator
 
 from safetrain.backend import driver
 from safetrain.errors import GpuLost, UsageError
 from safetrain.text import count, one_line
+
+_CLOSE_ON_EXEC = 1
+
+
+@contextlib.contextmanager
+def memory_slots() -> Iterator[list[str]]:
+    """The paths of two files for resume points in memory, or none on a system that cannot make them.
+
+    They are anonymous. So they take no room in /dev/shm, no other user can open them, and the kernel frees them with
+    the last process of the run, however that ends.
+    """
+    create = getattr(ctypes.CDLL(None), "memfd_create", lambda *_: -1)  # conda's Python has no os.memfd_create
+    with contextlib.ExitStack() as stack:
+        descriptors = [each for each in (create(b"safetrain-point", _CLOSE_ON_EXEC) for _ in range(2)) if each >= 0]
+        for descriptor in descriptors:
+            stack.callback(os.close, descriptor)
+            os.fchmod(descriptor, 0o600)
+        yield [f"/proc/{os.getpid()}/fd/{each}" for each in descriptors] if len(descriptors) == 2 else []
 
 
 def check_gpus(ranks: int, had: int) -> str | None:

@@ -31,6 +31,7 @@ class WorkerConfig:
     launch_id: str
     launcher_pid: int
     fixed_size: bool  # the number of workers was given, and the script's own default may not change it
+    slots: list[str] = field(default_factory=list)  # for resume points in memory
     had_gpus: int = 0  # that the workers of an earlier attempt found
     store_host: str = ""
     store_port: int = 0

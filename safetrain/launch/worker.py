@@ -16,7 +16,7 @@ from safetrain import processes
 from safetrain.backend import classify, errors, network
 from safetrain.backend.errors import Kind
 from safetrain.commands import Invocation
-from safetrain.errors import GaveUp, PeerLost, Preempted, UsageError
+from safetrain.errors import Exhausted, GaveUp, PeerLost, Preempted, UsageError
 from safetrain.launch import machine, terminal, threads
 from safetrain.launch import mailbox as mail
 from safetrain.launch.arguments import Argument
@@ -24,6 +24,7 @@ from safetrain.launch.mailbox import Mailbox, WorkerConfig, WorkerExit
 from safetrain.patching import Lifetime, Patches
 from safetrain.policy.restarts import Ending
 from safetrain.records.heartbeat import Heartbeat
+from safetrain.resources import Reserve
 
 STACK_SIGNAL = signal.SIGUSR2
 
@@ -31,6 +32,7 @@ _WRAPPED = "_safetrain_wrapped"
 # Within a step these are skipped.
 _OUTSIDE_A_STEP = {
     Kind.OUT_OF_MEMORY: "it ran out of memory outside a step",
+    Kind.EXHAUSTED: "it ran out of open files, threads or processes; see ulimit -n and -u",
     Kind.GPU_BUSY: "another process holds the GPU",
     Kind.GPU_CALL: "a CUDA call failed outside a step",
 }
@@ -62,13 +64,15 @@ def main() -> None:
     os.environ.update(
         MASTER_ADDR=config.store_host, MASTER_PORT=str(config.store_port), TORCHELASTIC_USE_AGENT_STORE="True"
     )
-    worker = os.getpid()
+    worker, reserve = os.getpid(), Reserve()
     try:
-        outcome = _run(config, mailbox, local_rank, heartbeat)
+        outcome = _run(config, mailbox, local_rank, heartbeat, reserve)
     except BaseException as error:
+        reserve.release()
         if os.getpid() != worker:
             raise  # in a child that the script forked
         outcome = _explain(error)
+    reserve.release()
     mail.post(mailbox.path(local_rank, "outcome"), outcome)
     if outcome.ending != "finished":
         # No clean-up: a process group's destructor can wait for ever on a collective that will not come.
@@ -78,7 +82,7 @@ def main() -> None:
         os._exit(1)
 
 
-def _run(config: WorkerConfig, mailbox: Mailbox, local_rank: int, heartbeat: Heartbeat) -> WorkerExit:
+def _run(config: WorkerConfig, mailbox: Mailbox, local_rank: int, heartbeat: Heartbeat, reserve: Reserve) -> WorkerExit:
     threads.make_repeats_harmless()
     with processes.importing():
         import torch
@@ -94,8 +98,10 @@ def _run(config: WorkerConfig, mailbox: Mailbox, local_rank: int, heartbeat: Hea
         resume_from=Path(config.resume_from) if config.resume_from else None,
         trust=config.trust,
         start_flags=config.start_flags,
+        slots=config.slots,
         rank=rank,
         heartbeat=heartbeat,
+        reserve=reserve,
         id=config.launch_id,
         invocation=Invocation(**config.invocation),
         scratch=mailbox.root / "scratch",
@@ -176,6 +182,8 @@ def _guard_functions(patches: Patches, namespace: Any, launch: Any) -> None:
 def _explain(error: BaseException) -> WorkerExit:
     if isinstance(error, _Resize):
         return WorkerExit("resize", details={"workers": error.args[0]})
+    if isinstance(error, Exhausted):
+        return WorkerExit("exhausted", str(error), error.details)
     endings: dict[type, Ending] = {
         UsageError: "usage",
         Preempted: "preempted",
@@ -199,6 +207,10 @@ def _explain(error: BaseException) -> WorkerExit:
     if hint := classify.restart_hint(error, found) or _OUTSIDE_A_STEP.get(found):
         if found is Kind.DEAD_CONTEXT and (proof := classify.describe(errors.dead_context(error) or error)) != message:
             hint += f": {proof}"
-        in_loader = found in (Kind.LOADER_WORKER, Kind.SHARED_MEMORY)  # which was busy with a later batch
-        return WorkerExit("crash", f"{message} ({hint})", {"traceback": text, "innocent": in_loader})
+        hardware = found is Kind.DEAD_CONTEXT and errors.is_hardware_error(error)
+        # A loader worker was busy with a later batch.
+        innocent = found in (Kind.LOADER_WORKER, Kind.SHARED_MEMORY, Kind.EXHAUSTED) or hardware
+        return WorkerExit(
+            "crash", f"{message} ({hint})", {"traceback": text, "innocent": innocent, "hardware": hardware}
+        )
     return WorkerExit("bug", message, {"traceback": text})

@@ -60,7 +60,13 @@ def advice(faults: list[Fault], config: GuardConfig, invocation: commands.Invoca
     incident = next((fault.incident for fault in faults if fault.incident), None)
     replay = f" Examine one with: {commands.replay(incident)}" if incident else ""
     if most([fault.cause == "oom" for fault in faults]):
-        return "The batches do not fit in memory. Lower --max-duration."
+        if most([bool(fault.culprits) for fault in faults]):
+            return "Single cuts do not fit in memory. Filter out the longest, or free the GPU of other processes."
+        split = ", or set guard.on_oom: split" * (config.on_oom == "skip")
+        return (
+            f"The batches do not fit in memory. Lower --max-duration{split}. For the largest value that fits:\n"
+            f"  {invocation.doctor_memory()}"
+        )
     if most([bool(fault.culprits) or fault.cause in ("load", "input", "dropped") for fault in faults]):
         salvage = "" if config.on_bad_batch == "salvage" else " Train around it with guard.on_bad_batch: salvage."
         return f"The data is the likely cause.{salvage} Find the bad cuts with:\n  {invocation.check()}"

@@ -32,12 +32,43 @@ def crashes(events: Iterable[Event]) -> list[Event]:
     return [event for event in events if event["kind"] in ("restart", "stop") and "in_flight" in event]
 
 
-def findings(events: Iterable[Event]) -> list[str]:
-    """Sentences for the user. One batch counts once, however often it has crashed."""
-    distinct = {}
-    for event in crashes(events):
-        if batch := event.get("batch"):
-            distinct[batch["epoch"], batch["loader"], batch["position"]] = event
+def _by_batch(events: Iterable[Event]) -> dict[Place, Event]:
+    """One batch counts once, however often it has crashed."""
+    batches = [(event["batch"], event) for event in crashes(events) if event.get("batch")]
+    return {(batch["epoch"], batch["loader"], batch["position"]): event for batch, event in batches}
+
+
+def _device(event: Event) -> str:
+    """With the GPU's own name, where that is not the number that the process had for it."""
+    device, gpu = event["device"], event.get("gpu")
+    return str(device if gpu in (None, device.rpartition(":")[2]) else f"{device} (GPU {gpu})")
+
+
+def _suspect(events: Iterable[Event]) -> tuple[str, str] | None:
+    """The device that the evidence points at, and that evidence. A GPU's record ends when a spare takes its place."""
+    standing: list[Event] = []
+    for event in (each for each in crashes(events) if each.get("device")):
+        replaced = _device(event) if event.get("spare") else None
+        standing = [each for each in (*standing, event) if _device(each) != replaced]
+    for event in reversed(standing):
+        if event.get("hardware"):
+            return _device(event), f"{_device(event)} reported an uncorrectable error of its own"
+    shared = [event for event in _by_batch(standing).values() if len(event["in_flight"]) > 1]
+    for device, times in Counter(map(_device, shared)).most_common(1):
+        if times >= _ENOUGH and times >= 0.75 * len(shared):
+            return device, f"{times} of {len(shared)} crashes were on {device}, each with a different batch"
+    return None
+
+
+def blames_its_device(events: list[Event]) -> bool:
+    """Whether the last crash was on the device that the evidence points at."""
+    suspect = _suspect(events)
+    return suspect is not None and bool(events[-1].get("device")) and suspect[0] == _device(events[-1])
+
+
+def findings(events: list[Event]) -> list[str]:
+    """Sentences for the user."""
+    distinct = _by_batch(events)
     found = []
     large = [event for event in distinct.values() if (event["batch"].get("larger_than") or 0) >= _LARGE]
     if len(large) >= 2 and len(large) >= 0.75 * len(distinct):
@@ -46,11 +77,6 @@ def findings(events: Iterable[Event]) -> list[str]:
             f"{len(large)} of {len(distinct)} crashes came on the largest batches ({frames} frames or more): "
             "lower --max-duration, and check that k2 is recent with `safetrain doctor`"
         )
-    shared = [event for event in distinct.values() if len(event["in_flight"]) > 1 and event.get("device")]
-    for device, times in Counter(event["device"] for event in shared).most_common(1):
-        if times >= _ENOUGH and times >= 0.75 * len(shared):
-            found.append(
-                f"{times} of {len(shared)} crashes were on {device}, each with a different batch: suspect the "
-                "hardware. Test it with `safetrain doctor`, or leave it out with CUDA_VISIBLE_DEVICES"
-            )
+    if suspect := _suspect(events):
+        found.append(f"{suspect[1]}: suspect the hardware. Test it with `safetrain doctor`")
     return found

@@ -2,19 +2,23 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from safetrain.config import RestartConfig
+from safetrain.policy.spares import Gpus
 from safetrain.text import count, one_line, some
 
-Ending = Literal["finished", "resize", "usage", "preempted", "gave_up", "bug", "crash", "hang", "peer", "killed"]
 # The first of these that any rank has is the cause. "peer", for a rank that only lost the others, follows from any.
-_PRECEDENCE: tuple[Ending, ...] = ("usage", "resize", "gave_up", "preempted", "bug", "crash", "hang", "peer", "killed")
+Ending = Literal[
+    "usage", "resize", "gave_up", "preempted", "exhausted", "bug", "crash", "hang", "peer", "killed", "finished"
+]
+CURABLE: tuple[Ending, ...] = ("crash", "hang", "exhausted")  # by a restart
 _WITH_A_BATCH = ("sampling", "fetch", "forward", "backward", "loop")
 # Where a thread waits for a collective. NCCL makes the GPU wait instead, so there backward is no such place.
 _COLLECTIVE = re.compile(r"torch/(distributed|nn/parallel)/|safetrain/(step/vote|backend/ddp)")
 _BACKWARD = re.compile(r"torch/autograd/")
 _MAX_STALLED = 3  # failures in a row with no progress. The second gets its batch skipped, which deserves a try.
+_WORTH_A_START = 60.0  # seconds of training. A restart for a leak is free after that, since it loses nothing.
 
 
 @dataclass
@@ -32,6 +36,7 @@ class RankReport:
     stacks: str = ""
     last_words: list[str] = field(default_factory=list)
     gpu: Literal["none", "idle", "busy", "unknown"] = "none"  # in a hang, whether it had work that was not done
+    gpus: dict[str, Any] | None = None  # the fields of `spares.Gpus`
 
 
 @dataclass
@@ -44,12 +49,18 @@ class AttemptResult:
 
 def judge(reports: list[RankReport], hang_timeout: float | None) -> AttemptResult:
     endings = {each.ending for each in reports}
-    ending: Ending = next((ending for ending in _PRECEDENCE if ending in endings), "finished")
+    ending: Ending = next(ending for ending in get_args(Ending) if ending in endings)
     candidates = [each for each in reports if each.ending == ending]
     suspects = _suspects(reports, ending)
     # Of several ranks that crashed, each has a fault of its own. Of several that hang, one may hold up the rest.
     named = len(suspects) == 1 or ending not in ("hang", "peer")
     first = (suspects or candidates)[0]
+    if ending == "exhausted":
+        first = (
+            next(each for each in reports if each.rank == first.details["rank"]) if "rank" in first.details else first
+        )
+        own = {"rank": first.rank, "cause": "resource", "resource": candidates[0].details.get("resource")}
+        return AttemptResult(ending, candidates[0].message, first, own)
     if ending not in ("bug", "crash", "hang", "peer", "killed"):
         return AttemptResult(ending, first.message, first, {"cause": first.details.get("cause")})
     if ending == "bug":
@@ -83,6 +94,8 @@ def judge(reports: list[RankReport], hang_timeout: float | None) -> AttemptResul
         "cause": "hang" if hung else "crash",
         "signal": first.details.get("signal"),
         "device": batch_info.get("device") if named else None,
+        "gpu": Gpus(**first.gpus).own if named and first.gpus else None,
+        "hardware": bool(named and first.details.get("hardware")),
         "cut_ids": batch_info.get("cut_ids", []) if holding and named else [],
         "batch": {key: value for key, value in batch_info.items() if key not in left_out} if holding else None,
         "in_flight": [{"rank": each.rank, "phase": each.phase, **each.batch_info} for each in reports],
@@ -154,7 +167,7 @@ class Restarts:
         self._furthest: tuple[int, int] | None = None
         self._stalled = 0
 
-    def refusal(self, reports: list[RankReport]) -> str | None:
+    def refusal(self, reports: list[RankReport], result: AttemptResult) -> str | None:
         """Why not to restart after this failure. If there is no reason, the restart is counted."""
         if any(each.batch_info.get("recovered") for each in reports):
             self.used = 0
@@ -162,6 +175,9 @@ class Restarts:
         further = reached > (self._furthest or (-1, -1))
         self._stalled = 1 if further else self._stalled + 1
         self._furthest = reached if further else self._furthest
+        trained = result.first.details.get("trained_seconds", 0) if result.first else 0
+        if result.ending == "exhausted" and trained >= _WORTH_A_START and self._config.max_restarts:
+            return None
         if self.used >= self._config.max_restarts:
             return (
                 f"{count(self.used, 'restart')} did not cure it (restart.max_restarts is {self._config.max_restarts})"

@@ -34,6 +34,7 @@ class Ballot(NamedTuple):
     faults: float = 0
     fatal: float = 0
     bad_gradients: float = 0  # which, after DDP's reduction, says nothing of their source
+    split: float = 0  # the batch was trained in parts
     needs_backward: float = 0
     must_reenter: float = 0
     dropped: float = 0
@@ -44,6 +45,7 @@ class Ballot(NamedTuple):
     overshot: float = 0  # the data ended before the position that the run resumed at
     news: float = 0  # from validation, a sanitized module or a save
     save: float = 0
+    copy: float = 0  # a point in memory is due
     stop: float = 0
     loss: float = 0
     frames: float = 0

@@ -44,6 +44,8 @@ class Event(enum.Enum):
     ASSESSED = auto()
     SKIP = auto()
     SALVAGE = auto()
+    SPLIT = auto()
+    RESTART = auto()  # the process is at fault, and not the batch
     CLOSING = auto()
 
 
@@ -55,8 +57,10 @@ class Action(enum.Enum):
     START_OVER = auto()
     DISCARD_BATCH = auto()
     DROP_CULPRITS = auto()
+    PREPARE_SPLIT = auto()
     EXCHANGE_NEWS = auto()
     SAVE = auto()
+    SAVE_FOR_RESTART = auto()
     BEGIN_STEP = auto()
     BEGIN_CALL = auto()
     FORWARD = auto()
@@ -115,6 +119,11 @@ class State(NamedTuple):
 Result = tuple[State, tuple[Action | Ballot | Answer, ...]]
 A = Action
 _NEXT_BATCH = A.END_STEP, A.CHECK_DIVERGENCE, A.FETCH
+_BEFORE_A_RETRY = {
+    Event.SKIP: (A.DISCARD_BATCH,),
+    Event.SALVAGE: (A.DROP_CULPRITS,),
+    Event.SPLIT: (A.DROP_CULPRITS, A.PREPARE_SPLIT),
+}
 _VOTES = {
     Event.FETCHED: VotePhase.FETCH,
     Event.AT_GATE: VotePhase.GATE,
@@ -140,11 +149,13 @@ def advance(state: State, event: Event, ballot: Ballot = Ballot()) -> Result:  #
             return _vote(state, VotePhase.BACKWARD, ballot, A.FINISH_REDUCTION)
         case Event.CLOSING:
             return _vote(state, VotePhase.CLOSE, ballot._replace(closed=1))
-        case Event.SKIP | Event.SALVAGE:
-            batch = A.DROP_CULPRITS if event is Event.SALVAGE else A.DISCARD_BATCH
+        case Event.SKIP | Event.SALVAGE | Event.SPLIT:
             if state.tally.must_reenter:
-                return _leave(state, batch, A.BACK_OUT, Answer.REENTER)
-            return state, (batch, A.FETCH)
+                return _leave(state, *_BEFORE_A_RETRY[event], A.BACK_OUT, Answer.REENTER)
+            return state, (*_BEFORE_A_RETRY[event], A.FETCH)
+        case Event.RESTART:
+            undo = A.EXCHANGE_NEWS if state.stage is Stage.IDLE else A.BACK_OUT
+            return _leave(state, undo, A.SAVE_FOR_RESTART, Answer.PREEMPT)
     return _called(state._replace(serving=event), event, ballot)
 
 
@@ -232,7 +243,7 @@ def _fetched(state: State) -> Result:
         return state, (A.REPORT_LOAD_FAILURE,)
     if redoing:
         return state, (A.SWAP_BATCH, A.FORWARD)
-    between = A.EXCHANGE_NEWS, *[A.SAVE] * bool(tally.save or tally.stop)
+    between = A.EXCHANGE_NEWS, *[A.SAVE] * bool(tally.save or tally.copy or tally.stop)
     if tally.stop:
         return state, (*between, Answer.PREEMPT)
     return state._replace(stage=Stage.FETCHED, batches=min(2, state.batches + 1)), (

@@ -140,6 +140,10 @@ class Loop:
     def is_diagnostic(self) -> bool:
         return bool(self.params.get("print_diagnostics"))
 
+    @property
+    def can_resume(self) -> bool:
+        return not (self.has_engine or self.is_diagnostic)
+
     def counters(self) -> dict[str, Any]:
         """Some loops keep a NumPy number or a tensor in params."""
         found = {key: value for key, value in self.params.items() if COUNTERS.fullmatch(key)}

@@ -17,12 +17,14 @@ Event = dict[str, Any]
 _NOUNS = {
     "skip": "skipped step",
     "salvage": "salvaged step",
+    "split": "split step",
     "scan_skip": "skipped OOM-scan batch",
     "valid_skip": "skipped validation batch",
     "sanitize": "sanitized step",
     "rollback": "rollback",
     "restart": "restart",
     "resume": "resume",
+    "warning": "warning",
 }
 
 

@@ -38,7 +38,7 @@ class Attachment:
         stored = session.incidents, votes, heartbeat, session.checkpointer.state, session.checkpointer.entries
         self.triage = Triage(loop, reporter.epoch, config, session.progress.device, *stored)
         parts = session.budget, session.quarantine, session.monitor, session.start.invocation
-        self.failures = FailureHandler(config, votes, reporter, self.triage, *parts)
+        self.failures = FailureHandler(config, votes, reporter, self.triage, *parts, session.splits, session.resources)
         self.banned = session.quarantine.load(reporter.say) if config.on_bad_batch == "salvage" else set()
 
         passes.install(patches)

@@ -5,6 +5,7 @@ import logging
 import math
 import shutil
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,14 @@ from safetrain.backend import devices
 from safetrain.checkpoint.points import KEY
 from safetrain.config import Settings
 from safetrain.data.feed import Feed, Fetched
-from safetrain.errors import GaveUp, Preempted
+from safetrain.errors import Exhausted, GaveUp, Preempted
 from safetrain.patching import Patches
 from safetrain.policy.divergence import Divergence
 from safetrain.policy.faults import Fault, account
+from safetrain.policy.leaks import Growth
+from safetrain.policy.splits import Split
 from safetrain.protocol.ballots import Ballot
-from safetrain.protocol.machine import Answer
+from safetrain.protocol.machine import Answer, Event
 from safetrain.recipe import protections, rates
 from safetrain.recipe.loop import DIVERGENCE_ERRORS, LOSS_FUNCTION, Loop
 from safetrain.runtime.attach import Attachment
@@ -37,7 +40,7 @@ class Epoch(Hooks):
         self.step = attached.step
         intervals, rollbacks = settings.checkpoint, settings.rollback.max_rollbacks
         wanted = intervals.every_steps or intervals.every_minutes or rollbacks
-        self._saves_points = bool(wanted) and not loop.has_engine and not loop.is_diagnostic
+        self._saves_points = bool(wanted) and loop.can_resume
         cache = session.folder.cache if self._saves_points else None
         self.feeds = session.feeds.for_epoch(loop.train_loaders, attached.banned, patches, cache)
         for name, feed in self.feeds.items():
@@ -175,19 +178,27 @@ class Epoch(Hooks):
             "cuts that pass the recipe's filters, and enough of them for --max-duration with --drop-last."
         )
 
-    def _save_point(self, generators: rng.State, loop_rng: Any, fetching: Feed | None, *, wait: bool) -> None:
+    def _save_point(
+        self, generators: rng.State, loop_rng: Any, fetching: Feed | None, *, on_disk: bool = True, wait: bool
+    ) -> None:
         """Save the state from before the fetch that `fetching` has just made, or with None the end of the epoch."""
         session, place = self._session, {"epoch": self.number, "index": self.step.index, "done": fetching is None}
-        own: dict[str, Any] = {
-            "rng": rng.portable(generators),
-            "loop_rng": loop_rng,
-            "gpu_memory": None if fetching is None else devices.memory_in_use(self._loop.device),
-            "totals": {} if fetching is None else self.step.totals.values,
-            "feeds": {name: feed.state_dict(before_last=feed is fetching) for name, feed in self.feeds.items()},
-        }
-        for name, saved in own["feeds"].items() if fetching else ():
-            self.feeds[name].reader.point_saved(saved["position"])
-        written = session.checkpointer.save(self._loop, place, own, self._settings.checkpoint.keep, wait=wait)
+
+        def own_part() -> dict[str, Any]:
+            feeds = {name: feed.state_dict(before_last=feed is fetching) for name, feed in self.feeds.items()}
+            for name, saved in feeds.items() if fetching else ():
+                self.feeds[name].reader.point_saved(saved["position"], on_disk=on_disk)
+            session.progress.metrics.flush()  # the steps before a point are not trained again
+            return {
+                "rng": rng.portable(generators),
+                "loop_rng": loop_rng,
+                "gpu_memory": None if fetching is None else devices.memory_in_use(self._loop.device),
+                "totals": {} if fetching is None else self.step.totals.values,
+                "feeds": feeds,
+            }
+
+        keep = self._settings.checkpoint.keep if on_disk else None
+        written = session.checkpointer.save(self._loop, place, own_part, keep, wait=wait)
         if written.poison:
             raise Unwind(session.monitor.poisoned(list(written.poison), written.step - 1))
         self._saved = written.path
@@ -206,12 +217,14 @@ class Epoch(Hooks):
 
     def requests(self) -> Ballot:
         session = self._session
-        if session.checkpointer.background.ready:  # the other ranks hear of its poison with the next news
+        if session.checkpointer.has_result:  # the other ranks hear of its poison with the next news
             session.saves.poison += session.checkpointer.settle().poison
+        launch, leaks = session.launch, session.resources
         return Ballot(
-            news=bool(self._attached.validation.has_news or self._sanitized or session.saves.poison),
+            news=bool(self._attached.validation.has_news or self._sanitized or session.saves.poison or leaks.has_news),
             save=self._saves_points and session.checkpointer.is_due(self._settings.checkpoint, self._loop.step),
-            stop=session.launch is not None and session.launch.stop_requested,
+            copy=self._saves_points and session.checkpointer.is_due_in_memory(),
+            stop=launch is not None and (launch.stop_requested or (bool(leaks.urgent) and self._loop.can_resume)),
         )
 
     def in_flight(self, feed: Feed, fetched: Fetched | None) -> None:
@@ -226,26 +239,66 @@ class Epoch(Hooks):
             session.budget.failed_validations *= not own.good
             return attached.validation.settle(trusted=True)
         poison = session.saves.poison or (attached.triage.poisoned() if own.faults else [])
-        reports, sanitized, poisons = zip(
-            *session.votes.gather((own, self._sanitized + own.sanitized, poison)), strict=True
+        leaks = session.resources
+        exhausted = next(filter(None, map(leaks.explain, own.faults[-1:])), None) if self._loop.can_resume else None
+        reports, sanitized, poisons, growths, ran_out = zip(
+            *session.votes.gather((own, self._sanitized + own.sanitized, poison, leaks.take_news(), exhausted)),
+            strict=True,
         )
+        self._warn_of(growths)
+        if any(ran_out):  # the validation is repeated, from the last point
+            leaks.urgent, self._saved = exhausted, None
+            attached.validation.settle(trusted=False)
+            raise Unwind(self.preempted())
         self._sanitized, poison = Counter(), sum(poisons, [])
         attached.failures.sanitized(sanitized, self._loop.step)
         attached.validation.settle(trusted=attached.failures.validated(reports, self._loop.step) and not poison)
         if poison:
             raise Unwind(session.monitor.poisoned(poison, self._loop.step - 1))
 
-    def save(self, feed: Feed, fetched: Fetched, *, last: bool) -> None:
-        if not self._loop.has_engine:
-            self._save_point(fetched.rng_before, self.step.loop_rng, feed, wait=last)
+    def _warn_of(self, growths: Sequence[list[Growth]]) -> None:
+        """Each resource once, whichever ranks use it up."""
+        session = self._session
+        for rank, growth in ((rank, growth) for rank, own in enumerate(growths) for growth in own):
+            if growth.gauge not in session.resources.warned:
+                session.resources.warned.add(growth.gauge)
+                restarts = session.launch is not None and self._loop.can_resume
+                remedy = "The run will be restarted" if restarts else "Only `safetrain run` can restart it"
+                text = f"rank {rank} seems to leak {growth}\n  {remedy} before that, with nothing lost"
+                self._report("warning", text, cause="leak", rank=rank, resource=growth.gauge.resource.name.lower())
 
-    def preempted(self) -> Preempted:
+    def save(self, feed: Feed, fetched: Fetched, *, on_disk: bool, last: bool) -> None:
+        if last:
+            self._session.resources.reserve.release()
+        if not self._loop.has_engine:
+            self._save_point(fetched.rng_before, self.step.loop_rng, feed, on_disk=on_disk, wait=last)
+
+    def preempted(self) -> Preempted | Exhausted:
+        session = self._session
+        signalled = session.launch is not None and session.launch.stop_requested
+        signals, growths = zip(*session.votes.gather((signalled, session.resources.urgent)), strict=True)
+        if not any(signals):
+            return self._exhausted(*next((rank, growth) for rank, growth in enumerate(growths) if growth))
         saved = (
             f"saved {self._saved}; the same command goes on from there" if self._saved else "could not save its state"
         )
         text = f"stopped by a signal after step {self._loop.step}, and {saved}"
         self._report("preempt", text, quiet=True)
         return Preempted(text)
+
+    def _exhausted(self, rank: int, growth: Growth) -> Exhausted:
+        session = self._session
+        session.checkpointer.settle()
+        text = f"rank {rank} is running out of {growth}\n  No batch is to blame, and none is skipped. "
+        text += f"The state after step {self._loop.step} is saved" if self._saved else "It goes back to the last point"
+        if session.launch is None:
+            entries = session.votes.gather(session.checkpointer.entries())[0]
+            text += "".join(
+                f". To go on:\n  {session.start.invocation.resume_from(each.path)}" for each in entries[-1:]
+            )
+            self._report("stop", text, cause="resource")
+        resource, seconds = growth.gauge.resource.name.lower(), session.progress.healthy_seconds
+        return Exhausted(text, rank=rank, resource=resource, trained_seconds=seconds)
 
     def before_step(self, feed: Feed) -> None:
         self._session.quarantine.cuts_met = max(self._session.quarantine.cuts_met, feed.cuts_met)
@@ -271,16 +324,25 @@ class Epoch(Hooks):
     def trained(self, measures: Measures) -> None:
         session = self._session
         session.budget.trained()
+        was_urgent = session.resources.urgent
+        session.resources.trained()
+        if session.resources.urgent and not was_urgent:
+            session.checkpointer.request()  # which is all that can be done without a launcher
         session.rollbacks.trained_seconds += session.progress.trained(self.number, self._loop.step, measures)
         self._sanitized += measures.sanitized
         if self._watches:
             session.monitor.observe(self._loop.step, measures.loss if self._watches_loss else math.nan, measures.scale)
 
-    def failed(self, failure: Failure) -> bool:
+    def failed(self, failure: Failure) -> Event:
         self._session.monitor.withdraw()
-        salvage = self._attached.failures.failed(failure)
-        self._session.progress.restart_clock()
-        return salvage
+        remedy = self._attached.failures.failed(failure)
+        if remedy is not Event.SPLIT:  # the attempts are part of such a step's time
+            self._session.progress.restart_clock()
+        return remedy
+
+    def split(self, own: Split | None) -> None:
+        self._session.monitor.withdraw()  # a batch that does not fit cannot be tried again later
+        self._attached.failures.split(own, self.step.number)
 
     def started_over(self) -> None:
         text = f"the saved position lies past the end of the data, which must have changed. Epoch {self.number} goes"

@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from safetrain.backend import devices
 from safetrain.backend.votes import VoteGroup
 from safetrain.commands import Invocation
 from safetrain.config import GuardConfig
@@ -12,8 +14,13 @@ from safetrain.errors import GaveUp
 from safetrain.policy import budget
 from safetrain.policy.divergence import Divergence
 from safetrain.policy.faults import NUMERIC, Culprit, Fault, account, fault_fields, fault_lines
+from safetrain.policy.leaks import Growth
+from safetrain.policy.splits import Split, SplitHistory
+from safetrain.protocol.machine import Event
 from safetrain.records.reporter import Reporter
+from safetrain.runtime.exhaustion import ResourceWatch
 from safetrain.runtime.hooks import Failure, Unwind
+from safetrain.runtime.merging import CannotSplit
 from safetrain.runtime.monitor import DivergenceMonitor
 from safetrain.runtime.triage import Triage
 from safetrain.runtime.validation import Validated
@@ -21,6 +28,13 @@ from safetrain.text import count
 
 _FREE_BANS = 10  # a few bad cuts at the very start say nothing of their share
 _SANITIZE_SHOWN = 10
+
+
+class _Report(NamedTuple):
+    fault: Fault | None  # other than one that a split may cure
+    cuts_met: int
+    reusable: bool  # its batch can be tried again
+    exhausted: Growth | None
 
 
 @dataclass
@@ -33,22 +47,56 @@ class FailureHandler:
     quarantine: quarantine.Quarantine
     monitor: DivergenceMonitor
     invocation: Invocation
+    splits: SplitHistory
+    resources: ResourceWatch
     last: Fault | None = None
 
-    def failed(self, failure: Failure, *, scanning: bool = False) -> bool:
-        """A collective call. True if the step is to be salvaged, False if skipped. It may raise `Unwind` instead."""
-        if failure.fault is not None:
-            fruitless = sum(not earlier.culprits for _, earlier in self.budget.streak)
-            self.triage.examine(failure, failure.fault, fruitless=fruitless)
-        reusable = failure.feed.can_reuse(failure.fetched)
-        reports = self.votes.gather((failure.fault, max(self.quarantine.cuts_met, failure.feed.cuts_met), reusable))
-        faults = [fault for fault, *_ in reports if fault is not None]
+    def failed(self, failure: Failure, *, scanning: bool = False) -> Event:
+        """A collective call. Returns what is to follow, unless it raises `Unwind`."""
+        exhausted, splitting = self._examine(failure, failure.fault, scanning) if failure.fault else (None, False)
+        cuts_met = max(self.quarantine.cuts_met, failure.feed.cuts_met)
+        own = _Report(
+            None if splitting else failure.fault, cuts_met, failure.feed.can_reuse(failure.fetched), exhausted
+        )
+        reports = self.votes.gather((own, failure.fault if splitting else None))
+        if any(report.exhausted for report, _ in reports):
+            self.resources.urgent = exhausted
+            return Event.RESTART
+        faults = [report.fault for report, _ in reports if report.fault is not None]
+        splits = [fault for _, fault in reports if fault is not None]
+        reusable = all(report.reusable for report, _ in reports)
+        if not faults and reusable:
+            return Event.SPLIT
+        faults = faults or splits
+        salvage = self._drop(failure, faults, sum(report.cuts_met for report, _ in reports), reusable, scanning)
+        return Event.SKIP if not salvage else Event.SPLIT if splits else Event.SALVAGE
+
+    def _examine(self, failure: Failure, fault: Fault, scanning: bool) -> tuple[Growth | None, bool]:
+        """What the process has run out of, if that is the cause, and whether the batch is to be tried in parts."""
+        loop = self.triage.loop
+        if fault.cause == "oom":
+            devices.free_cached_memory(loop.device)
+        if not scanning and loop.can_resume and (exhausted := self.resources.explain(fault)):
+            return exhausted, False
+        if fault.cause == "oom" and fault.phase != "fetch" and self.config.on_oom == "split" and not scanning:
+            assert failure.plan_split is not None
+            self.triage.locate(failure, fault)
+            try:
+                failure.plan_split(fault)
+                return None, True
+            except CannotSplit as reason:
+                fault.message += f". The batch cannot be split, because {reason}"
+        self.triage.examine(failure, fault, fruitless=sum(not earlier.culprits for _, earlier in self.budget.streak))
+        return None, False
+
+    def _drop(self, failure: Failure, faults: list[Fault], cuts_met: int, reusable: bool, scanning: bool) -> bool:
+        """Give up the step's batches, or just their culprits. True for the second."""
         self.last = faults[0]
         if poisoned := next((fault.poisoned for fault in faults if fault.poisoned), None):
             trouble = self.monitor.poisoned(poisoned, failure.number - 2)
             raise Unwind(GaveUp(f"the model starts with {trouble.message}") if scanning else trouble)
         salvaging = self.config.on_bad_batch == "salvage"
-        salvage = salvaging and all(fault.salvageable for fault in faults) and all(each[2] for each in reports)
+        salvage = salvaging and all(fault.salvageable for fault in faults) and reusable
         culprits = [culprit for fault in faults for culprit in fault.culprits]
         banned = [culprit for culprit in culprits if culprit.in_itself and salvaging]
         if not scanning and not (salvage and len(banned) == len(culprits)):
@@ -56,7 +104,7 @@ class FailureHandler:
         new = {quarantine.original_id(each.id): each for each in banned}
         new = {name: culprit for name, culprit in new.items() if name not in self.quarantine.banned}
         # The scan picks extreme batches, which say nothing of the share of bad cuts.
-        refusal = None if scanning else self._count_bans(list(new.values()), sum(met for _, met, _ in reports))
+        refusal = None if scanning else self._count_bans(list(new.values()), cuts_met)
         self._report(failure.number, faults, salvage, 0 if refusal else self._ban(new), scanning)
         if refusal:
             raise Unwind(refusal)
@@ -73,10 +121,35 @@ class FailureHandler:
             head = f"skipped {what}{ranks}" + ("" if scanning else f" ({len(self.budget.recent())} of the last 200)")
         text = head + fault_lines(faults)
         text += f"\n  {count(banned, 'cut')} added to {self.quarantine.path}" if banned else ""
-        if scanning and faults[0].cause == "oom":
-            text += "\n  training will skip such batches too; lower --max-duration to keep them"
+        if faults[0].cause == "oom" and faults[0].phase != "fetch":
+            if self.config.on_oom == "skip":
+                text += "\n  to keep such batches, set guard.on_oom: split, or lower --max-duration"
+            elif scanning:
+                text += "\n  training will split such batches"
         kind = "salvage" if salvage else "scan_skip" if scanning else "skip"
         self.reporter.report(kind, text, step, **fault_fields(faults, salvaged=salvage))
+
+    def split(self, own: Split | None, step: int) -> None:
+        """A collective call, once some rank has trained its batch in parts."""
+        splits = list(filter(None, self.votes.gather(own)))
+        faults = [split.fault for split in splits]
+        left_out = [culprit for fault in faults for culprit in fault.culprits]
+        parts = " and ".join(f"{count(split.parts, 'part')} on rank {split.fault.rank}" for split in splits)
+        kept = f"leaving out {count(len(left_out), 'cut')}" if left_out else "with every cut"
+        text, fields = (
+            f"trained step {step} in {parts}, {kept}{fault_lines(faults)}",
+            fault_fields(faults, salvaged=True),
+        )
+        if advice := self.splits.add(step, splits, self.triage.loop.params.get("max_duration")):
+            fits = f"--max-duration {advice[1]} would have fitted them all" if advice[1] else "Make the batches smaller"
+            text += f"\n  {advice[0]} of the last 200 steps were split, which is slow. {fits}"
+            text += f". For the largest value that fits:\n  {self.invocation.doctor_memory()}"
+            fields["max_duration"] = advice[1]
+        self.reporter.report("split", text, step, **fields, parts=max(split.parts for split in splits))
+        if left_out:
+            self.budget.failed(step, next(fault for fault in faults if fault.culprits))
+            if spent := self.budget.spent(self.config):
+                raise Unwind(self._escalate(*spent))
 
     def _count_bans(self, new: list[Culprit], cuts_met: int) -> GaveUp | None:
         share = self.config.max_quarantined_share

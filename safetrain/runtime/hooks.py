@@ -2,14 +2,16 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from safetrain.data.blame import Trial
 from safetrain.data.feed import Feed, Fetched
 from safetrain.policy.divergence import Divergence
 from safetrain.policy.faults import Fault
+from safetrain.policy.splits import Split
 from safetrain.protocol.ballots import Ballot
-from safetrain.protocol.machine import Answer
+from safetrain.protocol.machine import Answer, Event
 from safetrain.runtime.passes import Call
 from safetrain.state import rng
 
@@ -33,6 +35,7 @@ class Failure:
     trial: Trial | None
     rng: rng.State  # as the forward pass found it
     number: int  # the value of batch_idx_train that the step had, or would have had
+    plan_split: Callable[[Fault], None] | None = None  # have the next attempt run in parts, or raise `CannotSplit`
 
 
 @dataclass
@@ -48,24 +51,28 @@ class Measures:
 class Hooks:
     """Every method is called on all ranks together, and may raise `Unwind`."""
 
-    def failed(self, failure: Failure) -> bool:
-        """Examine and report. True to salvage the step by dropping the fault's culprits, False to skip it."""
+    def failed(self, failure: Failure) -> Event:
+        """Examine and report. Returns SKIP, SALVAGE, SPLIT or RESTART."""
         raise NotImplementedError
 
     def preempted(self) -> BaseException:
+        """The error that ends the process, after a stop or before a restart."""
         raise NotImplementedError
 
     def requests(self) -> Ballot:
         """Whether this rank has news, or wants to save or to stop."""
         return Ballot()
 
+    def save(self, feed: Feed, fetched: Fetched, *, on_disk: bool, last: bool) -> None:
+        """Make a resume point of the state before `fetched`."""
+
     def before_fetch(self) -> None: ...
     def in_flight(self, feed: Feed, fetched: Fetched | None) -> None: ...
     def exchange_news(self, any_rank_has_some: bool) -> None: ...
-    def save(self, feed: Feed, fetched: Fetched, *, last: bool) -> None: ...
     def before_step(self, feed: Feed) -> None: ...
     def before_forward(self, feed: Feed, fetched: Fetched, call: Call) -> None: ...
     def trained(self, measures: Measures) -> None: ...
+    def split(self, own: Split | None) -> None: ...
     def started_over(self) -> None: ...
     def uneven(self, *, ends: bool) -> None: ...
     def unguarded(self) -> None: ...

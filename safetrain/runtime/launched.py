@@ -11,6 +11,7 @@ from safetrain.checkpoint.saving import SafeSaves
 from safetrain.records import locks
 from safetrain.records.folder import Folder
 from safetrain.records.heartbeat import Heartbeat
+from safetrain.resources import Reserve
 
 
 @dataclass
@@ -19,6 +20,7 @@ class Launch(planning.Start):
     rank: int = 0
     scratch: Path | None = None  # a folder that goes when the launcher ends
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
+    reserve: Reserve = field(default_factory=Reserve)
     announce: Callable[[Folder, dict[str, Any]], None] = lambda folder, fields: None
     stop_requested: bool = False
 
@@ -26,7 +28,13 @@ class Launch(planning.Start):
         self.saves = SafeSaves(self.heartbeat)
         self.locks = contextlib.ExitStack()
         self.resumed, self.epochs_trained = False, 0
+        self._slots_owner: int | None = None
         self._plans: dict[Path, planning.Plan] = {}
+
+    def slots_for(self, model: object) -> list[str]:
+        """They serve the first model that the script trains."""
+        self._slots_owner = self._slots_owner or id(model)
+        return self.slots if self._slots_owner == id(model) else []
 
     def plan(self, params: MutableMapping[str, Any]) -> planning.Plan:
         """It is made once, at whichever of the script's functions first shows its params."""

@@ -68,6 +68,7 @@ def restore(session: Session, loop: Loop, epoch: Epoch) -> bool:
         session.rollbacks.made = []
     if plan.points_are_ours and session.votes.rank == 0:
         place = (meta["epoch"], meta["step"], meta["done"])
+        session.checkpointer.memory.forget(after=place[:2])
         if moved_to := points.set_aside([entry for entry in points.entries() if entry[:3] > place]):
             notes.append(f"the unusable points are now in {moved_to}")
     if meta["done"]:

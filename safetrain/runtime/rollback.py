@@ -38,6 +38,8 @@ class Rollback:
         """A collective call. Returns the point that the run is now at. The data is not rewound."""
         loop, history, step, notes = self.loop, self.history, self.loop.step, list[str]()
         self.checkpointer.settle()
+        if self.votes.rank == 0:
+            self.checkpointer.go_back_to(self.epoch, trouble.last_good, notes)
         entries = self.votes.gather(self.checkpointer.entries())[0]
         target, point = self._load(entries, trouble.last_good, notes)
         history.forgive(self.epoch, point.get(KEY, {}).get("trained_seconds", 0))

@@ -11,7 +11,7 @@ from safetrain.config import GuardConfig
 from safetrain.data import loaders
 from safetrain.data.feed import Feed
 from safetrain.patching import Lifetime, Patches
-from safetrain.protocol.machine import Answer
+from safetrain.protocol.machine import Answer, Event
 from safetrain.recipe.loop import Loop
 from safetrain.runtime.attach import Attachment
 from safetrain.runtime.decorator import Guard
@@ -96,5 +96,5 @@ class _Scan(Hooks):
         except StopIteration:
             raise Unwind(Answer.FINISH) from None
 
-    def failed(self, failure: Failure) -> bool:
+    def failed(self, failure: Failure) -> Event:
         return self._attached.failures.failed(failure, scanning=True)

@@ -15,6 +15,7 @@ from safetrain.checkpoint import lineage, planning
 from safetrain.checkpoint.checkpointer import Checkpointer
 from safetrain.checkpoint.contents import TrainingState
 from safetrain.checkpoint.incidents import Incidents
+from safetrain.checkpoint.memory import Memory
 from safetrain.checkpoint.points import Points
 from safetrain.checkpoint.saving import SafeSaves
 from safetrain.data.feed import Feeds
@@ -23,12 +24,15 @@ from safetrain.errors import UsageError
 from safetrain.policy.budget import SkipBudget
 from safetrain.policy.crashes import CrashHistory
 from safetrain.policy.rollbacks import RollbackHistory
+from safetrain.policy.splits import SplitHistory
 from safetrain.recipe import rates
 from safetrain.recipe.loop import MODULE_STATE, Loop
 from safetrain.records import events
 from safetrain.records.folder import Folder
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.records.reporter import Reporter
+from safetrain.resources import Reserve
+from safetrain.runtime.exhaustion import ResourceWatch
 from safetrain.runtime.launched import Launch
 from safetrain.runtime.monitor import DivergenceMonitor
 from safetrain.runtime.progress import Progress
@@ -62,15 +66,16 @@ class Session:
         self.quarantine = Quarantine(Folder(folder.exp_dir).quarantine, folder.quarantine)
         self.incidents = Incidents(folder)
         self.budget = SkipBudget()
+        self.splits = SplitHistory()
+        self.resources = ResourceWatch(loop.device, votes.world_size, launch.reserve if launch else Reserve())
         self.rollbacks = RollbackHistory()
         self.monitor = DivergenceMonitor(votes, self.generators, self.reporter)
 
         setup = {**planning.setup_of(loop.params), "world_size": votes.world_size}
         facts = {"setup": setup, "origin": plan.origin, "flags": rates.flags(loop.params), "exempt": self.saves.exempt}
         state = TrainingState(votes.rank, self.model_state, facts, [self.generators, self.monitor, self.rollbacks])
-        self.checkpointer = Checkpointer(
-            Points(self.line), state, votes, self.heartbeat, self.reporter, plan.points_are_ours
-        )
+        stores = Points(self.line), Memory(folder, launch.slots_for(loop.module) if launch else ())
+        self.checkpointer = Checkpointer(*stores, state, votes, self.heartbeat, self.reporter, plan.points_are_ours)
         self.crashes = CrashHistory(events.read(folder) if launch else (), setup, plan.origin.get("line"))
         self.outline: Any = None  # of the loss function's last good result
         self.before_epoch_save: Callable[[], object] | None = None
@@ -106,6 +111,7 @@ class Session:
 
     def abandon(self, loop: Loop) -> None:
         """After an error, free the ranks that wait for this one."""
+        self.resources.reserve.release()
         if self.launch is None:  # a launcher must hear of the error before the other ranks time out
             with contextlib.suppress(Exception):
                 self.checkpointer.settle()

@@ -29,6 +29,7 @@ from safetrain.records.heartbeat import Heartbeat
 from safetrain.runtime import results
 from safetrain.runtime.hooks import Failure, Hooks, Measures, Unwind
 from safetrain.runtime.passes import Call, Forward, Passes, Vetoed
+from safetrain.runtime.splitting import Splitter
 from safetrain.runtime.totals import Totals, Values
 from safetrain.state import rng, snapshot
 
@@ -92,6 +93,8 @@ class Step:
         self._open: _Open | None = None
         self._fault: Fault | None = None  # this rank's, in the attempt that is being voted on
         self._trouble: Divergence | None = None  # that the recipe itself has raised
+        parts = self.loop, self.replica, self.passes, self.generators, self.heartbeat
+        self._splitter = Splitter(*parts, self._restore_model)
         self._holds = Patches(Lifetime.HELD)
         self._edits_batches = False  # the loop has been seen to change one before it calls the loss function
 
@@ -250,6 +253,9 @@ class Step:
         self._feed.put_back(self._feed.without(self._fetched, culprits))
         self._discard_batch()
 
+    def _prepare_split(self) -> None:
+        self.replica.forget_forward()
+
     def _pass_over_batch(self) -> None:
         self._feed.take()
 
@@ -257,7 +263,12 @@ class Step:
         self.hooks.exchange_news(bool(self._state.tally.news))
 
     def _save(self) -> None:
-        self.hooks.save(self._feed, self._fetched, last=bool(self._state.tally.stop))
+        tally = self._state.tally
+        self.hooks.save(self._feed, self._fetched, on_disk=bool(tally.save or tally.stop), last=bool(tally.stop))
+
+    def _save_for_restart(self) -> None:
+        self.loop_rng = self.loop.generator_states() if self._open is not None else self.loop_rng
+        self.hooks.save(self._feed, self._fetched, on_disk=True, last=True)
 
     def _prepare_close(self) -> Next:
         return Event.CLOSING, self.hooks.requests()
@@ -290,15 +301,20 @@ class Step:
             if len(step.calls) == 1:
                 devices.discount_memory(patches, devices.memory_in_use(self.loop.device) - step.memory)
             try:
-                step.forward = self._shifted_transcripts() or self.passes.forward(
-                    lambda: call(batch), training=True, gate=self._gate
-                )
+                step.forward = self._shifted_transcripts() or self._run_forward(call, batch)
             except Vetoed:
                 return Event.VETOED, Ballot()
         has_graph = not self.loop.has_engine and any(
             each.requires_grad for each in results.tensors(step.forward.result)
         )
         return self._found(Event.FORWARDED, step.forward.fault, step.forward.ballot(needs_backward=has_graph))
+
+    def _run_forward(self, call: Call, batch: Any) -> Forward:
+        if (plan := self._fetched.split) is None:
+            return self.passes.forward(lambda: call(batch), training=True, gate=self._gate)
+        if len(self._step.calls) > 1:
+            return Forward(fault=replace(plan.fault, culprits=[]))
+        return self._splitter.forward(plan, call, self._fetched.batch, self._gate)
 
     def _shifted_transcripts(self) -> Forward | None:
         if not alignment.is_doubtful(self._fetched.batch):
@@ -332,19 +348,27 @@ class Step:
         step.earlier, step.bad_gradient = snapshot.EarlierGradients(loop.parameters), None
         step.reduced = self.replica.reduces and self.votes.world_size > 1
         self.replica.before_backward()
-        if fault := self.passes.backward(step.outputs, step.gradients, step.earlier):
+        if (plan := self._fetched.split) is None:
+            fault = self.passes.backward(step.outputs, step.gradients, step.earlier)
+        else:
+            fault = self._splitter.backward(plan, step.calls[0], self._fetched.batch, step.gradients, step.earlier)
+        if fault:
             step.earlier.free_later_ones()  # finishing the reduction needs as much memory
             return self._found(Event.BACKWARD_FAILED, fault)
         if self.check_gradients or (loop.scaling and loop.step % _NORM_EVERY == 0):
             norm, found = self.passes.check_gradients()
             step.measures.grad_norm = norm / step.measures.scale if loop.scaling else norm
             fault, step.bad_gradient = (None, found) if found and found.cause == "gradient" else (found, None)
-        return self._found(Event.BACKWARD_DONE, fault, Ballot(bad_gradients=step.bad_gradient is not None))
+        ballot = Ballot(bad_gradients=step.bad_gradient is not None, split=plan is not None)
+        return self._found(Event.BACKWARD_DONE, fault, ballot)
 
     def _finish_pass(self) -> None:
         self.replica.step_done()
         self._free()
         self._step.measures.sanitized += self.passes.sanitizer.reset()
+        if self._state.tally.split:
+            plan, self._fetched.split = self._fetched.split, None
+            self.hooks.split(plan and plan.account())
 
     def _commit(self) -> None:
         self.trained += 1
@@ -434,8 +458,13 @@ class Step:
         return self._report(step.calls[-1] if step.calls else None, trial, step.rng or self._fetched.rng_after)
 
     def _report(self, call: Call | None, trial: Trial | None, generators: rng.State) -> Next:
-        failure = Failure(self._feed, self._fetched, self._fault, call, trial, generators, self.number)
-        return Event.SALVAGE if self.hooks.failed(failure) else Event.SKIP, Ballot()
+        fetched, calls = self._fetched, [] if self._open is None or call is None else self._open.calls
+
+        def plan_split(fault: Fault) -> None:
+            fetched.split = self._splitter.plan(fault, calls, fetched.batch, fetched.split)
+
+        failure = Failure(self._feed, fetched, self._fault, call, trial, generators, self.number, plan_split)
+        return self.hooks.failed(failure), Ballot()
 
     def _report_uneven(self) -> None:
         self.hooks.uneven(ends=bool(self._state.tally.ended or self._state.tally.closed))

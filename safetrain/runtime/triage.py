@@ -50,17 +50,15 @@ class Triage:
     def examine(self, failure: Failure, fault: Fault, *, fruitless: int) -> None:
         """Fill in `fault`, and save the incident. `fruitless` failures just before it have had no culprit."""
         loop, fetched = self.loop, failure.fetched
-        self._locate(failure, fault)
+        self.locate(failure, fault)
         if fault.cause == "crash":
             return
         if tokenize := tokenizer_of(loop.arguments):
             with contextlib.suppress(Exception):
                 fault.size["tokens"] = sum(len(tokenize(text)) for text in layouts.texts(fetched.batch))
-        if fault.cause == "oom":
-            devices.free_cached_memory(loop.device)
         if fault.phase != "fetch" and fault.cause not in ("oom", "dropped"):
             fault.poisoned = self.poisoned()
-        parts = None if fault.poisoned or fault.shared else failure.feed.parts(fetched)
+        parts = None if fault.poisoned or fault.shared or fault.cause == "oom" else failure.feed.parts(fetched)
         if parts is not None:
             rules = Rules(tokenize, subsampling=int(loop.params.get("subsampling_factor", 1)))
             blame = Blame(fault, parts, rules, failure.trial, self.heartbeat.beat)
@@ -74,14 +72,14 @@ class Triage:
 
     def save_suspect(self, failure: Failure, fault: Fault) -> None:
         """Save a step that has not failed in this process."""
-        self._locate(failure, fault)
+        self.locate(failure, fault)
         if path := self._save(failure, fault):
             text = (
                 "safetrain: step %s was in flight at a crash; saved to %s for `safetrain replay`, and trying it again"
             )
             logging.getLogger("safetrain").warning(text, failure.number, path)
 
-    def _locate(self, failure: Failure, fault: Fault) -> None:
+    def locate(self, failure: Failure, fault: Fault) -> None:
         fault.rank, fault.device = self.votes.rank, self.device
         fault.cut_ids, fault.size = failure.fetched.cut_ids(), layouts.size(failure.fetched.batch)
 

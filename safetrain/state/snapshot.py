@@ -201,6 +201,9 @@ class EarlierGradients:
         self._kept = False  # until they are, no backward pass has changed them
 
     def keep(self) -> None:
+        """Before each backward pass of the step. Only the first call counts."""
+        if self._kept:
+            return
         gradients = list(map(operator.attrgetter("grad"), self._parameters))
         if not set(map(type, gradients)) <= {type(None)}:
             self._copies = [None if gradient is None else devices.stash(gradient) for gradient in gradients]

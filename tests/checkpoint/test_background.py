@@ -3,13 +3,11 @@
 import errno
 import threading
 import time
-from collections import OrderedDict
 from unittest import mock
 
 import pytest
-import torch
 
-from safetrain.checkpoint import background, points, saving
+from safetrain.checkpoint import points, saving, slots
 from safetrain.state import health
 from tests import toy
 from tests.checkpoint.test_resume import EVERY_2, EXACT, dies, launched, point_names
@@ -18,35 +16,7 @@ from tests.helpers import differences, events, load, on_ranks, train_toy
 
 @pytest.fixture(autouse=True)
 def no_point_is_small(monkeypatch):
-    monkeypatch.setattr(background, "SMALL", 0)
-
-
-def test_the_job_sees_the_state_as_it_was_in_every_dtype_and_layout():
-    def state():
-        tensors = OrderedDict(
-            (str(kind), torch.arange(7).to(kind)) for kind in (torch.bfloat16, torch.bool, torch.long)
-        )
-        tensors.update(scalar=torch.tensor(2.0, dtype=torch.float64), empty=torch.ones(0, 3), strided=torch.eye(2, 3).T)
-        tensors._metadata = {"": {"version": 2}}
-        return {"model": tensors, "groups": [{"lr": 1.0}], "leaf": torch.ones(2, requires_grad=True)}
-
-    saver, live, go = background.Background(), state(), threading.Event()
-    saver.start(lambda seen: go.wait(60) and seen, {**live, "sparse": torch.eye(2).to_sparse()}, at_once=False)
-    for tensor in live["model"].values():
-        tensor.zero_()
-    live["groups"][0]["lr"] = 2.0
-    assert not saver.ready
-    go.set()
-    seen = saver.collect()
-    assert torch.equal(seen.pop("sparse").to_dense(), torch.eye(2)) and not differences(state(), seen)
-    assert seen["model"]._metadata == {"": {"version": 2}} and seen["model"]["strided"].stride() == (1, 3)
-
-
-def test_without_memory_for_a_copy_the_job_is_done_at_once(monkeypatch):
-    monkeypatch.setattr(background.mmap, "mmap", mock.Mock(side_effect=OSError(errno.ENOMEM, "no memory")))
-    saver = background.Background()
-    saver.start(lambda _: threading.current_thread(), torch.ones(3), at_once=False)
-    assert saver.collect() is threading.current_thread()
+    monkeypatch.setattr(slots, "SMALL", 0)
 
 
 def slowly(function):
@@ -74,7 +44,7 @@ def test_training_goes_on_meanwhile_and_the_files_are_the_same(tmp_path, monkeyp
     with mock.patch.object(saving, "write", held_write), mock.patch.object(toy, "after_backward", noting):
         result = train_toy(0, 1, tmp_path / "thread", options)
     assert order == [True] and not differences(train_toy(0, 1, tmp_path / "plain").state, result.state)
-    monkeypatch.setattr(background, "SMALL", 1 << 30)
+    monkeypatch.setattr(slots, "SMALL", 1 << 30)
     train_toy(0, 1, tmp_path / "direct", options)
     assert len(point_names(tmp_path / "thread")) == 5
     for name in point_names(tmp_path / "direct"):
@@ -120,7 +90,7 @@ def with_a_poisoned_average(rank, world_size, exp_dir, every, step_sleep):
             (exp_dir / "fired.txt").write_text("poison")
             next(model_avg.parameters()).data.fill_(float("nan"))
 
-    background.SMALL, toy.update_averaged_model, saving.find_poison = 0, poisoning, slowly(saving.find_poison)
+    slots.SMALL, toy.update_averaged_model, saving.find_poison = 0, poisoning, slowly(saving.find_poison)
     guard = {"checkpoint": {"every_steps": every, "keep": 99}}
     return launched(rank, world_size, exp_dir, guard=guard, batches=16, step_sleep=step_sleep)
 

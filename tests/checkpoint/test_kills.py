@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 
-from safetrain.checkpoint import background
+from safetrain.checkpoint import slots
 from tests import toy
 from tests.checkpoint.test_resume import EVERY_2, launched
 from tests.helpers import (
@@ -61,7 +61,7 @@ def attempt(rank, world_size, exp_dir, moment, flags):
     if rank == victim:
         threading.setprofile(count)
         sys.setprofile(count)
-    with mock.patch.object(toy, "after_backward", noting), mock.patch.object(background, "SMALL", 0):
+    with mock.patch.object(toy, "after_backward", noting), mock.patch.object(slots, "SMALL", 0):
         return launched(rank, world_size, exp_dir, guard=EVERY_2, **flags)
 
 

@@ -170,6 +170,9 @@ class Model:
     def save(self, rank):
         yield then(rank, ("wait", "save"), saved=rank.batch if rank.machine.tally.stop else None)
 
+    def save_for_restart(self, rank):
+        yield then(rank, ("wait", "save"), saved=rank.batch)
+
     def prepare_close(self, rank):
         yield then(rank, ("send", "CLOSING", Ballot(news=rank.news)))
 
@@ -268,7 +271,7 @@ class Model:
         yield rank._replace(explained=rank.explained | {rank.batch}, dirty=False, reducing=False)
 
     # These change nothing that the model has. Starting the data over is a new run of it.
-    check_divergence = begin_call = accept_forward = commit = start_over = discard_batch
+    check_divergence = begin_call = accept_forward = commit = prepare_split = start_over = discard_batch
 
     # The search
 
@@ -317,6 +320,8 @@ class Model:
             yield [then(rank, ("send", "SKIP"), explained=rank.explained | {rank.batch}) for rank in after]
             if not ranks[0].salvaged:
                 yield [then(rank, ("send", "SALVAGE")) for rank in after]
+                yield [then(rank, ("send", "SPLIT")) for rank in after]
+            yield [then(rank, ("send", "RESTART")) for rank in after]
         else:
             yield after
 
@@ -376,6 +381,8 @@ def _check_end(ranks):
     all_broke = all(rank.machine.ballot.closed and rank.index > len(rank.trained + rank.gradients) for rank in ranks)
     if len({rank.count for rank in ranks}) > 1 and not all_broke:
         raise Violation("ranks have counted different steps")
+    if ending == "PREEMPT" and ranks[0].index > len(ranks[0].trained + ranks[0].gradients) + len(ranks[0].explained):
+        raise Violation("the saved state counts a step that was not trained")
     if ending == "PREEMPT" and ranks[0].saved != ranks[0].batch:
         raise Violation("the run stopped without saving")
     for rank in ranks:  # any of them may be rank 0, which writes the events

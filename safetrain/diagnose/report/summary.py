@@ -19,7 +19,7 @@ from safetrain.records.folder import Folder
 from safetrain.text import count, one_line
 
 COLUMNS = ("step", "epoch", "time", "seconds", "loss", "grad_norm", "grad_scale")
-FAULTS = ("skip", "salvage", "scan_skip", "valid_skip", "restart", "rollback")
+FAULTS = ("skip", "salvage", "split", "scan_skip", "valid_skip", "restart", "rollback")
 _ROW = re.compile(rb"^\d+,-?\d+,\d+\.\d{3}(?:,(?:-?\d+(?:\.\d+)?(?:e[-+]\d+)?|nan|-?inf)){4}\n", re.MULTILINE)
 
 
@@ -122,6 +122,7 @@ def _duration(seconds: float) -> str:
 
 
 def _culprits(faults: list[Event]) -> list[tuple[str, int, str]]:
+    faults = [event for event in faults if event.get("cause") != "oom"]  # a long cut is no bad one
     named = [each for event in faults for each in event.get("culprits") or () if isinstance(each, dict)]
     reasons = {str(each.get("id")): str(each.get("reason")) for each in named}
     return [
@@ -142,8 +143,15 @@ def _advice(folder: Folder, happened: list[Event], faults: list[Event], culprits
         remedy = "Salvage leaves them out." if folder.quarantine.exists() else "Set guard.on_bad_batch: salvage."
         rest = "To find the rest, run `safetrain check --read` on the recipe or its manifests."
         advice.append(f"{count(len(culprits), 'cut')} made steps fail. {remedy} {rest}")
-    if ooms := sum(event.get("cause") == "oom" for event in faults):
-        advice.append(f"Memory ran out {count(ooms, 'time')}. Lower --max-duration to keep those batches.")
+    if ooms := sum(event.get("cause") == "oom" and event["kind"] != "split" for event in faults):
+        remedy = "Lower --max-duration, or set guard.on_oom: split, to keep those batches."
+        advice.append(f"Memory ran out {count(ooms, 'time')}. {remedy}")
+    if fitting := [event["max_duration"] for event in faults if isinstance(event.get("max_duration"), (int, float))]:
+        advice.append(f"Steps were often split, which is slow. --max-duration {min(fitting)} would have fitted them.")
+    leaks = {event.get("resource"): event for event in happened if event.get("resource")}
+    advice += [f"Find the leak: {str(event.get('message')).splitlines()[0]}." for event in leaks.values()]
+    for event in (each for each in faults if each.get("spare")):
+        advice.append(f"GPU {event.get('gpu')} kept failing, and {event['spare']} took its place. Have it checked.")
     if any(event["kind"] == "rollback" for event in faults):
         advice.append("The run diverged and was rolled back. Next time, start with a lower learning rate or with bf16.")
     unexplained = [event for event in faults if event["kind"] == "skip" and event.get("incident")]

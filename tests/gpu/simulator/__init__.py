@@ -11,7 +11,7 @@ Beyond that, these are modelled:
 - While the file named by SIMULATED_DRIVER_ERROR exists, CUDA does not start, and gives that file's text as the reason.
 
 NCCL itself, cuBLAS, cuDNN, streams, the allocator's cache and a GPU's speed and rounding are not.
-SIMULATED_GPUS is the number of devices.
+SIMULATED_GPUS is the number of devices, and SIMULATED_CAP a cap on each one's memory in bytes.
 """
 
 import ctypes

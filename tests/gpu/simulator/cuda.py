@@ -63,6 +63,7 @@ def manual_seed_all(seed):
 
 def set_per_process_memory_fraction(fraction, device=None):
     ops.set_cap(round(fraction * TOTAL_MEMORY))
+    torch.cuda.get_per_process_memory_fraction = lambda device=None: fraction
 
 
 def _new_storage(cls, *args, device=None, **kwargs):
@@ -125,7 +126,7 @@ def install():
         is_bf16_supported=lambda *args, **kwargs: True,
         is_current_stream_capturing=lambda: False,
     )
-    ops.set_cap(TOTAL_MEMORY)
+    set_per_process_memory_fraction(int(os.environ.get("SIMULATED_CAP", TOTAL_MEMORY)) / TOTAL_MEMORY)
     os.register_at_fork(after_in_child=lambda: ops.forget_memory())  # CUDA does not live on in a forked child
     torch.backends.cuda.is_built = lambda: True
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)

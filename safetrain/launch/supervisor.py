@@ -1,0 +1,171 @@
+"""What the launcher does after each attempt, and at the end of the run."""
+
+import contextlib
+import os
+import shlex
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from safetrain import files
+from safetrain.backend import driver
+from safetrain.backend.classify import describe
+from safetrain.config import RestartConfig
+from safetrain.errors import GaveUp, Preempted, UsageError
+from safetrain.launch import mailbox as mail
+from safetrain.launch.mailbox import Mailbox
+from safetrain.patching import Patches
+from safetrain.policy import crashes, restarts, spares
+from safetrain.policy.restarts import AttemptResult, RankReport
+from safetrain.records import events, locks
+from safetrain.records.folder import Folder
+from safetrain.text import printable
+
+
+def say(message: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"safetrain: {printable(message)}", file=sys.stderr, flush=True)
+
+
+class Supervisor:
+    def __init__(self, config: RestartConfig, slots: list[str], machines: int, patches: Patches) -> None:
+        self.stop_requested = False
+        self.hang_timeout = config.hang_timeout
+        self.result = AttemptResult("finished")
+        self.spares = list(config.spare_gpus)  # that are still unused
+        self._restarts, self._max_restarts = restarts.Restarts(config), config.max_restarts
+        self._slots, self._machines, self._patches = slots, machines, patches
+        self._began = time.time()
+        self._folder: Folder | None = None
+        self._run: dict[str, Any] = {}  # what a crash is recorded with, so that only the same run takes it for its own
+        self._crashes: list[events.Event] = []  # every machine keeps its own, since a shared disk may lag
+        self._attempted = False
+
+    def on_signal(self, number: int, frame: Any) -> None:
+        if not self._attempted or (self.stop_requested and number == signal.SIGINT):
+            raise KeyboardInterrupt
+        if not self.stop_requested:
+            again = ". Press Ctrl-C again to quit at once" if number == signal.SIGINT else ""
+            with contextlib.suppress(OSError):
+                os.write(2, f"safetrain: {signal.Signals(number).name}: saving after this step{again}\n".encode())
+        self.stop_requested = True
+
+    def started(self) -> None:
+        """Workers now run, so a signal asks them to stop instead of ending this process."""
+        self._attempted = True
+
+    def look(self, mailbox: Mailbox) -> None:
+        """Called twice a second. The workers name the experiment folder, since some scripts hard-code it."""
+        if posted := mail.collect(mailbox.path(0, "folder")):
+            self._run.update(posted["run"])
+            if self._folder is None:
+                self._folder = Folder(posted["exp_dir"], Path(posted["root"]))
+                self._crashes[:0] = crashes.crashes(events.read(self._folder))
+                if posted["rank"] == 0:
+                    self._patches.enter_context(locks.claim(self._folder, locks.LAUNCHER))
+
+    def try_again(self, reports: list[RankReport], own_ranks: list[int]) -> bool:
+        """Judge an attempt, given every machine's ranks."""
+        self.result = result = restarts.judge(reports, self.hang_timeout)
+        first = result.first
+        assert first is not None
+        speaks, own = own_ranks[0] == 0, reports[own_ranks[0]]
+        if result.ending == own.ending and own.ending in ("gave_up", "usage") and not speaks:
+            result.message = own.message  # its commands have this machine's options
+        if result.ending in restarts.CURABLE:
+            refusal = self._restarts.refusal(reports, result)
+            if speaks and (path := self._keep_stacks(reports, first)):
+                result.message += f"\n  stacks and tracebacks are in {path}"
+                result.fields["incident"] = str(path)
+            if result.ending != "exhausted":
+                self._weigh_evidence(result, own_ranks, restarting=refusal is None)
+            if refusal is None:
+                say(f"{result.message}\n  restarting all ranks ({self._restarts.used} of {self._max_restarts})")
+                self._record("restart", result, speaks)
+                if self._machines > 1:  # the others cannot read this one's memory
+                    self.save_from_memory(forget=True)
+                return True
+            result.message = f"gave up, because {refusal}. Last, {result.message}"
+        unrecorded = result.ending == "gave_up" and not first.details["recorded"]
+        if result.ending in (*restarts.CURABLE, "bug") or unrecorded:
+            self._record("stop", result, speaks)
+        return False
+
+    def _weigh_evidence(self, result: AttemptResult, own_ranks: list[int], *, restarting: bool) -> None:
+        """Say what the crashes have in common. If that is this one's GPU, a spare takes its place."""
+        first, crash = result.first, {"kind": "restart", **result.fields}
+        assert first is not None
+        self._crashes.append(crash)
+        lines = crashes.findings(self._crashes)
+        if first.gpus and crashes.blames_its_device(self._crashes):
+            gpus = spares.Gpus(**first.gpus)
+            if spare := gpus.spare() if restarting else None:
+                crash["spare"] = result.fields["spare"] = spare
+                lines.append(f"the spare GPU {spare} takes the place of GPU {gpus.own}, with {gpus.setting(spare)}")
+                if first.rank in own_ranks:
+                    self.spares.remove(spare)
+                    self._patches.put(os.environ, driver.VISIBLE, ",".join(gpus.with_spare(spare)))
+            else:
+                lines.append(gpus.advice(len(result.fields["in_flight"]), self._machines))
+        result.message += "".join(f"\n  {line}" for line in lines)
+
+    def save_from_memory(self, *, forget: bool = False) -> None:
+        """Write the point in memory to the disk, if it is the newest. No worker may be running."""
+        if self._folder is None or not self._slots:
+            return
+        from safetrain.checkpoint.memory import Memory
+
+        memory, notes = Memory(self._folder, self._slots), list[str]()
+        try:
+            if path := memory.write_out(notes):
+                notes.append(f"saved the newest state from memory to {path}")
+        except OSError as error:
+            notes.append(
+                f"could not save the newest state from memory; the points on disk are intact: {describe(error)}"
+            )
+        for note in notes:
+            say(note)
+        if forget:
+            memory.forget()
+
+    def _record(self, kind: str, result: AttemptResult, speaks: bool) -> None:
+        if speaks and self._folder is not None and result.first is not None:
+            epoch, step = result.first.batch_info.get("epoch"), result.first.batch_info.get("step")
+            fields = {**result.fields, "message": result.message, **self._run}
+            events.record(self._folder, kind, epoch=epoch, step=step, **fields)
+
+    def _keep_stacks(self, reports: list[RankReport], first: RankReport) -> Path | None:
+        texts = {each.rank: each.stacks + each.details.get("traceback", "") for each in reports}
+        if self._folder is None or not any(texts.values()):
+            return None
+        path = files.unused_name(self._folder.root / "crashes" / f"step-{first.batch_info.get('step', 0)}.txt")
+        with contextlib.suppress(OSError):
+            files.append(path, "".join(f"==== rank {rank}\n{text}\n" for rank, text in texts.items() if text))
+            return path
+        return None
+
+    def conclude(self) -> None:
+        result, folder = self.result, self._folder
+        if result.ending == "usage":
+            raise UsageError(result.message)
+        kinds = (
+            [event["kind"] for event in events.read(folder) if event.get("time", 0) >= self._began] if folder else []
+        )
+        summary = events.summarize(kinds)
+        if folder is not None and kinds and folder.root.parent == folder.exp_dir:
+            summary += f". More: safetrain report {shlex.quote(str(folder.exp_dir))}"
+        if result.ending == "preempted":
+            raise Preempted(
+                result.message or "stopped by a signal. The same command goes on from the last resume point."
+            )
+        if result.ending != "finished":
+            raise GaveUp(f"{result.message}\nsafetrain: stopped after {summary}")
+        details = result.first.details if result.first else {}
+        if details.get("resumed") and not details["epochs"] and "restart" not in kinds:
+            say("this experiment is already finished. Raise --num-epochs to go on.")
+        elif folder is None:
+            say("the script ended without calling train_one_epoch, so nothing was guarded")
+        else:
+            say(f"finished with {summary}")

@@ -1,0 +1,34 @@
+"""How often a chore may hold up training: as often as its share of the time pays for."""
+
+import statistics
+import time
+from collections import deque
+
+
+class Pace:
+    def __init__(self, share: float, shortest: float) -> None:
+        self._share, self._shortest = share, shortest
+        self._costs: deque[float] = deque(maxlen=5)
+        self.guess = 0.0  # seconds, until the chore has been timed
+        self.postpone()
+
+    @property
+    def is_measured(self) -> bool:
+        return len(self._costs) > 2
+
+    @property
+    def cost(self) -> float:
+        return statistics.median_low(self._costs) if self._costs else self.guess
+
+    @property
+    def interval(self) -> float:
+        return max(self._shortest, self.cost / self._share)
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self._done_at >= self.interval
+
+    def took(self, seconds: float) -> None:
+        self._costs.append(seconds)
+
+    def postpone(self) -> None:
+        self._done_at = time.monotonic()

@@ -1,0 +1,50 @@
+"""Leaving out a GPU that the evidence points at."""
+
+from dataclasses import dataclass
+
+from safetrain.errors import UsageError
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+@dataclass
+class Gpus:
+    """One rank's machine. GPUs go by their names in CUDA_VISIBLE_DEVICES, which a restart does not renumber."""
+
+    visible: list[str]  # the first are those of the machine's ranks
+    ranks: int
+    local_rank: int
+    spares: list[str]
+
+    @property
+    def own(self) -> str:
+        return self.visible[self.local_rank]
+
+    def spare(self) -> str | None:
+        return next(iter(self.spares), None)
+
+    def with_spare(self, spare: str) -> list[str]:
+        """The other ranks keep their GPUs."""
+        return [spare if name == self.own else name for name in self.visible if name != spare]
+
+    def setting(self, spare: str | None) -> str:
+        names = self.with_spare(spare) if spare else [name for name in self.visible if name != self.own]
+        return f"{_VISIBLE}={','.join(names)}"
+
+    def advice(self, world_size: int, machines: int) -> str:
+        if unused := next(iter(self.spares + self.visible[self.ranks :]), None):
+            return f"to leave out GPU {self.own}, run with {self.setting(unused)}, if GPU {unused} is yours to use"
+        if self.ranks == 1:
+            return f"GPU {self.own} is the only one here. Name another in {_VISIBLE}, or in restart.spare_gpus"
+        each = ", and one rank fewer on each machine" * (machines > 1)
+        return (
+            f"to leave out GPU {self.own}, run with {self.setting(None)} and --world-size {world_size - machines}{each}"
+        )
+
+
+def check(spares: list[str], in_use: list[str]) -> None:
+    if taken := [name for name in spares if name in in_use]:
+        raise UsageError(
+            f"restart.spare_gpus has GPU {taken[0]}, which a rank trains on: they use {', '.join(in_use)}. "
+            f"Name GPUs as {_VISIBLE} does, and only those that no rank uses."
+        )

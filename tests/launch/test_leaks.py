@@ -1,0 +1,85 @@
+"""A process that runs out of something is restarted between two steps. No batch is blamed, and none is lost."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests import toy
+from tests.helpers import TOY, cli, differences, events, final, flags, printed_commands, reference, toy_command
+
+LEAKY = TOY.with_name("leaky.py")
+LONG = {"batches": 60, "valid_interval": 99}
+
+
+def run(exp_dir, leak, *options, world_size=1, gpus=None, expect=0, **values):
+    words = toy_command(exp_dir, *options, world_size=world_size, **LONG, **values)
+    env = {"LEAK": json.dumps({"where": "loss", **leak})}
+    output = cli(*(LEAKY if word == TOY else word for word in words), env=env, gpus=gpus, expect=expect).output
+    for rank, plain in enumerate(reference(world_size, gpus, **LONG, **values) if not expect else ()):
+        assert not differences(plain.state, final(exp_dir, rank))
+    return output
+
+
+def assert_restarted_in_time(exp_dir, resource, whose, rank=0):
+    happened = events(exp_dir)
+    assert [event["kind"] for event in happened[:3]] == ["warning", "restart", "resume"]
+    assert {event["kind"] for event in happened} == {"warning", "restart", "resume"}
+    warning, restart, resume = happened[:3]
+    assert (warning["cause"], warning["resource"], warning["rank"]) == ("leak", resource, rank)
+    assert (restart["cause"], restart["resource"], restart["rank"]) == ("resource", resource, rank)
+    assert whose in warning["message"] and "more each step" in restart["message"] and warning["step"] < resume["step"]
+    steps = [row.split(",")[0] for row in (exp_dir / "safetrain/metrics.csv").read_text().splitlines()[2:]]
+    assert steps == [str(step) for step in range(1, 61)], "a step was trained twice"
+    return warning["message"]
+
+
+@pytest.mark.parametrize(
+    ("what", "world_size", "pace"),
+    [("files", 2, "4 more"), ("address_space", 1, "33.6 MB more"), ("memory", 1, "MB more"), ("threads", 1, "1 more")],
+)
+def test_a_leak_in_the_training_process(tmp_path, what, world_size, pace):
+    run(tmp_path, {"what": what, "room": 45}, world_size=world_size)
+    assert pace in assert_restarted_in_time(tmp_path, what, "the training process", world_size - 1)
+
+
+@pytest.mark.parametrize("what", ["memory", "files"])
+def test_a_leak_in_a_loader_worker(tmp_path, what):
+    run(tmp_path, {"what": what, "where": "load", "room": 50}, num_workers=1)
+    assert_restarted_in_time(tmp_path, what, "loader workers")
+
+
+def test_a_leak_on_the_gpu(tmp_path, gpus):
+    run(tmp_path, {"what": "gpu_memory", "room": 45}, world_size=gpus.count, gpus=gpus.env, gpu=1)
+    assert "8.39 MB more" in assert_restarted_in_time(tmp_path, "gpu_memory", "the training process", gpus.count - 1)
+
+
+@pytest.mark.parametrize(("what", "where"), [("files", "loss"), ("files", "load"), ("address_space", "loss")])
+def test_the_state_is_saved_even_when_nothing_at_all_is_left(tmp_path, what, where):
+    run(tmp_path, {"what": what, "where": where, "room": 45, "first": 20, "burst": True})
+    restart, resume = events(tmp_path)
+    assert toy.fired(tmp_path) and (restart["cause"], restart["resource"], resume["step"]) == ("resource", what, 20)
+
+
+def test_a_cache_that_fills_is_no_leak(tmp_path):
+    run(tmp_path, {"what": "memory", "room": 45, "last": 5})
+    assert (tmp_path / "cgroup").exists() and not events(tmp_path)
+
+
+def test_a_leak_so_fast_that_restarts_are_no_cure_ends_the_run(tmp_path):
+    output = run(tmp_path, {"what": "files", "room": 20}, "restart.max_restarts=1", expect=3)
+    assert "1 restart did not cure it" in output and "open files (ulimit -n)" in output
+    assert events(tmp_path)[-1]["cause"] == "resource" and not events(tmp_path, "skip")
+
+
+def test_the_decorator_warns_saves_and_names_the_command_that_goes_on(tmp_path):
+    env = {"LEAK": json.dumps({"what": "files", "where": "loss", "room": 45, "decorated": True})}
+    output = cli(*flags(exp_dir=tmp_path, **LONG), program=[LEAKY], env=env, expect=1).output
+    assert [(event["kind"], event["cause"]) for event in events(tmp_path)] == [
+        ("warning", "leak"),
+        ("stop", "resource"),
+    ]
+    words = printed_commands(output)[-1]
+    assert Path(words[2]).name == f"epoch-1-step-{events(tmp_path)[-1]['step']}.pt"
+    cli(*words, env=env)
+    assert not differences(reference(1, **LONG)[0].state, final(tmp_path))

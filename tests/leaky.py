@@ -1,0 +1,123 @@
+"""The toy recipe with a leak, under a limit. LEAK holds a JSON object:
+
+what     a key of KINDS
+where    `loss` or `load`. With loader workers, loading is theirs.
+room     the limit, in steps' worth of the leak from a process's first step
+first    the first step of a process that leaks. By default it is 0.
+last     the last one, as for a cache that fills
+burst    in step `first` it takes all that there is, once in the life of the experiment
+
+Only the last rank leaks. The limit on memory is a control group's files, which the leak keeps up to date.
+"""
+
+import contextlib
+import itertools
+import json
+import mmap
+import os
+import resource
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+import torch
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from safetrain import resources
+from tests import toy
+
+LEAK = json.loads(os.environ["LEAK"])
+EACH = 8 << 20
+HELD, STEPS = [], itertools.count()
+
+
+def limit(kind, value):
+    resource.setrlimit(kind, (value, resource.getrlimit(kind)[1]))
+
+
+def write_group(params, taken):
+    """In the layouts of both versions."""
+    group, most, used = params.exp_dir / "cgroup", LEAK["room"] * EACH, taken * EACH
+    files = {"memory.max": most, "memory.current": used, "memory.stat": "inactive_file 0\nactive_file 0"}
+    files |= {"memory/memory.limit_in_bytes": most, "memory/memory.usage_in_bytes": used}
+    files["memory/memory.stat"] = "total_inactive_file 0\ntotal_active_file 0"
+    if LEAK["what"] == "threads":
+        counts = {"pids.max": LEAK["room"], "pids.current": taken}
+        files = counts | {f"pids/{name}": value for name, value in counts.items()}
+    for name, value in files.items():
+        (group / name).parent.mkdir(parents=True, exist_ok=True)
+        (group / f"{name}.new").write_text(f"{value}\n")
+        (group / f"{name}.new").replace(group / name)
+    assert taken <= LEAK["room"], "the kernel would have ended this process"
+
+
+def idle_thread():
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+
+
+# For each, how to set the limit at `room` steps from now, and how to take one step's worth.
+KINDS = {
+    "files": (
+        lambda room: limit(resource.RLIMIT_NOFILE, psutil.Process().num_fds() + 4 * room),
+        lambda: HELD.extend(os.open(os.devnull, os.O_RDONLY) for _ in range(4)),
+    ),
+    "address_space": (
+        lambda room: limit(resource.RLIMIT_AS, psutil.Process().memory_info().vms + 4 * EACH * room),
+        lambda: HELD.append(mmap.mmap(-1, 4 * EACH)),
+    ),
+    "gpu_memory": (
+        lambda room: torch.cuda.set_per_process_memory_fraction(
+            (torch.cuda.memory_reserved() + EACH * room) / torch.cuda.mem_get_info()[1]
+        ),
+        lambda: HELD.append(torch.empty(EACH, dtype=torch.uint8, device="cuda")),
+    ),
+    "memory": (None, lambda: HELD.append(b"x" * EACH)),
+    "threads": (None, lambda: HELD.append(idle_thread())),
+}
+
+
+def leak(params, where):
+    if int(os.environ.get("RANK", 0)) != params.world_size - 1:
+        return
+    set_limit, take = KINDS[LEAK["what"]]
+    resources.CGROUPS = params.exp_dir / "cgroup"
+    if where != LEAK["where"]:
+        return
+    if not (step := next(STEPS)) and set_limit:
+        set_limit(LEAK["room"])
+    if LEAK.get("burst"):
+        if step == LEAK["first"] and not toy.fired(params.exp_dir):
+            (params.exp_dir / "fired.txt").write_text("burst\n")
+            with contextlib.suppress(OSError, RuntimeError):
+                while True:
+                    take()
+            take()
+    elif LEAK.get("first", 0) <= step <= LEAK.get("last", step):
+        take()
+        if not set_limit:
+            write_group(params, len(HELD))
+
+
+def leaky_loss(params, model, batch, is_training, real=toy.compute_loss):
+    if is_training:
+        leak(params, "loss")
+    return real(params, model, batch, is_training)
+
+
+def leaky_load(data, index, real=toy.Data.__getitem__):
+    if not data.params.num_workers or torch.utils.data.get_worker_info():
+        leak(data.params, "load")
+    return real(data, index)
+
+
+toy.compute_loss, toy.Data.__getitem__ = leaky_loss, leaky_load
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    if LEAK.get("decorated"):
+        import safetrain
+
+        toy.train_one_epoch = safetrain.guard(contiguous=False)(toy.train_one_epoch)
+    toy.main()
