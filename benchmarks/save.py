@@ -1,4 +1,4 @@
-"""How long a resume point stalls training, against icefall's own save. Needs k2 and ICEFALL_ROOT.
+"""How long resume points in memory and on disk stall training, against icefall's own save. Needs k2 and ICEFALL_ROOT.
 
 python -m benchmarks.save [--rounds 5]
 
@@ -10,16 +10,18 @@ import argparse
 import os
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 from unittest import mock
-
-import psutil
 
 import safetrain
 from benchmarks.common import default_zipformer
 from benchmarks.figures import spread
-from safetrain.checkpoint.checkpointer import Checkpointer
+from safetrain.checkpoint.checkpointer import MEMORY_SHARE, Checkpointer
+from safetrain.checkpoint.memory import Memory
 from safetrain.checkpoint.points import Written
+from safetrain.launch.machine import memory_slots
+from safetrain.records.folder import Folder
 from tests import helpers
 from tests.icefall import kit
 
@@ -31,50 +33,59 @@ def seconds(function, *args, **kwargs):
 
 
 def lost_to_the_thread(checkpointer):
-    """Seconds for which Python code, which is what bounds a step on a GPU, is kept waiting by the write."""
+    """Seconds for which Python code, which bounds a step on a GPU, is kept waiting by the check and the write."""
     began, worked = time.perf_counter(), time.thread_time()
-    while not checkpointer.background.ready:
+    while not checkpointer.has_result:
         sum(range(2000))
         os.getcwd()  # gives up the GIL, as each torch call does
     return time.perf_counter() - began - (time.thread_time() - worked)
 
 
 def measure(rank, ranks, folder, rounds):
-    with default_zipformer(folder, rank) as loop:
+    with default_zipformer(folder, rank) as loop, memory_slots() as slots:
         loop.params.update(exp_dir=folder)
         loop.source.namespace["compute_validation_loss"] = lambda **_: loop.source.namespace["MetricsTracker"]()
         with mock.patch.object(Checkpointer, "save", autospec=True, return_value=Written(0)) as save:
             safetrain.guard(loop.function)(**{**loop.arguments, "train_dl": [next(iter(loop.arguments["train_dl"]))]})
-        checkpointer, *arguments = save.call_args.args
+        checkpointer, *arguments, keep = save.call_args.args
+        checkpointer.memory, checkpointer.points_are_ours = Memory(Folder(folder), slots), True
         state = {name: loop.arguments[name] for name in ("params", "model", "model_avg", "optimizer", "scheduler")}
-        times = {name: [] for name in ("icefall", "point", "lost", "waited")}
+        times = defaultdict(list)
 
         def icefall():
             save = loop.source.namespace["save_checkpoint_impl"]
             times["icefall"].append(seconds(save, folder / f"epoch-{len(times['icefall'])}.pt", **state))
 
-        def point():
-            times["point"].append(seconds(checkpointer.save, *arguments, wait=False))
-            times["lost"].append(lost_to_the_thread(checkpointer))
-            assert checkpointer.settle().path.exists()
+        def point(name="disk", keep=keep):
+            times[name].append(seconds(checkpointer.save, *arguments, keep, wait=False))
+            times[f"{name} thread"].append(lost_to_the_thread(checkpointer))
+            assert bool(checkpointer.settle().path) == bool(keep) and checkpointer.memory.lasts
+
+        def in_memory():
+            point("memory", None)
 
         def waited():
-            times["waited"].append(seconds(checkpointer.save, *arguments, wait=True))
+            times["waited"].append(seconds(checkpointer.save, *arguments, keep, wait=True))
 
         waited()
-        for number in range(rounds + 1):
-            for each in (point, icefall, waited)[:: -1 if number % 2 else 1]:
+        for _ in slots:
+            point("first", None)
+        for number in range(rounds):
+            for each in (point, icefall, in_memory, waited)[:: -1 if number % 2 else 1]:
                 os.sync()
                 each()
-        memory = sum(part.rss for part in psutil.Process().memory_maps(False) if part.path.startswith("/dev/zero"))
-    first, ours, theirs = times["point"][0], times["point"][1:], times["icefall"][1:]
+        held = sum(os.stat(path).st_blocks * 512 for path in slots)
     return [
-        f"icefall's save: {spread(theirs, ' s')}",
-        f"a resume point stalls for {spread(ours, ' s')}, and the first of a process for {first:.2f} s",
-        f"against icefall's save: {spread([a / b for a, b in zip(ours, theirs, strict=True)])}",
-        f"Python time lost while it is written: {spread(times['lost'][1:], ' s')}",
+        f"icefall's save: {spread(times['icefall'], ' s')}",
+        f"a point in memory stalls for {spread(times['memory'], ' s')}",
+        f"  so {MEMORY_SHARE:.1%} of the time pays for one in {spread(times['memory'], ' s', 1 / MEMORY_SHARE)}",
+        f"  Python time lost while it is checked: {spread(times['memory thread'], ' s')}",
+        f"  the first in each slot: {spread(times['first'], ' s')}",
+        f"a point for the disk stalls for {spread(times['disk'], ' s')}",
+        f"  against icefall's save: {spread([a / b for a, b in zip(times['disk'], times['icefall'], strict=True)])}",
+        f"  Python time lost while it is written: {spread(times['disk thread'], ' s')}",
         f"a point that is waited for, with its sync: {spread(times['waited'][1:], ' s')}",
-        f"extra host memory on rank 0: {memory / 1e6:.0f} MB",
+        f"host memory for both kinds: {held / 1e6:.0f} MB, for a state of {checkpointer.memory.size / 1e6:.0f} MB",
     ]
 
 

@@ -16,17 +16,13 @@ import json
 import mmap
 import os
 import resource
-import sys
 import threading
-from pathlib import Path
 
 import psutil
 import torch
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
+import toy
 
 from safetrain import resources
-from tests import toy
 
 LEAK = json.loads(os.environ["LEAK"])
 EACH = 8 << 20

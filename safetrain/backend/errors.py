@@ -88,6 +88,8 @@ def kind_of(error: BaseException) -> Kind:
 
 def dead_context(error: BaseException) -> BaseException | None:
     """If the CUDA context is dead after `error`, the error that shows it."""
+    if is_hardware_error(error):  # even if the next call works, the GPU's memory is not to be trusted
+        return error
     if "torch" in sys.modules:
         from safetrain.backend import devices
 

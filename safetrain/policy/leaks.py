@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -28,11 +29,12 @@ class Growth(NamedTuple):
     a_step: float = 0
     a_second: float = 0
     share: float = 1  # of the supply's fall. The other ranks may leak too.
+    readings: int = 0
 
     @property
     def is_notable(self) -> bool:
-        """It has taken a fifth of the room that there was."""
-        return 4 * self.rise >= self.now.left * self.share
+        """It has taken a fifth of the room that there was, and for longer than a warm-up looks steady."""
+        return self.readings > FEWEST and 4 * self.rise >= self.now.left * self.share
 
     @property
     def is_urgent(self) -> bool:
@@ -53,6 +55,18 @@ class Growth(NamedTuple):
         pace = f"{amount(self.a_step)} more each step, or {amount(3600 * self.a_second)} an hour"
         steps = count(max(0, int(left * self.share / self.a_step)), "step")
         return f"the {resource.value} of {whose}: {pace}. {state}, which lasts for about {steps}"
+
+
+def _is_steady(periods: list[list[Sample]]) -> bool:
+    """Whether use rises from each period to the next by more than its noise, and at a pace that does not ease."""
+    rates = []
+    for before, after in itertools.pairwise(periods):
+        # What comes and goes with the batch does not move a period's lowest reading.
+        readings, low = [each.used for each in before], min(each.used for each in after)
+        if low <= statistics.median_low(readings):
+            return False
+        rates.append((low - min(readings)) / (after[0].step - before[0].step))
+    return min(rates) >= max(0.7 * rates[0], max(rates) / 4)
 
 
 class Series:
@@ -85,16 +99,15 @@ class Series:
         total = len(self._samples)
         for length in {min(total, 1 + (FEWEST - 1) * 2**times) for times in range(6)} if total >= FEWEST else ():
             *earlier, last = self._samples[-length:]
-            bounds = [len(earlier) * third // 3 for third in range(4)]
-            # What comes and goes with the batch does not move the lowest reading of each third.
-            lows = [min(earlier[start:end], key=lambda each: each.used) for start, end in itertools.pairwise(bounds)]
-            rates = [(b.used - a.used) / (b.step - a.step) for a, b in itertools.pairwise([*lows, last])]
-            if min(rates) > 0 and min(rates) >= max(rates[0] / 2, max(rates) / 8):
-                first, rise = lows[0], last.used - lows[0].used
+            size = len(earlier)
+            thirds = [earlier[size * number // 3 : size * (number + 1) // 3] for number in range(3)]
+            if _is_steady([*thirds, [last]]):
+                first = min(thirds[0], key=lambda each: each.used)
+                rise = last.used - first.used
                 fall = first.left - last.left if self._gauge.resource.is_shared else rise
                 pace = rise / (last.step - first.step), rise / max(last.seconds - first.seconds, 1e-3)
                 share = 1 / min(max(fall / rise, 1), self._sharers)
-                yield Growth(self._gauge, Reading(last.used, last.left), rise, *pace, share)
+                yield Growth(self._gauge, Reading(last.used, last.left), rise, *pace, share, length)
 
     def explains(self, now: Reading, *, most: float = math.inf) -> Growth | None:
         """Whether the process itself is why this resource was refused. It has never had more than `most` of it."""

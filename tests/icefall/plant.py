@@ -9,6 +9,7 @@ diverge   [first, last]: the learning rate is 100 times too high in these optimi
 nan       after this many optimizer steps, that rank's next training batch holds a NaN
 dead      after this many optimizer steps, a device assert kills that rank's CUDA context
 kill      after this many optimizer steps, that rank is killed
+log       note in trained.jsonl the rows of each backward pass that ends, and its peak of GPU memory
 
 Each of `oom`, `nan`, `dead` and `kill` fires once in the life of the folder `notes`.
 """
@@ -16,6 +17,7 @@ Each of `oom`, `nan`, `dead` and `kill` fires once in the life of the folder `no
 import json
 import os
 import signal
+import traceback
 from pathlib import Path
 
 import torch
@@ -89,6 +91,24 @@ def before_forward(module, args):
             torch.zeros(2, device="cuda").gather(0, torch.full((1,), 5, device="cuda"))
 
 
+def log_rows(module, args):
+    """A row goes by its first frame. The gradient of the model's first weights is the last to come."""
+    if type(module).__name__ != "Conv2dSubsampling" or not module.training:
+        return
+    if any(frame.name.startswith("scan_") for frame in traceback.extract_stack()):
+        return
+
+    def write(_):
+        with open(Path(PLANT["notes"], "trained.jsonl"), "a") as file:
+            file.write(json.dumps({"rows": module.rows, "peak": torch.cuda.max_memory_allocated()}) + "\n")
+        torch.cuda.reset_peak_memory_stats()
+
+    if not hasattr(module, "rows"):
+        next(module.parameters()).register_hook(write)
+        torch.cuda.reset_peak_memory_stats()
+    module.rows = [str(row) for row in args[0][:, 0, :4].tolist()]
+
+
 def before_step(optimizer, args, kwargs):
     first, last = PLANT.get("diverge", (1, 0))
     if first <= steps <= last:
@@ -115,6 +135,8 @@ def install():
         torch.nn.modules.module.register_module_forward_hook(after_forward)
     if PLANT.keys() & {"nan", "dead"}:
         torch.nn.modules.module.register_module_forward_pre_hook(before_forward)
+    if "log" in PLANT:
+        torch.nn.modules.module.register_module_forward_pre_hook(log_rows)
     if PLANT.get("plain") and not torch.cuda.is_available():
         use_gloo()
     if "drop" in PLANT:

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -84,6 +85,37 @@ def test_two_gpus_in_fp16_through_a_nan_batch_an_oom_and_a_dead_context(small, g
     assert happened[1]["phase"] == "backward" and "the CUDA context is dead" in happened[2]["message"]
     assert not differences(saved(tmp_path / "plain"), saved(tmp_path / "exp"))
     print(f"\nzipformer: {'simulated ' * gpus.simulated}GPUs, fp16, three faults: equals the plain run, bit for bit")
+
+
+def test_under_a_cap_that_a_fifth_of_the_batches_exceed_every_cut_is_trained(small, simulated, tmp_path):
+    kit.librispeech_like(tmp_path / "data", 200)
+    values = {**small, **kit.data_flags(tmp_path / "data"), "use_fp16": 1, "use_ctc": 0, "enable_spec_aug": 0}
+    values.update(num_epochs=1, drop_last=0)
+
+    def train(name, **env):
+        env = {**simulated.env, "SIMULATED_K2": "1", **env}
+        kit.guarded(SCRIPT, tmp_path / name, "guard.on_oom=split", plant={"log": 1}, gpus=env, **values)
+        passes = [json.loads(line) for line in (tmp_path / name / "trained.jsonl").read_text().splitlines()]
+        return {row for each in passes for row in each["rows"]}, sorted(each["peak"] for each in passes)
+
+    rows, peaks = train("free")
+    cap = peaks[len(peaks) * 4 // 5 - 1]
+    assert train("capped", SIMULATED_CAP=str(cap))[0] == rows and len(rows) == 200
+    splits = events(tmp_path / "capped", "split")
+    assert {event["kind"] for event in events(tmp_path / "capped")} - {"scan_skip"} == {"split"}
+    batches = sum(len(event["ranks"]) for event in splits)
+    assert batches >= len(peaks) / 10 and not any(event["cut_ids"] for event in splits)
+    assert saved(tmp_path / "capped", 1)["batch_idx_train"] == saved(tmp_path / "free", 1)["batch_idx_train"]
+    print(f"\nzipformer: under {cap / 1e6:.0f} MB, {batches} of {len(peaks)} batches were split; all 200 cuts trained")
+
+    env = {**simulated.env, "SIMULATED_K2": "1", "SIMULATED_CAP": str(cap)}
+    recipe = kit.recipe(SCRIPT, tmp_path / "advised", **values)
+    output = cli("doctor", "--memory", recipe, gpus=env, expect=1, deadline=kit.DEADLINE).output
+    assert not list((tmp_path / "advised").iterdir())
+    values["max_duration"] = int(re.search(r"Use --max-duration (\d+)", output)[1])
+    train("advised", SIMULATED_CAP=str(cap))
+    assert not events(tmp_path / "advised")
+    print(f"  with the doctor's --max-duration {values['max_duration']} in place of 10, none was")
 
 
 def test_a_kill_is_resumed_exactly(small, reference, tmp_path):

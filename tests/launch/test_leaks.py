@@ -58,7 +58,8 @@ def test_a_leak_on_the_gpu(tmp_path, gpus):
 def test_the_state_is_saved_even_when_nothing_at_all_is_left(tmp_path, what, where):
     run(tmp_path, {"what": what, "where": where, "room": 45, "first": 20, "burst": True})
     restart, resume = events(tmp_path)
-    assert toy.fired(tmp_path) and (restart["cause"], restart["resource"], resume["step"]) == ("resource", what, 20)
+    assert toy.fired(tmp_path) and (restart["cause"], restart["resource"]) == ("resource", what)
+    assert resume["step"] == (18 if where == "load" else 20)  # two of the loads were a validation's
 
 
 def test_a_cache_that_fills_is_no_leak(tmp_path):

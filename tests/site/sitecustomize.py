@@ -7,7 +7,9 @@ if os.environ.get("SIMULATED_GPUS"):
 
     simulator.install()
     from safetrain.diagnose.doctor import probes
+    from tests.gpu.simulator import cuda
 
+    cuda.set_cap()
     probes.GPU_SIZE = 64  # half precision is slow on a CPU
     if os.environ.get("SIMULATED_K2"):
         from tests.gpu.simulator import k2_bridge

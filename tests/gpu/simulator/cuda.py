@@ -66,6 +66,10 @@ def set_per_process_memory_fraction(fraction, device=None):
     torch.cuda.get_per_process_memory_fraction = lambda device=None: fraction
 
 
+def set_cap():
+    set_per_process_memory_fraction(int(os.environ.get("SIMULATED_CAP", TOTAL_MEMORY)) / TOTAL_MEMORY)
+
+
 def _new_storage(cls, *args, device=None, **kwargs):
     if device is None:
         return torch._C.StorageBase.__new__(cls, *args, **kwargs)
@@ -126,7 +130,7 @@ def install():
         is_bf16_supported=lambda *args, **kwargs: True,
         is_current_stream_capturing=lambda: False,
     )
-    set_per_process_memory_fraction(int(os.environ.get("SIMULATED_CAP", TOTAL_MEMORY)) / TOTAL_MEMORY)
+    set_per_process_memory_fraction(1.0)
     os.register_at_fork(after_in_child=lambda: ops.forget_memory())  # CUDA does not live on in a forked child
     torch.backends.cuda.is_built = lambda: True
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)
