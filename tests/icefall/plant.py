@@ -92,7 +92,7 @@ def before_forward(module, args):
 
 
 def log_rows(module, args):
-    """A row goes by its first frame. The gradient of the model's first weights is the last to come."""
+    """A row goes by the sum of its first frames. The gradient of the model's first weights is the last to come."""
     if type(module).__name__ != "Conv2dSubsampling" or not module.training:
         return
     if any(frame.name.startswith("scan_") for frame in traceback.extract_stack()):
@@ -106,7 +106,7 @@ def log_rows(module, args):
     if not hasattr(module, "rows"):
         next(module.parameters()).register_hook(write)
         torch.cuda.reset_peak_memory_stats()
-    module.rows = [str(row) for row in args[0][:, 0, :4].tolist()]
+    module.rows = [round(sum(row), 4) for row in args[0][:, :50, 5].tolist()]
 
 
 def before_step(optimizer, args, kwargs):

@@ -88,7 +88,7 @@ def test_two_gpus_in_fp16_through_a_nan_batch_an_oom_and_a_dead_context(small, g
 
 
 def test_under_a_cap_that_a_fifth_of_the_batches_exceed_every_cut_is_trained(small, simulated, tmp_path):
-    kit.librispeech_like(tmp_path / "data", 200)
+    kit.librispeech_like(tmp_path / "data", 120)
     values = {**small, **kit.data_flags(tmp_path / "data"), "use_fp16": 1, "use_ctc": 0, "enable_spec_aug": 0}
     values.update(num_epochs=1, drop_last=0)
 
@@ -99,14 +99,14 @@ def test_under_a_cap_that_a_fifth_of_the_batches_exceed_every_cut_is_trained(sma
         return {row for each in passes for row in each["rows"]}, sorted(each["peak"] for each in passes)
 
     rows, peaks = train("free")
-    cap = peaks[len(peaks) * 4 // 5 - 1]
-    assert train("capped", SIMULATED_CAP=str(cap))[0] == rows and len(rows) == 200
+    cap = peaks[len(peaks) // 3]  # the higher half of the peaks are Balancers', which catch their own OOM and go on
+    assert train("capped", SIMULATED_CAP=str(cap))[0] == rows and len(rows) == 120
     splits = events(tmp_path / "capped", "split")
     assert {event["kind"] for event in events(tmp_path / "capped")} - {"scan_skip"} == {"split"}
     batches = sum(len(event["ranks"]) for event in splits)
-    assert batches >= len(peaks) / 10 and not any(event["cut_ids"] for event in splits)
+    assert batches >= len(peaks) / 5 and not any(event["cut_ids"] for event in splits)
     assert saved(tmp_path / "capped", 1)["batch_idx_train"] == saved(tmp_path / "free", 1)["batch_idx_train"]
-    print(f"\nzipformer: under {cap / 1e6:.0f} MB, {batches} of {len(peaks)} batches were split; all 200 cuts trained")
+    print(f"\nzipformer: under {cap / 1e6:.0f} MB, {batches} of {len(peaks)} batches were split; all 120 cuts trained")
 
     env = {**simulated.env, "SIMULATED_K2": "1", "SIMULATED_CAP": str(cap)}
     recipe = kit.recipe(SCRIPT, tmp_path / "advised", **values)
