@@ -31,6 +31,7 @@ class _Section(BaseModel):
 class GuardConfig(_Section):
     on_bad_batch: Literal["skip", "salvage"] = "skip"
     on_oom: Literal["skip", "split"] = "skip"
+    strict: bool = False
     contiguous: bool = True
     sanitize: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
     max_consecutive_skips: int = Field(10, ge=0)

@@ -26,6 +26,18 @@ class GpuLost(GaveUp):
     cause = "gpu_lost"
 
 
+class BadSetUp(GaveUp):
+    """The model, the data and the flags do not fit together."""
+
+    cause = "setup"
+
+
+class Warned(GaveUp):
+    """A warning under `guard.strict`."""
+
+    cause = "warning"
+
+
 class NeedsRestart(SafetrainError, RuntimeError):
     """This process cannot go on, but a fresh one could."""
 

@@ -1,7 +1,8 @@
 """DistributedDataParallel's private side: when it communicates, and how to leave a failed step cleanly."""
 
 import contextlib
-from collections.abc import Iterator
+import re
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ class Replica:
         self.backward_gap: str | None = None  # why a failed backward cannot be skipped
         self.resume_gap: str | None = None  # why a resume is not exact
         self.has_own_collectives = False
+        self.ignored: Container[str] = getattr(self._ddp, "parameters_to_ignore", ())  # each rank has its own
         if self._ddp is None:
             return
         missing = [name for name in _NEEDED if not hasattr(self._ddp, name)]
@@ -83,6 +85,11 @@ class Replica:
     def before_backward(self) -> None:
         if self._expected and not self.backward_gap:
             self._launched_before = self._ddp.process_group._get_sequence_number_for_group()
+
+    def require_reduced(self) -> None:
+        """After backward, raise the error for unused parameters that DDP would keep for the next forward pass."""
+        if self._expected and not self.backward_gap and hasattr(self._ddp.reducer, "_check_reducer_finalized"):
+            self._ddp.reducer._check_reducer_finalized()
 
     def finish_reduction(self) -> None:
         """After a failed backward, send zeros for every collective that the other ranks still wait on."""
@@ -155,6 +162,19 @@ class Replica:
             if self._ddp is not None:
                 patches.set(self._ddp, "forward", self._ddp.module.__call__)
             yield
+
+
+def finds_unused(model: torch.nn.Module) -> bool:
+    return bool(getattr(model, "find_unused_parameters", False))
+
+
+def unreduced(model: torch.nn.Module, trace: str) -> list[str] | None:
+    """If `trace` is that of DDP's error for parameters without a gradient, their names."""
+    if "RuntimeError: Expected to have finished reduction" not in trace:
+        return None
+    names = [name for name, each in unwrap(model).named_parameters() if each.requires_grad]
+    indices = re.search(r"indices which did not receive grad for rank \d+: ([\d ]*)", trace)
+    return [names[index] for index in map(int, indices[1].split() if indices else ()) if index < len(names)]
 
 
 def unwrap(model: torch.nn.Module) -> torch.nn.Module:

@@ -100,6 +100,16 @@ def free_cached_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
+def unless_memory_is_short() -> contextlib.AbstractContextManager[None]:
+    """For a reading that can be done without."""
+    return contextlib.suppress(torch.cuda.OutOfMemoryError)
+
+
+def synchronize(device: torch.device) -> None:
+    if is_gpu(device):
+        torch.cuda.synchronize(device)
+
+
 def memory_in_use(device: torch.device) -> int:
     return torch.cuda.memory_allocated(device) if is_gpu(device) else 0
 
@@ -146,8 +156,8 @@ class Readings:
         self._sources.add(number.device)
 
     def read(self) -> list[float]:
-        for device in filter(is_gpu, self._sources):
-            torch.cuda.synchronize(device)
+        for device in self._sources:
+            synchronize(device)
         return torch.stack(self._copies).tolist() if self._copies else []
 
 

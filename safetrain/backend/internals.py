@@ -13,11 +13,13 @@ _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 
 def total_norm(tensors: Sequence[torch.Tensor]) -> float:
     """The 2-norm of all `tensors` together, with one host-device sync."""
-    if not tensors:
-        return 0.0
+    return float(norms(tensors, 2).float().norm()) if tensors else 0.0
+
+
+def norms(tensors: Sequence[torch.Tensor], order: int) -> torch.Tensor:
+    """Each one's, in two operators."""
     dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
-    norms = torch._foreach_norm(dense) if hasattr(torch, "_foreach_norm") else [tensor.norm() for tensor in dense]
-    return float(torch.stack(norms).float().norm())
+    return torch.stack([each.to(dense[0].device) for each in torch._foreach_norm(dense, order)])
 
 
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import pickle
+import time
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ class VoteGroup:
 
     def __init__(self, heartbeat: Heartbeat, *, alone: bool = False) -> None:
         self._heartbeat = heartbeat
+        self.waited = 0.0  # seconds, in all
         together = not alone and dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if together else 0
         self.world_size = dist.get_world_size() if together else 1
@@ -84,10 +86,12 @@ class VoteGroup:
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
         self._heartbeat.beat(waiting=True)
+        began = time.monotonic()
         try:
             yield
         except RuntimeError as error:
             if errors.kind_of(error) in (Kind.LOADER_WORKER, Kind.SHARED_MEMORY, Kind.DEAD_CONTEXT):
                 raise  # torch reports a dead loader worker from a signal handler, wherever the process is
             raise PeerLost(f"rank {self.rank} lost contact with another rank: {classify.describe(error)}") from None
+        self.waited += time.monotonic() - began
         self._heartbeat.beat()

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 import torch
 
-from safetrain.checkpoint import icefall_files, points
+from safetrain.checkpoint import icefall_files, misfits, points
 from safetrain.checkpoint.points import KEY
 from safetrain.errors import UsageError
-from safetrain.recipe import rates
+from safetrain.recipe import rates, tokens
 from safetrain.recipe.loop import Loop
 from safetrain.state import health, snapshot
 from safetrain.text import one_line
@@ -26,7 +26,7 @@ class Stateful(Protocol):
 class TrainingState:
     rank: int
     model_state: snapshot.ModelState
-    facts: dict[str, Any]  # that do not change in this process: `setup`, `origin`, `flags` and `exempt`
+    facts: dict[str, Any]  # that do not change in this process: `setup`, `origin`, `flags`, `exempt`, `tokens`
     parts: list[Stateful]  # that are the same on every rank
 
     def point(self, loop: Loop, place: dict[str, Any], ranks: list[dict[str, Any]]) -> dict[str, Any]:
@@ -42,6 +42,10 @@ class TrainingState:
     def restore(self, loop: Loop, checkpoint: dict[str, Any], path: Path) -> list[str]:
         """Load all but the data position and the generators. Returns notes on what was lacking or has changed."""
         meta, notes, name = checkpoint[KEY], [], "model"
+        source, ours = checkpoint.get("bpe_model"), self.facts["tokens"]
+        theirs = meta.get("tokens") or (source and tokens.token_set_in(source, loop.arguments))
+        if theirs and ours and theirs != ours:
+            raise UsageError(f"{path} {misfits.differing_tokens(theirs, ours, source, loop)}. {misfits.SAME_TOKENS}")
         try:
             loop.module.load_state_dict(icefall_files.weights_of(checkpoint))
             for name, live in loop.stateful().items():
@@ -57,6 +61,8 @@ class TrainingState:
                 elif name in loop.optimizers:
                     notes.append(f"the file has no {name} state, so that starts afresh")
         except (RuntimeError, ValueError, KeyError) as error:
+            if words := misfits.other_tokens(str(error), loop.params.get("vocab_size")):
+                raise UsageError(f"{path} {words}") from None
             raise UsageError(
                 f"the {name} in {path} does not fit this script's: {one_line(error, 400)} "
                 "Use the flags that it was trained with, or another --exp-dir."

@@ -58,7 +58,7 @@ def command(
 
     if output is not None:
         scan.refuse_existing(output := output.absolute())
-    tokenize = corpus.sentencepiece(bpe_model) if bpe_model else None
+    bpe_model, noise = bpe_model and bpe_model.absolute(), []
     paths, rules = (
         [path for each in targets for path in (shar.manifests_in(each) if each.is_dir() else [each])],
         Rules(),
@@ -70,6 +70,9 @@ def command(
             raise UsageError("give one recipe, or any number of manifests")
         recipe = load_recipe(targets[0], overrides, words[1:])
         paths, rules = corpus.of_recipe(recipe, _note)
+        paths.sort(key=lambda path: not corpus.is_speech(path))
+        noise = [path for path in paths if not corpus.is_speech(path)]
+        paths = paths if output is None else [path for path in paths if path not in noise]
         os.chdir(recipe.workdir)  # where the manifests' relative paths start
     if output is not None and any(map(shar.fields_of, paths)):
         raise UsageError("--output cannot clean a Shar shard, whose tar files must hold the same cuts as its manifest")
@@ -78,8 +81,7 @@ def command(
             f"--output would mix {len(paths)} manifests. Clean each by itself: {', '.join(map(str, paths))}"
         )
     rules = replace(
-        rules,
-        tokenize=tokenize or rules.tokenize,
+        corpus.with_usual_sizes(corpus.with_bpe_model(rules, bpe_model) if bpe_model else rules, paths[0]),
         ctc=rules.ctc if loss is None else loss == "ctc",
         subsampling=subsampling or rules.subsampling,
     )
@@ -88,7 +90,14 @@ def command(
     with tqdm(total=size, unit="B", unit_scale=True, delay=1, mininterval=interval, leave=False) as bar:
         jobs = jobs or min(os.cpu_count() or 1, 16)
         result = scan.scan(
-            paths, rules, read=read, jobs=jobs, outliers=not keep_outliers, examples=examples, progress=bar.update
+            paths,
+            rules,
+            read=read,
+            jobs=jobs,
+            outliers=not keep_outliers,
+            examples=examples,
+            noise=noise,
+            progress=bar.update,
         )
     _show(result)
     if scan.UNLOADABLE in result.reasons and output is None:
@@ -107,6 +116,7 @@ def _note(text: str) -> None:
 
 
 def _show(result: "Result") -> None:
+    from safetrain.data.rules import BY_NAME
     from safetrain.diagnose.check.scan import UNLOADABLE
 
     bad = sum(reason.cuts for rule, reason in result.reasons.items() if rule != UNLOADABLE)
@@ -120,4 +130,6 @@ def _show(result: "Result") -> None:
             click.echo(f"  {one_line(result.paths[example.file].name)}{line} {cut}{example.reason}")
         if reason.cuts > len(reason.examples):
             click.echo(f"  and {reason.cuts - len(reason.examples)} more")
+        if rule in BY_NAME:
+            click.echo(f"  {BY_NAME[rule].remedy}")
     click.echo()

@@ -1,18 +1,29 @@
-"""Naming the utterances that made a batch fail. It runs on the faulty rank alone."""
+"""Finding what made a batch fail: some of its cuts, cuts that cannot be together, or a transform.
 
-from collections.abc import Callable, Sequence
+It runs on the faulty rank alone. A cut is named on this evidence: it fails, the rest of the batch passes without it,
+and the rest fails again with it. A rule is given as the reason unless the cut still fails once that is mended.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from safetrain.backend import classify
-from safetrain.data import rules
-from safetrain.data.parts import Parts
-from safetrain.data.rules import Rules, Violation
+from safetrain.data import transforms
+from safetrain.data.parts import Made, Parts
+from safetrain.data.rules import BY_NAME, Rules, Utterance, Violation
 from safetrain.patching import do_nothing
-from safetrain.policy.faults import Culprit, Fault
+from safetrain.policy.faults import NUMERIC, Culprit, Fault
 from safetrain.state import health
+from safetrain.text import one_line, some
 
 _WHOLE_BATCH = 4  # when this many cuts are all that a batch has and none loads, the storage is the likelier fault
+_LARGEST_SET = 3  # a fault that needs more cuts than that follows the batch's size
+_DRAWS = 4  # a transform that fails at random is unlikely to meet one cut that often
+
+_FLAGS = {"CutConcatenate": "Use --concatenate-cuts false: this recipe needs one supervision in each row."}
+
+Chosen = Sequence[int]
 
 
 @dataclass
@@ -28,107 +39,191 @@ class Blame:
     """`trial` runs a batch with no collective and no lasting change. It is None when the step never began."""
 
     def __init__(
-        self,
-        fault: Fault,
-        parts: Parts,
-        recipe_rules: Rules,
-        trial: Trial | None,
-        on_progress: Callable[[], None] = do_nothing,
+        self, fault: Fault, parts: Parts, rules: Rules, trial: Trial | None, beat: Callable[[], None] = do_nothing
     ) -> None:
-        self._fault, self._parts, self._rules, self._on_progress = fault, parts, recipe_rules, on_progress
+        self._fault, self._parts, self._rules, self._beat = fault, parts, rules, beat
         self._trial = trial if fault.phase != "fetch" else None
         self._all = list(range(len(parts.ids)))
+        self._without: Collection[transforms.Place] = parts.transforms
+        self._known: dict[tuple[object, ...], TrialResult] = {}
 
-    def culprits(self, *, bisect: bool = True) -> list[Culprit]:
-        if self._fault.cause in ("oom", "crash", "dropped"):
+    def examine(self, *, search: bool = True) -> None:
+        """Fill in the fault's culprits and remedy. Without `search`, only cuts that break a rule are tried."""
+        fault = self._fault
+        if fault.cause in ("oom", "crash", "dropped") or fault.culprits or not (self._trial or fault.phase == "fetch"):
+            return
+        suspects = [part for part in self._all if fault.phase == "fetch" or self._parts.judge(part, self._rules)]
+        failing = [part for part in suspects if self._fails([part])]
+        if failing and all(map(self._is_evident, failing)):
+            return self._name(failing)
+        if search and not self._fails(self._all) and (guilty := self._guilty_transform()):
+            return self._name_transform(guilty)
+        sets = self._needed(self._peeled([[part] for part in failing], search=search))
+        self._name([each[0] for each in sets if len(each) == 1], [each for each in sets if len(each) > 1])
+
+    # Trials
+
+    def _try(self, chosen: Chosen) -> TrialResult:
+        key = tuple(sorted(chosen)), tuple(self._without)
+        if key not in self._known:
+            self._known[key] = self._run(self._parts.batch(key[0], self._without))
+        return self._known[key]
+
+    def _run(self, made: Made) -> TrialResult:
+        self._beat()
+        batch, fault = made
+        if fault is not None and (fault.cause == "oom" or fault.culprits):  # which says nothing of the chosen parts
+            return TrialResult()
+        if fault is not None and fault.cause == "load":
+            return TrialResult(fault, self._rules.judge(Utterance(load_error=fault.message)))
+        judged = (self._rules.judge(Utterance(values=values)) for _, values in health.float_tensors(batch))
+        violation = next(filter(None, judged), None)
+        outcome = self._trial(batch) if self._trial and fault is None else TrialResult(fault)
+        if outcome.fault is None or outcome.fault.cause == "oom":
+            return TrialResult()
+        return TrialResult(outcome.fault, violation or outcome.violation)
+
+    def _fails(self, chosen: Chosen, like: Fault | None = None) -> bool:
+        fault = self._try(chosen).fault if chosen else None
+        return fault is not None and (like is None or fault.is_like(like))
+
+    def _is_evident(self, part: int) -> bool:
+        """Whether its own failure proves it bad in any company: it does not load, or its numbers show why."""
+        outcome = self._try([part])
+        if outcome.fault is None or outcome.violation is None:
+            return False
+        return self._fault.phase == "fetch" or (outcome.fault.cause in NUMERIC and outcome.fault.is_like(self._fault))
+
+    # The search
+
+    def _peeled(self, sets: list[list[int]], *, search: bool) -> list[list[int]]:
+        """Take out the smallest failing sets until the rest passes. If it never does, only evident ones count."""
+        most = len(sets) + max(2, len(self._all) // 3)
+        while (rest := self._rest(sets)) and (search or sets) and (fault := self._try(rest).fault):
+            smallest = self._smallest(rest, fault) if search and len(sets) < most else None
+            if smallest is None:
+                return [each for each in sets if len(each) == 1 and self._is_evident(each[0])]
+            sets = [*sets, smallest if len(smallest) == 1 else self._odd_ones(smallest, rest)]
+        return sets
+
+    def _rest(self, sets: Sequence[Chosen]) -> list[int]:
+        return [part for part in self._all if not any(part in each for each in sets)]
+
+    def _smallest(self, chosen: list[int], like: Fault) -> list[int] | None:
+        """Halve while one half fails. Then find each member as the end of the shortest stretch that still fails."""
+        while half := next((each for each in _halves(chosen) if self._fails(each, like)), None):
+            chosen = half
+        members: list[int] = []
+        while not self._fails(members, like):
+            if len(members) == _LARGEST_SET or not chosen:
+                return None
+            low, high = 1, len(chosen)
+            while low < high:
+                middle = (low + high) // 2
+                low, high = (low, middle) if self._fails(members + chosen[:middle], like) else (middle + 1, high)
+            members, chosen = [chosen[low - 1], *members], chosen[: low - 1]
+        return members
+
+    def _odd_ones(self, members: list[int], among: list[int]) -> list[int]:
+        """`members`, and all others that have the rarer value of a trait in which those differ."""
+        rare = self._rare_trait(members)
+        alike = [part for part in among if rare and self._parts.traits(part)[rare[0]] == rare[1]]
+        return list(dict.fromkeys(members + alike))
+
+    def _rare_trait(self, members: Chosen) -> tuple[str, object, object] | None:
+        """Its name, the rarer of the members' values in this batch, and the more usual one."""
+        for name in self._parts.traits(members[0]):
+            if len(values := {self._parts.traits(part)[name] for part in members}) > 1:
+                tally = Counter(self._parts.traits(part)[name] for part in self._all)
+                ordered = sorted(values, key=lambda value: (tally[value], str(value)))
+                return name, ordered[0], ordered[-1]
+        return None
+
+    def _needed(self, sets: list[list[int]]) -> list[list[int]]:
+        """Those that fail in the company of the rest too, provided that one of them fails as the batch did."""
+        rest = self._rest(sets)
+        if not rest:  # nothing innocent shows that a batch can pass at all
+            sets = [each for each in sets if len(each) > 1 or self._violation(each[0])]
+        outcomes = [(each, self._try(rest + each).fault) for each in sets]
+        if not any(fault and fault.is_like(self._fault) for _, fault in outcomes):
             return []
-        if self._fault.phase == "fetch":
-            return self._unloadable()
-        if self._trial is None:
-            return []
-        return self._by_rule() or (self._by_bisection() if bisect else [])
+        return [each for each, fault in outcomes if fault]
 
-    def _try(self, chosen: Sequence[int], *, augmented: bool = True) -> TrialResult:
-        self._on_progress()
-        try:
-            batch = self._parts.batch(chosen, augmented=augmented)
-        except Exception as error:
-            fault = classify.fault_of(error, "fetch")
-            if fault.original is not None:
-                raise
-            return TrialResult(fault, rules.unreadable(fault.message))
-        violation = next(filter(None, (rules.judge_values(value) for _, value in health.float_tensors(batch))), None)
-        if violation and violation.rule == "non-finite values":
-            return TrialResult(Fault("input", "fetch", violation.reason), violation)
-        outcome = self._trial(batch) if self._trial else TrialResult()
-        return TrialResult(outcome.fault, (violation or outcome.violation) if outcome.fault else None)
+    def _guilty_transform(self) -> transforms.Place | None:
+        """The batch passes without transforms. From here on, trials have them."""
+        places = list(self._parts.transforms)
+        self._without = ()
+        if not places or not self._fails(self._all, self._fault):
+            self._without = places
+            return None
+        passing = (place for place in places if not self._run(self._parts.batch(self._all, [place])).fault)
+        guilty = next(passing, None) if len(places) > 1 else places[0]
+        self._without = places if guilty is None else ()
+        return guilty
 
-    def _unloadable(self) -> list[Culprit]:
-        """Load each part by itself. A failure is its own proof."""
-        outcomes = {part: self._try([part]) for part in self._all}
-        failed = {part: outcome for part, outcome in outcomes.items() if outcome.fault and outcome.fault.cause != "oom"}
-        culprits = [self._culprit(part, outcome) for part, outcome in failed.items()]
-        if len(failed) == len(self._all) >= _WHOLE_BATCH and self._fault.cause == "load":
-            for culprit in culprits:
-                culprit.in_itself = False
-        return culprits or self._misfits()
+    # The findings
 
-    def _misfits(self) -> list[Culprit]:
-        """Parts that load alone but cannot share a batch with the others."""
-        violations = {part: self._parts.judge(part, self._rules) for part in self._all}
-        odd = {
-            part: violation for part, violation in violations.items() if violation and violation.rule == "feature size"
-        }
-        return [Culprit(self._parts.ids[part], violation.reason, True) for part, violation in odd.items()]
+    def _violation(self, part: int) -> Violation | None:
+        """The rule that explains why the part fails by itself."""
+        outcome, by_rule = self._try([part]), self._parts.judge(part, self._rules)
+        if by_rule and outcome.fault and (mends := BY_NAME[by_rule.rule].mended_by):
+            if outcome.violation and outcome.fault.cause != "load":
+                return outcome.violation
+            words = (text.split() for each in self._all if each != part for text in self._texts(each))
+            mended = self._parts.mended(part, next(filter(None, words), ["A"])[0] if mends == "text" else None)
+            still = mended and self._run(mended).fault
+            return outcome.violation if still and still.is_like(outcome.fault) else by_rule
+        return outcome.violation or by_rule
 
-    def _by_rule(self) -> list[Culprit]:
-        """A part that breaks a rule is named if it fails alone while an innocent part does not."""
-        suspects = [part for part in self._all if self._parts.judge(part, self._rules)]
-        outcomes = {part: self._try([part]) for part in suspects}
-        failed = {part: outcome for part, outcome in outcomes.items() if outcome.fault and outcome.fault.cause != "oom"}
-        others = [part for part in self._all if part not in failed]
-        if failed and others and all(self._try([part]).fault for part in others[-2:]):
-            failed = {part: outcome for part, outcome in failed.items() if outcome.violation}
-        return [self._culprit(part, outcome) for part, outcome in failed.items()]
+    def _texts(self, part: int) -> Sequence[str]:
+        return () if self._parts.judge(part, self._rules) else self._parts.utterance(part).texts or ()
 
-    def _by_bisection(self) -> list[Culprit]:
-        """Halve while the fault repeats. If it follows most parts, or stays without them, it is no part's fault."""
-        failed: dict[int, TrialResult] = {}
-        most = max(2, len(self._all) // 3)
-        pending = self._halves(self._all) if len(self._all) > 1 else [self._all]
-        while pending and len(failed) <= most:
-            chosen = pending.pop()
-            outcome = self._try(chosen)
-            if outcome.fault is None or not (outcome.fault.cause == self._fault.cause or self._evident(outcome)):
-                continue
-            if len(chosen) == 1:
-                failed[chosen[0]] = outcome
-            else:
-                pending += self._halves(chosen)
-        others = [part for part in self._all if part not in failed]
-        if len(failed) > most or not others or (failed and self._try(others).fault):
-            failed = {part: outcome for part, outcome in failed.items() if outcome.violation}
-        return [self._culprit(part, failed[part]) for part in sorted(failed)]
+    def _name(self, alone: Chosen, sets: Sequence[Chosen] = ()) -> None:
+        fault, remedies = self._fault, Counter[str]()
+        is_storage = len(alone) == len(self._all) >= _WHOLE_BATCH and fault.cause == "load"
+        for part in sorted(alone):
+            own, violation = self._try([part]).fault, self._violation(part)
+            assert own is not None
+            reason = violation.reason if violation else f"fails by itself: {own.message}"
+            # An error outside the model, as from a tokenizer, cannot depend on the weights.
+            certain = bool(violation) or (own.cause == "exception" and not own.in_model)
+            in_itself = certain and self._parts.named and not own.storage and not is_storage
+            fault.culprits.append(Culprit(self._parts.ids[part], reason, in_itself))
+            remedies.update([BY_NAME[violation.rule].remedy] if violation else [])
+        for members in sets:
+            fault.culprits += self._misfits(members, remedies)
+        fault.remedy = max(remedies, key=remedies.__getitem__, default="")
 
-    @staticmethod
-    def _evident(outcome: TrialResult) -> bool:
-        return outcome.violation is not None and outcome.fault is not None and outcome.fault.cause != "oom"
+    def _misfits(self, members: Chosen, remedies: Counter[str]) -> list[Culprit]:
+        ids = self._parts.ids
+        if rare := self._rare_trait(members):
+            name, odd, usual = rare
+            other = next(ids[part] for part in members if self._parts.traits(part)[name] == usual)
+            has = f"{odd} features a frame" if name == "feature size" else f"the {name} {odd}"
+            reason = f"has {has}, and cannot share a batch with cut {one_line(other)}, which has {usual}"
+            remedies.update([BY_NAME[name].remedy] if name in BY_NAME else [])
+            odd_ones = [part for part in members if self._parts.traits(part)[name] == odd]
+            return [Culprit(ids[part], reason, name == "feature size") for part in odd_ones]
+        if len({ids[part] for part in members}) == 1:
+            remedies.update(["Give each cut an id of its own, as CutSet.repeat does without preserve_id."])
+            return [Culprit(ids[members[0]], "comes twice in this batch, and fails only so")]
+        sizes = " and ".join(str(self._parts.utterance(part).frames or "unknown") for part in members)
+        reason = "passes alone, and fails beside {}. These cuts have {} frames"
+        return [
+            Culprit(ids[part], reason.format(some(one_line(ids[each]) for each in members if each != part), sizes))
+            for part in members
+        ]
 
-    @staticmethod
-    def _halves(chosen: list[int]) -> list[list[int]]:
-        return [chosen[: len(chosen) // 2], chosen[len(chosen) // 2 :]]
+    def _name_transform(self, place: transforms.Place) -> None:
+        name, fault = self._parts.transforms[place], self._fault
+        alone = [each[0] for each in self._needed(self._peeled([], search=True)) if len(each) == 1]
+        for part in alone:
+            if all(self._run(self._parts.batch([part])).fault for _ in range(_DRAWS)):
+                fault.culprits.append(Culprit(self._parts.ids[part], f"fails, but only with augmentation by {name}"))
+        if not fault.culprits:
+            fault.message += f". The same cuts pass without the transform {name}"
+            fault.remedy = _FLAGS.get(name, f"Mend {name}, or train without it.")
 
-    def _culprit(self, part: int, outcome: TrialResult) -> Culprit:
-        assert outcome.fault is not None
-        by_rule = self._parts.judge(part, self._rules)
-        violation = outcome.violation or by_rule
-        if by_rule and outcome.fault.cause == "load" and by_rule.rule.startswith("supervision"):
-            violation = by_rule  # lhotse's error says the same, less plainly
-        reason = violation.reason if violation else f"fails by itself: {outcome.fault.message}"
-        plain = self._try([part], augmented=False)
-        if plain.fault is None:
-            return Culprit(self._parts.ids[part], f"{reason}, but only with augmentation")
-        # An error outside the model, as from a tokenizer, cannot depend on the weights.
-        certain = plain.violation or by_rule or (plain.fault.cause == "exception" and not plain.fault.in_model)
-        in_itself = bool(certain) and self._parts.named and not plain.fault.storage
-        return Culprit(self._parts.ids[part], reason, in_itself)
+
+def _halves(chosen: list[int]) -> list[list[int]]:
+    return [chosen[: len(chosen) // 2], chosen[len(chosen) // 2 :]] if len(chosen) > 1 else []

@@ -234,6 +234,22 @@ class Feed:
             for _ in iter(self.reader.next, None):
                 self._heartbeat.beat()
 
+    def count_rest(self, most: int) -> int | None:
+        """Use up the pass, or `most` batches of it, without loading them where that can be helped.
+
+        Returns their number. It is None for data that the next epoch goes on with.
+        """
+        if self.outlasts_epoch or (self.reader.outlives_pass and not isinstance(self.reader, SampledReader)):
+            return None
+        generators, only, self.wanted.only = self._generators.capture(), self.wanted.only, ()
+        try:
+            return sum(1 for _ in loaders.counted(iter(self.reader.next, None), most, self._heartbeat, quiet=True))
+        except Exception:  # in data that was never going to be trained on
+            return None
+        finally:
+            self.wanted.only, self.exhausted = only, True
+            self._generators.restore(generators)
+
     def close(self) -> None:
         self.started, self._held = False, None
         self.reader.close()
@@ -286,7 +302,7 @@ class Feed:
                 return fetched
             if not len(kept):
                 return Fetched(cuts=kept)
-            return Fetched(*loaders.load_safely(lambda: self.reader.collate(self.reader.dataset[kept])), kept)
+            return Fetched(*loaders.load(self.reader.dataset, kept, self.reader.collate), kept)
         ids = [] if fetched.batch is None else layouts.row_ids(fetched.batch)
         rows = [row for row, name in enumerate(ids) if name is None or original_id(name) not in banned]
         if len(rows) == len(ids):
@@ -315,7 +331,7 @@ class Feed:
         assert parts is not None
         kept = [part for part, name in enumerate(parts.ids) if name not in ids]
         self._generators.restore(fetched.rng_before)
-        batch, fault = loaders.load_safely(lambda: parts.batch(kept))
+        batch, fault = parts.batch(kept)
         result = replace(fetched, batch=batch, fault=fault, as_loaded=AsLoaded(batch), split=None)
         if fetched.cuts is not None:
             result.cuts = type(fetched.cuts).from_cuts([cut for cut in fetched.cuts if cut.id not in ids])

@@ -37,6 +37,12 @@ def count_rows(batch: Any) -> int:
     return next((len(value) for value in values if isinstance(value, torch.Tensor) and value.ndim), 0)
 
 
+def features_key(batch: Any) -> str | None:
+    """The entry that holds frames of features."""
+    keys = (key for key in _LENGTHS if isinstance(batch, Mapping) and getattr(batch.get(key), "ndim", 0) == 3)
+    return next(keys, None)
+
+
 def owners(batch: Any) -> list[int]:
     """The row of each supervision."""
     index = _supervisions(batch).get("sequence_idx")

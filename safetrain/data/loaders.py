@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from safetrain.backend import classify, internals
+from safetrain.data import transforms
 from safetrain.data.quarantine import original_id
 from safetrain.policy.faults import Fault
 from safetrain.records.heartbeat import Heartbeat
@@ -123,6 +124,15 @@ def load_safely(load: Callable[[], Any]) -> tuple[Any, Fault | None]:
             raise
         return None, fault
     return batch, check_inputs(batch)
+
+
+def load(dataset: Any, index: Any, collate: Callable[[Any], Any]) -> tuple[Any, Fault | None]:
+    """The batch of a sampler's choice. Only here can it be seen what the transforms drew for it."""
+    with transforms.watched(dataset) as seen:
+        batch, fault = load_safely(lambda: collate(dataset[index]))
+    if fault is not None and seen and fault.cause != "oom":
+        transforms.explain(fault, dataset, seen[-1])
+    return batch, fault
 
 
 class _Progress(tqdm):

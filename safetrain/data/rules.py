@@ -1,17 +1,23 @@
-"""The rules for a bad cut. Blame applies them to a failed batch, and `safetrain check` to a whole corpus."""
+"""The table of rules for a bad cut. `check`, blame, `inspect` and the warnings all judge by it.
 
+Each of them knows other things about an utterance. A rule holds its peace where what it needs is not known.
+"""
+
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from safetrain.backend.classify import describe
-from safetrain.text import count
+from safetrain.text import count, one_line
 
-_SPAN_TOLERANCE = 0.03  # seconds; rounding in a manifest stays below it
-_END_TOLERANCE = 0.002  # lhotse's own, for a supervision that ends after its cut
+Tokenize = Callable[[str], Sequence[Any]]
+
+_EARLY_END = 0.005  # seconds. Rounding stays below half a frame, and a whole one fails the encoders' assertions.
+_LATE_END = 0.002  # lhotse's own tolerance
 _HUGE = 1e6  # far beyond log-mel features and 16-bit samples
 
 
@@ -20,92 +26,191 @@ class Violation(NamedTuple):
     reason: str  # follows "cut <id> "
 
 
+@dataclass(slots=True)
+class Utterance:
+    """What is known of one."""
+
+    cut: Any = None  # its manifest entry
+    texts: Sequence[str] | None = None  # one for each supervision
+    frames: int | None = None
+    tokens: Sequence[Any] | None = None
+    output_frames: int | None = None  # after subsampling
+    values: Any = None
+    values_name: str = "features"
+    load_error: str | None = None
+    loss: float = 0.0
+    row: int | None = None  # in its batch
+
+    @classmethod
+    def of(cls, cut: Any) -> "Utterance":
+        supervisions, shift = cut.supervisions, cut.frame_shift if cut.has_features else 0.01
+        frames = round(supervisions[0].duration / shift) if supervisions else None
+        return cls(cut, [each.text or "" for each in supervisions], frames)
+
+    @classmethod
+    def stored(cls, cut: Any) -> "Utterance":
+        """Read the cut's features, or its audio if it has none."""
+        try:
+            values = cut.load_features() if cut.has_features else cut.load_audio()
+        except Exception as error:
+            return cls(load_error=describe(error))
+        if values is None:
+            return cls(load_error="it has neither features nor a recording")
+        if cut.has_features and abs(len(values) - cut.num_frames) > 2:
+            return cls(load_error=f"the manifest promises {cut.num_frames} frames and the file holds {len(values)}")
+        return cls(values=values, values_name="features" if cut.has_features else "audio")
+
+
 @dataclass(frozen=True)
 class Rules:
     """What a recipe demands of a cut."""
 
-    tokenize: Callable[[str], Sequence[Any]] | None = None
+    tokenize: Tokenize | None = None
     ctc: bool = True
     subsampling: int = 4
+    unknown_token: int | None = None
+    feature_size: int | None = None
+    sampling_rate: int | None = None  # of cuts whose features are computed in training
 
-    def output_frames(self, frames: int) -> int:
-        """Frames after subsampling. A factor of 4 is taken to be the zipformer's, which loses 7 frames at the edges."""
-        return max(0, ((frames - 7) // 2 + 1) // 2) if self.subsampling == 4 else frames // self.subsampling
-
-    def judge_cut(self, cut: Any) -> Violation | None:
-        """The first rule that the cut's manifest entry breaks. Nothing is read from disk."""
-        supervisions = cut.supervisions
-        if len(supervisions) != 1:
-            return _supervision_count(len(supervisions))
-        first = supervisions[0]
-        end = first.start + first.duration
-        if first.start < -_END_TOLERANCE or not -_SPAN_TOLERANCE <= end - cut.duration <= _END_TOLERANCE:
-            reason = f"lasts {cut.duration:g} s but its supervision spans {first.start:g} to {end:g} s"
-            return Violation("supervision span", reason)
-        shift = cut.frame_shift if cut.has_features else 0.01
-        return self.judge_text([first.text or ""], round(first.duration / shift))
-
-    def judge_text(self, texts: Sequence[str], frames: int | None) -> Violation | None:
-        """The first rule that a cut with these transcripts, one a supervision, and input frames breaks."""
-        if len(texts) != 1:
-            return _supervision_count(len(texts))
-        text = texts[0]
-        if not text.strip():
-            return Violation("empty text", "has an empty transcript")
-        if frames is None:
-            return None
-        available = self.output_frames(frames)
-        if not available:
-            return Violation("no frames", f"has a transcript but no frames after subsampling ({frames} before)")
-        try:
-            # Without the recipe's tokenizer, all that is sure is one token a word.
-            tokens = text.split() if self.tokenize is None else self.tokenize(text)
-        except Exception as error:
-            return Violation("bad text", f"has a transcript that the tokenizer refuses: {describe(error)}")
-        return judge_lengths(tokens, available, ctc=self.ctc and self.tokenize is not None)
-
-
-def _supervision_count(number: int) -> Violation:
-    return Violation("supervision count", f"has {number} supervisions, and the recipe expects exactly one")
-
-
-def judge_lengths(tokens: Sequence[Any], frames: int, *, ctc: bool) -> Violation | None:
-    """A pruned transducer needs a frame for each token. CTC needs one more for each token that repeats the last."""
-    if 2 * len(tokens) <= frames:
+    def judge(self, utterance: Utterance, table: Sequence["Rule"] = ()) -> Violation | None:
+        """The first rule that it breaks."""
+        for rule in table or TABLE:
+            if reason := rule.test(utterance, self):
+                return Violation(rule.name, reason)
         return None
-    repeats = sum(map(operator.eq, tokens, tokens[1:])) if ctc else 0
+
+
+def _unreadable(it: Utterance, rules: Rules) -> str | None:
+    return it.load_error and f"does not load: {it.load_error}"
+
+
+def _not_finite(it: Utterance, rules: Rules) -> str | None:
+    bad = 0 if it.values is None else int((~torch.as_tensor(it.values).isfinite()).sum())
+    return f"has NaN or inf in its {it.values_name} ({count(bad, 'value')})" if bad else None
+
+
+def _huge(it: Utterance, rules: Rules) -> str | None:
+    if it.values is None or not (values := torch.as_tensor(it.values)).is_floating_point() or not values.numel():
+        return None
+    peak = float(values.abs().max())
+    return f"has values as large as {peak:.3g} in its {it.values_name}" if peak > _HUGE else None
+
+
+def _feature_size(it: Utterance, rules: Rules) -> str | None:
+    size = it.cut.num_features if rules.feature_size and it.cut is not None and it.cut.has_features else None
+    return (
+        f"has {size} features a frame, where {rules.feature_size} are needed"
+        if size and size != rules.feature_size
+        else None
+    )
+
+
+def _sampling_rate(it: Utterance, rules: Rules) -> str | None:
+    rate = it.cut.sampling_rate if rules.sampling_rate and it.cut is not None and not it.cut.has_features else None
+    return (
+        f"is sampled at {rate} Hz, and most cuts at {rules.sampling_rate}"
+        if rate and rate != rules.sampling_rate
+        else None
+    )
+
+
+def _supervision_count(it: Utterance, rules: Rules) -> str | None:
+    if it.texts is None or len(it.texts) == 1:
+        return None
+    return f"has {len(it.texts)} supervisions, and the recipe expects exactly one"
+
+
+def _supervision_span(it: Utterance, rules: Rules) -> str | None:
+    if it.cut is None or not it.texts:
+        return None
+    first, seconds = it.cut.supervisions[0], it.cut.duration
+    end = first.start + first.duration
+    if first.start >= -_LATE_END and -_EARLY_END <= end - seconds <= _LATE_END:
+        return None
+    return f"lasts {seconds:g} s but its supervision spans {first.start:g} to {end:g} s"
+
+
+def _empty_text(it: Utterance, rules: Rules) -> str | None:
+    return "has an empty transcript" if it.texts and not it.texts[0].strip() else None
+
+
+def _no_frames(it: Utterance, rules: Rules) -> str | None:
+    """It fills in `output_frames`. A factor of 4 is taken to be the zipformer's, which loses 7 frames at the edges."""
+    if it.frames is None or not it.texts:
+        return None
+    factor = rules.subsampling
+    it.output_frames = max(0, ((it.frames - 7) // 2 + 1) // 2) if factor == 4 else it.frames // factor
+    return None if it.output_frames else f"has a transcript but no frames after subsampling ({it.frames} before)"
+
+
+def _bad_text(it: Utterance, rules: Rules) -> str | None:
+    """It fills in `tokens`. Without the recipe's tokenizer, all that is sure is one for each word."""
+    if it.tokens is None and it.texts:
+        try:
+            it.tokens = (rules.tokenize or str.split)(it.texts[0])
+        except Exception as error:
+            return f"has a transcript that the tokenizer refuses: {describe(error)}"
+    return None
+
+
+def _too_many_tokens(it: Utterance, rules: Rules) -> str | None:
+    """A pruned transducer needs a frame for each token. CTC needs one more for each token that repeats the last."""
+    tokens, frames = it.tokens, it.output_frames
+    if tokens is None or frames is None or 2 * len(tokens) <= frames:
+        return None
+    are_words = bool(it.texts) and rules.tokenize is None
+    repeats = sum(map(operator.eq, tokens, tokens[1:])) if rules.ctc and not are_words else 0
     if len(tokens) + repeats <= frames:
         return None
     blanks = f" and {count(repeats, 'repeat')}" if repeats else ""
-    reason = f"has {count(len(tokens), 'token')}{blanks} but only {count(frames, 'frame')} after subsampling"
-    return Violation("too many tokens", reason)
+    return f"has {count(len(tokens), 'token')}{blanks} but only {count(frames, 'frame')} after subsampling"
 
 
-def judge_values(values: Any, what: str = "features") -> Violation | None:
-    tensor = torch.as_tensor(values)
-    if not tensor.is_floating_point() or not tensor.numel():
+def _infinite_loss(it: Utterance, rules: Rules) -> str | None:
+    return "has an infinite loss" if math.isinf(it.loss) else None
+
+
+def _unknown_tokens(it: Utterance, rules: Rules) -> str | None:
+    """A BPE model that knows no letter of a text still knows its spaces, and so half of its tokens."""
+    if rules.unknown_token is None or not it.tokens or not it.texts:
         return None
-    peak = float(tensor.abs().max())
-    if peak <= _HUGE:
+    text, unknown = it.texts[0], it.tokens.count(rules.unknown_token)
+    if 3 * unknown < len(it.tokens) or "<unk>" in text.lower():
         return None
-    bad = int((~tensor.isfinite()).sum())
-    if bad:
-        return Violation("non-finite values", f"has NaN or inf in its {what} ({count(bad, 'value')})")
-    return Violation("huge values", f"has values as large as {peak:.3g} in its {what}")
+    reason = f'has <unk> for {unknown} of its {len(it.tokens)} tokens: "{one_line(text, 60)}"'
+    for case, changed in (("upper", text.upper()), ("lower", text.lower())) if rules.tokenize else ():
+        if rules.tokenize is not None and 2 * rules.tokenize(changed).count(rules.unknown_token) < unknown:
+            return f"{reason}. The tokenizer knows that text in {case} case"
+    return reason
 
 
-def unreadable(message: str) -> Violation:
-    return Violation("unreadable", f"does not load: {message}")
+class Rule(NamedTuple):
+    name: str
+    test: Callable[[Utterance, Rules], str | None]
+    remedy: str
+    mended_by: Literal["supervision", "text"] | None = None  # what blame replaces, to see if the rule is the cause
+    warning: str | None = None  # the cause of the warning, for a rule that training can break with no error
 
 
-def judge_stored(cut: Any) -> Violation | None:
-    """Read the cut's features, or its audio if it has none, and judge what comes back."""
-    try:
-        values = cut.load_features() if cut.has_features else cut.load_audio()
-        if values is None:
-            return unreadable("it has neither features nor a recording")
-        if cut.has_features and abs(len(values) - cut.num_frames) > 2:
-            return unreadable(f"the manifest promises {cut.num_frames} frames and the file holds {len(values)}")
-    except Exception as error:
-        return unreadable(describe(error))
-    return judge_values(values, "features" if cut.has_features else "audio")
+_EXTRACT = "Compute their features again, or leave them out."
+_FILTER = "Filter out cuts with more tokens than frames, or mend their transcripts."
+_TRIM = "Make one cut of each supervision, with CutSet.trim_to_supervisions(keep_overlapping=False)."
+_NORMALIZE = "Normalize the transcripts as the tokenizer's own text was, or use the tokenizer that was made for them."
+
+TABLE = (
+    Rule("unreadable", _unreadable, "Restore their files, or leave them out."),
+    Rule("non-finite values", _not_finite, _EXTRACT),
+    Rule("huge values", _huge, _EXTRACT),
+    Rule("feature size", _feature_size, "Compute all features with the model's number of bins."),
+    Rule("sampling rate", _sampling_rate, "Give all cuts one rate, with CutSet.resample."),
+    Rule("supervision count", _supervision_count, _TRIM, "supervision"),
+    Rule("supervision span", _supervision_span, _TRIM, "supervision"),
+    Rule("empty text", _empty_text, "Filter out cuts with no transcript.", "text"),
+    Rule("no frames", _no_frames, "Filter out the shortest cuts."),
+    Rule("bad text", _bad_text, _NORMALIZE, "text"),
+    Rule("too many tokens", _too_many_tokens, _FILTER, "text", warning="unaligned"),
+    Rule("infinite loss", _infinite_loss, f"Such cuts cannot be aligned. {_FILTER}", warning="unaligned"),
+    Rule("unknown tokens", _unknown_tokens, _NORMALIZE, "text", warning="unknown_tokens"),
+)
+BY_NAME = {rule.name: rule for rule in TABLE}
+SILENT = tuple(rule for rule in TABLE if rule.warning)

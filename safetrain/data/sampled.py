@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from safetrain.data import layouts, samplers
 from safetrain.data.choices import Choices
-from safetrain.data.loaders import Loaded, State, Wanted, load_safely
+from safetrain.data.loaders import Loaded, State, Wanted, load, load_safely
 from safetrain.data.recording import Recording
 from safetrain.data.workers import LoaderWorkers, ReaderWithWorkers, StandIn
 from safetrain.records.heartbeat import Heartbeat
@@ -119,11 +119,10 @@ class _Dataset(StandIn, Dataset[Loaded]):
         self._batched = loader.batch_sampler is not None
 
     def __getitem__(self, index: Any) -> Loaded:
-        loaded = Loaded() if index is None else Loaded(*load_safely(lambda: self._collate(self._items(index))))
-        return self._workers.sign(loaded)
+        return self._workers.sign(Loaded() if index is None else Loaded(*self._load(index)))
 
-    def _items(self, index: Any) -> Any:
+    def _load(self, index: Any) -> Any:
         if not self._batched:
-            return self._inner[index]
-        several = getattr(self._inner, "__getitems__", None)
-        return several(index) if several else [self._inner[item] for item in index]
+            return load(self._inner, index, self._collate)
+        several = getattr(self._inner, "__getitems__", lambda items: [self._inner[item] for item in items])
+        return load_safely(lambda: self._collate(several(index)))

@@ -15,6 +15,7 @@ from safetrain.records.heartbeat import Heartbeat
 from safetrain.state import owned
 
 _KNOWN = ("DynamicBucketingSampler", "DynamicCutSampler", "SimpleCutSampler")
+_COUNTED = 1_000_000
 
 
 class Stretch(TypedDict):
@@ -34,6 +35,14 @@ def is_known(sampler: Any) -> bool:
 
 def manifests_of(sampler: Any) -> tuple[Any, ...]:
     return tuple(sampler.cuts) if hasattr(sampler, "cuts") else (sampler.data_source._orig_items,)
+
+
+def supply(sampler: Any) -> tuple[int, float, int]:
+    """The cuts that it can draw on and their seconds. With none, also the number that its filters have rejected."""
+    durations = [cut.duration for cut in itertools.islice(manifests_of(sampler)[0], _COUNTED)]
+    filters = [part for _, part in owned.parts(manifests_of(sampler), "") if type(part).__name__ == "LazyFilter"]
+    rejected = 0 if durations else max((sum(1 for _ in each.iterator) for each in filters), default=0)
+    return len(durations), sum(durations), rejected
 
 
 def is_restored(sampler: Any) -> bool:

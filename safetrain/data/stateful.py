@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from safetrain.data import layouts, streams
-from safetrain.data.loaders import Loaded, State, Wanted, check_inputs, load_safely
+from safetrain.data.loaders import Loaded, State, Wanted, check_inputs, load
 from safetrain.data.workers import LoaderWorkers, ReaderWithWorkers, StandIn
 from safetrain.records.heartbeat import Heartbeat
 
@@ -135,7 +135,7 @@ class _Hooks(StandIn):
         if not self._is_on.value:
             return self._inner[index]
         cuts = index if layouts.is_cut_set(index) else None
-        return Loaded(*load_safely(lambda: self._collate(self._inner[index])), cuts)
+        return Loaded(*load(self._inner, index, self._collate), cuts)
 
     def collate(self, items: Any) -> Any:
         if not isinstance(items, Loaded):

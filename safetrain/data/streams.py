@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from safetrain.data import layouts, samplers
-from safetrain.data.loaders import Loaded, State, Wanted, counted, load_safely
+from safetrain.data.loaders import Loaded, State, Wanted, counted, load
 from safetrain.data.workers import LoaderWorkers, ReaderWithWorkers, StandIn
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.state import owned
@@ -160,4 +160,4 @@ class _Stream(StandIn, IterableDataset[Loaded]):
         cuts = self._plan.wanted.kept(choice) if layouts.is_cut_set(choice) else None
         if cuts is not None and not len(cuts):
             return Loaded(cuts=cuts)
-        return Loaded(*load_safely(lambda: self._collate(self._inner.dataset[choice if cuts is None else cuts])), cuts)
+        return Loaded(*load(self._inner.dataset, choice if cuts is None else cuts, self._collate), cuts)

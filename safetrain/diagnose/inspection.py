@@ -9,9 +9,12 @@ import torch
 
 from safetrain.backend.classify import describe
 from safetrain.checkpoint import icefall_files, incidents, loading, points, saving
-from safetrain.data import layouts, rules
+from safetrain.data import layouts
+from safetrain.data.parts import RowParts
+from safetrain.data.rules import Rules, Utterance
 from safetrain.errors import UsageError
 from safetrain.state import health
+from safetrain.text import some
 
 _WORST = 5
 
@@ -81,14 +84,24 @@ def _measure(name: str, tensor: torch.Tensor) -> dict[str, Any]:
     return {"name": name, "shape": list(tensor.shape), "non_finite": int((~finite).sum()), "max_abs": peak}
 
 
+def _mixed(cut: Any) -> str:
+    others = [
+        track.cut
+        for track in getattr(cut, "tracks", ())[1:]
+        if getattr(track.cut, "recording", None) or getattr(track.cut, "features", None)
+    ]
+    sources = [getattr(each.recording, "id", None) or each.features.recording_id for each in others]
+    return f". That may come from what was mixed into it: {some(map(str, sources))}" if sources else ""
+
+
 def _batch(batch: Any) -> dict[str, Any]:
     ids, texts, frames = layouts.row_ids(batch), layouts.row_texts(batch), layouts.row_frames(batch)
     per_row = {name: tensor for name, tensor in health.float_tensors(batch) if tensor.ndim and len(tensor) == len(ids)}
-    rows = []
+    rows, parts, cuts = [], RowParts(batch), layouts.row_cuts(batch)
     for row, cut_id in enumerate(ids):
-        violations = [rules.judge_values(tensor[row], name) for name, tensor in per_row.items()]
-        violations.append(rules.Rules().judge_text(texts[row], frames[row]) if layouts.texts(batch) else None)
-        problems = [violation.reason for violation in violations if violation]
+        values = (Rules().judge(Utterance(values=tensor[row], values_name=name)) for name, tensor in per_row.items())
+        problems = [violation.reason + _mixed(cuts[row]) for violation in values if violation]
+        problems += [violation.reason] if layouts.texts(batch) and (violation := parts.judge(row, Rules())) else []
         rows.append({"row": row, "cut_id": cut_id, "frames": frames[row], "texts": texts[row], "problems": problems})
     suspects = [each["row"] for each in rows if each["problems"]]
     return {

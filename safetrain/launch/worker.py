@@ -16,7 +16,7 @@ from safetrain import processes
 from safetrain.backend import classify, errors, network
 from safetrain.backend.errors import Kind
 from safetrain.commands import Invocation
-from safetrain.errors import Exhausted, GaveUp, PeerLost, Preempted, UsageError
+from safetrain.errors import BadSetUp, Exhausted, GaveUp, PeerLost, Preempted, SafetrainError, UsageError
 from safetrain.launch import machine, terminal, threads
 from safetrain.launch import mailbox as mail
 from safetrain.launch.arguments import Argument
@@ -142,6 +142,7 @@ def _run(config: WorkerConfig, mailbox: Mailbox, local_rank: int, heartbeat: Hea
         gpu.install(patches)
     patches.set(torch.multiprocessing, "spawn", spawn)
     launch.saves.install(patches)
+    launch.loads.install(patches)
     forced = {"world_size": world_size} if config.fixed_size else {}
     path = Path(config.script)
     script.supply_arguments(patches, path, [Argument(*arg) for arg in config.args], config.extra, forced)
@@ -150,6 +151,10 @@ def _run(config: WorkerConfig, mailbox: Mailbox, local_rank: int, heartbeat: Hea
     except SystemExit as exit:
         if exit.code not in (None, 0):
             raise
+    except Exception as error:
+        if not isinstance(error, SafetrainError) and (words := launch.loads.explain(error, traceback.format_exc())):
+            raise BadSetUp(f"gave up: {words}\n  {classify.describe(error)}") from None
+        raise
     return WorkerExit("finished", details={"resumed": launch.resumed, "epochs": launch.epochs_trained})
 
 

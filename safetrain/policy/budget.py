@@ -17,10 +17,11 @@ class SkipBudget:
         self._window: deque[tuple[int, Fault] | None] = deque(maxlen=WINDOW)
         self.streak: list[tuple[int, Fault]] = []
         self.failed_validations = 0  # batches in a row
+        self.has_trained = False  # in this process
 
     def trained(self) -> None:
         self._window.append(None)
-        self.streak = []
+        self.streak, self.has_trained = [], True
 
     def failed(self, step: int, fault: Fault) -> None:
         self._window.append((step, fault))
@@ -67,6 +68,9 @@ def advice(faults: list[Fault], config: GuardConfig, invocation: commands.Invoca
             f"The batches do not fit in memory. Lower --max-duration{split}. For the largest value that fits:\n"
             f"  {invocation.doctor_memory()}"
         )
+    explained = next((fault for fault in faults if fault.remedy and not fault.salvageable), None)
+    if explained and most([fault.is_like(explained) and not fault.salvageable for fault in faults]):
+        return explained.remedy + f" To list such cuts:\n  {invocation.check()}" * bool(explained.culprits)
     if most([bool(fault.culprits) or fault.cause in ("load", "input", "dropped") for fault in faults]):
         salvage = "" if config.on_bad_batch == "salvage" else " Train around it with guard.on_bad_batch: salvage."
         return f"The data is the likely cause.{salvage} Find the bad cuts with:\n  {invocation.check()}"

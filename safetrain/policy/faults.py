@@ -38,11 +38,21 @@ class Fault:
     culprits: list[Culprit] = field(default_factory=list)
     salvageable: bool = False  # there are culprits, and something is left without them
     poisoned: list[str] = field(default_factory=list)  # weights and buffers that are not finite
+    emptied: bool = False  # the recipe itself has filtered out all of the batch's cuts
+    set_up: bool = False  # every batch will meet it, so the run stops
+    remedy: str = ""
+    place: str = ""  # the error's type, and the line that raised it
     incident: str | None = None
     original: BaseException | None = None  # only of a fault that ends the run, and only on its own rank
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "original": None}
+
+    def is_like(self, other: "Fault") -> bool:
+        """Whether it is the same failure. A bad number may be noticed at any stage."""
+        if self.cause in (*NUMERIC, "input") and other.cause in (*NUMERIC, "input"):
+            return True
+        return (self.cause, self.place) == (other.cause, other.place) or "input" in (self.cause, other.cause)
 
 
 class NotFinite(Exception):
@@ -60,6 +70,7 @@ def fault_lines(faults: list[Fault]) -> str:
         lines += [f"  cut {one_line(each.id)} {each.reason}" for each in fault.culprits[:_CULPRITS_SHOWN]]
         if len(fault.culprits) > _CULPRITS_SHOWN:
             lines.append(f"  and {count(len(fault.culprits) - _CULPRITS_SHOWN, 'more cut')}")
+        lines += [fault.remedy] if fault.remedy else []
         if fault.incident:
             lines.append(f"saved to {fault.incident}; examine it with `safetrain replay` on that folder")
     return "".join(f"\n  {line}" for line in lines)
@@ -80,6 +91,7 @@ def fault_fields(faults: list[Fault], *, salvaged: bool = False) -> dict[str, An
         "cut_ids": [each.id for each in culprits] if salvaged else [name for fault in faults for name in fault.cut_ids],
         "culprits": [asdict(culprit) for culprit in culprits],
         "incident": first.incident,
+        "remedy": first.remedy or None,
     }
 
 

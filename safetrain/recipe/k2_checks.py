@@ -1,7 +1,6 @@
 """Checking scores before they enter k2, where a NaN is a device assert that kills the process."""
 
 import functools
-import inspect
 import math
 import sys
 from collections.abc import Callable
@@ -9,8 +8,6 @@ from typing import Any, Protocol
 
 import torch
 
-from safetrain.data import rules
-from safetrain.data.rules import Violation
 from safetrain.patching import Patches
 from safetrain.policy.faults import NotFinite
 
@@ -74,38 +71,3 @@ def peak(tensor: torch.Tensor) -> torch.Tensor:
     """NaN or +inf if `tensor` holds one. -inf is a legal log-probability."""
     with torch.no_grad():
         return tensor.amax()
-
-
-def observe_lengths(patches: Patches, violations: list[Violation]) -> None:
-    """Note the utterances that a loss is asked to fit into too few frames, by the lengths that it is really given."""
-
-    def observer(judge: Callable[[dict[str, Any]], list[Violation | None]]) -> Callable[[Any], Any]:
-        def wrap(loss: Callable[..., Any]) -> Callable[..., Any]:
-            def observed(*args: Any, **kwargs: Any) -> Any:
-                violations.extend(filter(None, judge(inspect.signature(loss).bind(*args, **kwargs).arguments)))
-                return loss(*args, **kwargs)
-
-            return observed
-
-        return wrap
-
-    patches.wrap(torch.nn.functional, "ctc_loss", observer(_judge_ctc))
-    patches.wrap(sys.modules.get("k2"), "get_rnnt_prune_ranges", observer(_judge_transducer))
-
-
-def _judge_ctc(given: dict[str, Any]) -> list[Violation | None]:
-    targets = given["targets"]
-    lengths, frames = (torch.as_tensor(given[key]).reshape(-1).tolist() for key in ("target_lengths", "input_lengths"))
-    if given.get("zero_infinity") or (targets.ndim == 1 and sum(lengths) != len(targets)):
-        return []
-    rows = targets.split(lengths) if targets.ndim == 1 else targets
-    return [
-        rules.judge_lengths(row[:length].tolist(), available, ctc=True)
-        for row, length, available in zip(rows, lengths, frames, strict=False)
-    ]
-
-
-def _judge_transducer(given: dict[str, Any]) -> list[Violation | None]:
-    return [
-        rules.judge_lengths(range(tokens), frames, ctc=False) for _, _, tokens, frames in given["boundary"].tolist()
-    ]

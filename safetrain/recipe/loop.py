@@ -222,12 +222,3 @@ def loss_and_weight(info: MutableMapping[str, Any]) -> tuple[float, float] | Non
     if weight is None or not (parts or "loss" in numbers):
         return None
     return float(sum(parts) if parts else numbers["loss"]), float(weight)
-
-
-def tokenizer_of(arguments: dict[str, Any]) -> Callable[[str], list[int]] | None:
-    """The loop's own way from a transcript to token ids, if it has one that is known."""
-    if hasattr(arguments.get("sp"), "encode"):
-        return lambda text: arguments["sp"].encode([text], out_type=int)[0]
-    if hasattr(arguments.get("graph_compiler"), "texts_to_ids"):
-        return lambda text: arguments["graph_compiler"].texts_to_ids([text])[0]
-    return None

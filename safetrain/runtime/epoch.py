@@ -5,7 +5,7 @@ import logging
 import math
 import shutil
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from safetrain.backend import devices
 from safetrain.checkpoint.points import KEY
 from safetrain.config import Settings
 from safetrain.data.feed import Feed, Fetched
-from safetrain.errors import Exhausted, GaveUp, Preempted
+from safetrain.errors import BadSetUp, Exhausted, GaveUp, Preempted
 from safetrain.patching import Patches
+from safetrain.policy.alarms import Alarm
 from safetrain.policy.divergence import Divergence
 from safetrain.policy.faults import Fault, account
 from safetrain.policy.leaks import Growth
@@ -23,6 +24,7 @@ from safetrain.protocol.ballots import Ballot
 from safetrain.protocol.machine import Answer, Event
 from safetrain.recipe import protections, rates
 from safetrain.recipe.loop import DIVERGENCE_ERRORS, LOSS_FUNCTION, Loop
+from safetrain.runtime import checkup, setup
 from safetrain.runtime.attach import Attachment
 from safetrain.runtime.hooks import Failure, Hooks, Measures, Unwind
 from safetrain.runtime.passes import Call
@@ -30,7 +32,9 @@ from safetrain.runtime.proxies import Batches, TrainLoader
 from safetrain.runtime.rollback import Rollback
 from safetrain.runtime.session import Session
 from safetrain.state import rng
-from safetrain.text import count
+from safetrain.text import count, some
+
+_COUNTED = 2000  # batches that a rank goes on counting when another has run out, or a tenth of the epoch
 
 
 class Epoch(Hooks):
@@ -52,6 +56,7 @@ class Epoch(Hooks):
         self._saved: Path | None = None
         self._sanitized: Counter[str] = Counter()
         self._first_step = loop.step
+        self._alarms, session.first_alarms = session.first_alarms, []  # that wait for a place where all can stop
         session.checkpointer.request()  # an epoch starts with a point
         patches.callback(session.progress.metrics.flush)
 
@@ -67,6 +72,7 @@ class Epoch(Hooks):
         if not session.progress.epochs:
             self._say_what_holds()
         rates.set_factor(loop, rates.factor(loop))
+        session.checkup.begin(loop, self.feeds.values())
         loaders = self._attached.validation_loaders()
         for name, feed in self.feeds.items():
             loaders[name] = Batches(feed, self.step) if feed.outlasts_epoch else TrainLoader(feed, self.step)
@@ -74,7 +80,7 @@ class Epoch(Hooks):
             session.progress.restart_clock()
             try:
                 result = self._call_loop(loaders)
-                self._finish()
+                self._finish(whole=whole)
             except Unwind as unwind:
                 then = unwind.then
             else:
@@ -135,9 +141,10 @@ class Epoch(Hooks):
             if name in self.feeds and not self.feeds[name].outlasts_epoch:
                 self.feeds[name].take_back(saved, suspects)
         session.budget.clear()
+        session.checkup.start_over()
         session.saves.poison, session.progress.healthy_seconds = [], 0.0
 
-    def _finish(self) -> None:
+    def _finish(self, *, whole: bool) -> None:
         session, loop = self._session, self._loop
         self.step.close()
         if session.rollbacks.any_in(self.number):
@@ -152,6 +159,7 @@ class Epoch(Hooks):
                 shutil.rmtree(session.folder.cache, ignore_errors=True)
         elif not loop.has_engine and (bad := sum(session.votes.gather(self._attached.triage.poisoned()), [])):
             raise Unwind(session.monitor.poisoned(bad, loop.step - 1))
+        self._warn(session.checkup.compare(loop, self._attached.replica, ended=True, whole_epoch=whole))
         session.reporter.summary(session.progress.steps)
 
     def _train_again(self) -> None:
@@ -173,10 +181,21 @@ class Epoch(Hooks):
             return GaveUp(f"gave up: the rollback took back all of epoch {self.number}, and left no batch to try again")
         if (fault := self._attached.failures.last) is not None:
             return GaveUp(f"gave up: no batch of epoch {self.number} could be trained\n{account(fault)}")
-        return GaveUp(
-            f"gave up: the loader gave no batch in epoch {self.number} on some rank. Check that the manifest has "
-            "cuts that pass the recipe's filters, and enough of them for --max-duration with --drop-last."
+        feed, votes = next((feed for feed in self.feeds.values() if feed.exhausted), None), self._session.votes
+        reasons = votes.gather(feed and setup.why_no_batch(feed, votes.world_size))
+        if not any(reasons):
+            return GaveUp(f"gave up: the loop returned in epoch {self.number} before it had trained a step")
+        empty = some(str(rank) for rank, reason in enumerate(reasons) if reason)
+        where = f" on rank {empty}" * (not all(reasons))
+        return BadSetUp(
+            f"gave up: the loader gave no batch in epoch {self.number}{where}. {next(filter(None, reasons))}"
         )
+
+    def _warn(self, alarms: Iterable[Alarm]) -> None:
+        """All ranks call it together, between two steps."""
+        alarms, self._alarms = [*self._alarms, *alarms], []
+        if error := self._session.warner.warn(alarms, self._loop.step, strict=self._settings.guard.strict):
+            raise Unwind(error)
 
     def _save_point(
         self, generators: rng.State, loop_rng: Any, fetching: Feed | None, *, on_disk: bool = True, wait: bool
@@ -220,8 +239,9 @@ class Epoch(Hooks):
         if session.checkpointer.has_result:  # the other ranks hear of its poison with the next news
             session.saves.poison += session.checkpointer.settle().poison
         launch, leaks = session.launch, session.resources
+        checks = leaks.has_news or session.checkup.is_due or self._alarms
         return Ballot(
-            news=bool(self._attached.validation.has_news or self._sanitized or session.saves.poison or leaks.has_news),
+            news=bool(self._attached.validation.has_news or self._sanitized or session.saves.poison or checks),
             save=self._saves_points and session.checkpointer.is_due(self._settings.checkpoint, self._loop.step),
             copy=self._saves_points and session.checkpointer.is_due_in_memory(),
             stop=launch is not None and (launch.stop_requested or (bool(leaks.urgent) and self._loop.can_resume)),
@@ -241,11 +261,9 @@ class Epoch(Hooks):
         poison = session.saves.poison or (attached.triage.poisoned() if own.faults else [])
         leaks = session.resources
         exhausted = next(filter(None, map(leaks.explain, own.faults[-1:])), None) if self._loop.can_resume else None
-        reports, sanitized, poisons, growths, ran_out = zip(
-            *session.votes.gather((own, self._sanitized + own.sanitized, poison, leaks.take_news(), exhausted)),
-            strict=True,
-        )
-        self._warn_of(growths)
+        news = own, self._sanitized + own.sanitized, poison, leaks.take_news(), exhausted, session.checkup.is_due
+        reports, sanitized, poisons, growths, ran_out, due = zip(*session.votes.gather(news), strict=True)
+        self._alarms += self._leaks(growths)
         if any(ran_out):  # the validation is repeated, from the last point
             leaks.urgent, self._saved = exhausted, None
             attached.validation.settle(trusted=False)
@@ -255,17 +273,16 @@ class Epoch(Hooks):
         attached.validation.settle(trusted=attached.failures.validated(reports, self._loop.step) and not poison)
         if poison:
             raise Unwind(session.monitor.poisoned(poison, self._loop.step - 1))
+        self._warn(session.checkup.compare(self._loop, attached.replica) if any(due) else ())
 
-    def _warn_of(self, growths: Sequence[list[Growth]]) -> None:
-        """Each resource once, whichever ranks use it up."""
-        session = self._session
+    def _leaks(self, growths: Sequence[list[Growth]]) -> Iterator[Alarm]:
+        restarts = self._session.launch is not None and self._loop.can_resume
+        remedy = "The run will be restarted" if restarts else "Only `safetrain run` can restart it"
         for rank, growth in ((rank, growth) for rank, own in enumerate(growths) for growth in own):
-            if growth.gauge not in session.resources.warned:
-                session.resources.warned.add(growth.gauge)
-                restarts = session.launch is not None and self._loop.can_resume
-                remedy = "The run will be restarted" if restarts else "Only `safetrain run` can restart it"
-                text = f"rank {rank} seems to leak {growth}\n  {remedy} before that, with nothing lost"
-                self._report("warning", text, cause="leak", rank=rank, resource=growth.gauge.resource.name.lower())
+            fields = {"rank": rank, "resource": growth.gauge.resource.name.lower()}
+            yield Alarm(
+                "leak", f"rank {rank} seems to leak {growth}", f"{remedy} before that, with nothing lost.", fields
+            )
 
     def save(self, feed: Feed, fetched: Fetched, *, on_disk: bool, last: bool) -> None:
         if last:
@@ -321,14 +338,19 @@ class Epoch(Hooks):
             failure = Failure(feed, fetched, fault, call, None, session.generators.capture(), self.step.number)
             self._attached.triage.save_suspect(failure, fault)
 
-    def trained(self, measures: Measures) -> None:
+    def has_gradients(self, *, reduced: bool) -> None:
+        self._session.checkup.weights.see_gradients(reduced=reduced)
+
+    def trained(self, feed: Feed, fetched: Fetched, measures: Measures) -> None:
         session = self._session
         session.budget.trained()
         was_urgent = session.resources.urgent
         session.resources.trained()
         if session.resources.urgent and not was_urgent:
             session.checkpointer.request()  # which is all that can be done without a launcher
-        session.rollbacks.trained_seconds += session.progress.trained(self.number, self._loop.step, measures)
+        seconds = session.progress.trained(self.number, self._loop.step, measures)
+        session.rollbacks.trained_seconds += seconds
+        session.checkup.trained(feed, fetched, measures, seconds)
         self._sanitized += measures.sanitized
         if self._watches:
             session.monitor.observe(self._loop.step, measures.loss if self._watches_loss else math.nan, measures.scale)
@@ -351,7 +373,13 @@ class Epoch(Hooks):
         )
         self._session.checkpointer.request()
 
-    def uneven(self, *, ends: bool) -> None:
+    def uneven(self, feed: Feed | None, *, ends: bool) -> None:
+        if feed is not None:
+            most = max(_COUNTED, feed.mark.position // 10)
+            with self._session.heartbeat.during("sampling"):
+                rest = 0 if feed.exhausted else feed.count_rest(most)
+            counts = self._session.votes.gather(None if rest is None else feed.position + rest)
+            self._alarms += filter(None, [checkup.unequal_data(counts, feed.mark.position + 1 + most)])
         if ends:
             self._report("uneven", "some ranks ran out of data first, so the epoch ends here on all of them")
         else:

@@ -22,7 +22,6 @@ class ResourceWatch:
     def __init__(self, device: torch.device, world_size: int, reserve: Reserve) -> None:
         self.reserve = reserve
         self.urgent: Growth | None = None  # a reason to restart before the next step
-        self.warned: set[Gauge] = set()  # on any rank
         self._news: dict[Gauge, Growth | None] = {}  # None for what has been told
         self._device, self._sharers = device, 2 * world_size  # each rank, and its workers
         self._series: dict[Gauge, Series] = {}

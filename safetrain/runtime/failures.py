@@ -10,7 +10,7 @@ from safetrain.backend.votes import VoteGroup
 from safetrain.commands import Invocation
 from safetrain.config import GuardConfig
 from safetrain.data import quarantine
-from safetrain.errors import GaveUp
+from safetrain.errors import BadSetUp, GaveUp
 from safetrain.policy import budget
 from safetrain.policy.divergence import Divergence
 from safetrain.policy.faults import NUMERIC, Culprit, Fault, account, fault_fields, fault_lines
@@ -86,7 +86,8 @@ class FailureHandler:
                 return None, True
             except CannotSplit as reason:
                 fault.message += f". The batch cannot be split, because {reason}"
-        self.triage.examine(failure, fault, fruitless=sum(not earlier.culprits for _, earlier in self.budget.streak))
+        fruitless = sum(not earlier.culprits for _, earlier in self.budget.streak)
+        self.triage.examine(failure, fault, fruitless=fruitless, has_trained=self.budget.has_trained)
         return None, False
 
     def _drop(self, failure: Failure, faults: list[Fault], cuts_met: int, reusable: bool, scanning: bool) -> bool:
@@ -95,6 +96,9 @@ class FailureHandler:
         if poisoned := next((fault.poisoned for fault in faults if fault.poisoned), None):
             trouble = self.monitor.poisoned(poisoned, failure.number - 2)
             raise Unwind(GaveUp(f"the model starts with {trouble.message}") if scanning else trouble)
+        if mistake := next((fault for fault in faults if fault.set_up), None):
+            where = f"at step {failure.number}" if failure.number > 1 else "before the first step"
+            raise Unwind(BadSetUp(f"gave up {where}: {mistake.message}\n  {mistake.remedy}"))
         salvaging = self.config.on_bad_batch == "salvage"
         salvage = salvaging and all(fault.salvageable for fault in faults) and reusable
         culprits = [culprit for fault in faults for culprit in fault.culprits]
@@ -174,7 +178,7 @@ class FailureHandler:
     def _escalate(self, words: str, failures: list[tuple[int, Fault]]) -> Divergence | GaveUp:
         faults = [fault for _, fault in failures]
         usual = Counter(fault.cause for fault in faults).most_common(1)[0][0]
-        example = next(fault for fault in faults if fault.cause == usual)
+        example = max((fault for fault in faults if fault.cause == usual), key=lambda fault: bool(fault.remedy))
         advice = budget.advice(faults, self.config, self.invocation)
         message = f"too many bad steps: {words}\n{account(example)}\n{advice}"
         if budget.blames_model(faults):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from safetrain.data.blame import Trial
 from safetrain.data.feed import Feed, Fetched
+from safetrain.data.rules import Utterance
 from safetrain.policy.divergence import Divergence
 from safetrain.policy.faults import Fault
 from safetrain.policy.splits import Split
@@ -40,12 +41,15 @@ class Failure:
 
 @dataclass
 class Measures:
-    """What a trained step showed. All but `sanitized` and `grad_norm` are the same on every rank."""
+    """What a trained step showed. `loss` and `scale` are the same on every rank."""
 
     loss: float = math.nan
     scale: float = math.nan
     grad_norm: float = math.nan
     sanitized: Counter[str] = field(default_factory=Counter)
+    seen: list[Utterance] = field(default_factory=list)
+    loading: float = 0.0  # seconds
+    waiting: float = 0.0  # for other ranks: in votes, and perhaps in backward
 
 
 class Hooks:
@@ -66,13 +70,16 @@ class Hooks:
     def save(self, feed: Feed, fetched: Fetched, *, on_disk: bool, last: bool) -> None:
         """Make a resume point of the state before `fetched`."""
 
+    def uneven(self, feed: Feed | None, *, ends: bool) -> None:
+        """Some ranks have no batch. `feed` is given if that is because theirs has run out."""
+
     def before_fetch(self) -> None: ...
     def in_flight(self, feed: Feed, fetched: Fetched | None) -> None: ...
     def exchange_news(self, any_rank_has_some: bool) -> None: ...
     def before_step(self, feed: Feed) -> None: ...
     def before_forward(self, feed: Feed, fetched: Fetched, call: Call) -> None: ...
-    def trained(self, measures: Measures) -> None: ...
+    def has_gradients(self, *, reduced: bool) -> None: ...
+    def trained(self, feed: Feed, fetched: Fetched, measures: Measures) -> None: ...
     def split(self, own: Split | None) -> None: ...
     def started_over(self) -> None: ...
-    def uneven(self, *, ends: bool) -> None: ...
     def unguarded(self) -> None: ...

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from safetrain.checkpoint import planning
+from safetrain.checkpoint.misfits import ScriptLoads
 from safetrain.checkpoint.saving import SafeSaves
 from safetrain.records import locks
 from safetrain.records.folder import Folder
@@ -26,6 +27,7 @@ class Launch(planning.Start):
 
     def __post_init__(self) -> None:
         self.saves = SafeSaves(self.heartbeat)
+        self.loads = ScriptLoads()
         self.locks = contextlib.ExitStack()
         self.resumed, self.epochs_trained = False, 0
         self._slots_owner: int | None = None

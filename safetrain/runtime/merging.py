@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from safetrain.data import layouts
+from safetrain.data.rules import Tokenize
 from safetrain.recipe.loop import WEIGHTS
 from safetrain.runtime import results
 
@@ -40,7 +41,7 @@ class Part:
     counts: dict[Unit, float]  # in the order of their likelihood as a mean's denominator
 
     @classmethod
-    def of(cls, result: Any, batch: Any, tokenize: Callable[[str], list[int]] | None) -> "Part":
+    def of(cls, result: Any, batch: Any, tokenize: Tokenize | None) -> "Part":
         result = results.map_tensors(result, lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad))
         numbers = {place: float(leaf.item() if torch.is_tensor(leaf) else leaf) for place, leaf in _numbers(result)}
         counts: dict[Unit, float] = {place: value for place, value in numbers.items() if place and place[-1] in WEIGHTS}

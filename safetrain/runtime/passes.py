@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,13 +14,14 @@ from safetrain.backend import classify, devices, internals
 from safetrain.backend.ddp import Replica
 from safetrain.config import GuardConfig
 from safetrain.data.blame import TrialResult
-from safetrain.data.rules import Violation
+from safetrain.data.rules import Rules, Utterance
 from safetrain.patching import Lifetime, Patches
 from safetrain.policy import faults
 from safetrain.policy.faults import Fault
 from safetrain.protocol.ballots import Ballot
 from safetrain.recipe import k2_checks
 from safetrain.recipe.loop import Loop, loss_and_weight
+from safetrain.recipe.witness import Witness
 from safetrain.runtime import contiguity, results
 from safetrain.runtime.sanitize import Sanitizer
 from safetrain.state import health
@@ -85,6 +86,7 @@ class Forward:
     entered: bool = False  # the model was called
     loss: float = math.nan
     scale: float = math.nan
+    seen: list[Utterance] = field(default_factory=list)  # by the tokenizer and by the loss
 
     def ballot(self, *, needs_backward: bool = False) -> Ballot:
         info = results.info_of(self.result)
@@ -119,9 +121,11 @@ class Passes:
         self._pending.append(what)
         self._readings.add(k2_checks.peak(tensor))
 
-    def forward(self, run: Callable[[], Any], *, training: bool, gate: Callable[[], None] | None = None) -> Forward:
-        """`gate` is called before each call of the model that might block on other ranks."""
-        outcome = Forward()
+    def forward(
+        self, run: Callable[[], Any], *, training: bool, gate: Callable[[], None] | None = None, closely: bool = False
+    ) -> Forward:
+        """`gate` is called before each call of the model that might block on other ranks. See `Witness` too."""
+        outcome, witness = Forward(), Witness(self._loop.arguments, closely=closely)
         inside = False
         model_forward = self._loop.model.forward
 
@@ -143,14 +147,16 @@ class Passes:
         try:
             with Patches(Lifetime.PASS) as patches:
                 patches.set(self._loop.model, "forward", watched_forward)
+                if training:
+                    witness.install(patches)
                 result = run()
             outcome.fault = self._judge(result, outcome, training)
-            outcome.result = result
+            outcome.result, outcome.seen = result, witness.utterances()
         except Vetoed:
             raise
         except BaseException as error:
             outcome.fault = _fault(error, "forward")
-            outcome.fault.in_model = inside
+            outcome.fault.in_model, outcome.seen = inside, witness.utterances() if closely else []
         finally:
             self._phase = None
         return outcome
@@ -180,6 +186,7 @@ class Passes:
         try:
             earlier.keep()
             torch.autograd.backward(*_roots(outputs, gradients))
+            self._replica.require_reduced()
         except BaseException as error:
             return _fault(error, "backward")
         finally:
@@ -208,11 +215,8 @@ class Passes:
 
     def trial(self, call: Call, batch: Any, gradients: dict[int, torch.Tensor] | None) -> TrialResult:
         """Run `call` on this rank alone, and backward too if `gradients` are given. The caller rewinds the state."""
-        violations: list[Violation] = []
-        with Patches(Lifetime.PASS) as patches, self._replica.alone(), devices.autocast(call.autocast):
-            patches.enter_context(torch.enable_grad())
-            k2_checks.observe_lengths(patches, violations)
-            forward = self.forward(lambda: call(batch), training=True)
+        with self._replica.alone(), devices.autocast(call.autocast), torch.enable_grad():
+            forward = self.forward(lambda: call(batch), training=True, closely=True)
         fault = forward.fault
         if fault is None and gradients is not None:
             self._phase = "backward"
@@ -230,7 +234,10 @@ class Passes:
         self.sanitizer.reset()
         if fault is not None and fault.original is not None:
             raise fault.original
-        return TrialResult(fault, violations[0] if violations else None)
+        return TrialResult(
+            fault,
+            next(filter(None, (Rules().judge(each) for each in forward.seen if each.output_frames is not None)), None),
+        )
 
 
 class Vetoed(BaseException):

@@ -25,17 +25,19 @@ from safetrain.policy.budget import SkipBudget
 from safetrain.policy.crashes import CrashHistory
 from safetrain.policy.rollbacks import RollbackHistory
 from safetrain.policy.splits import SplitHistory
-from safetrain.recipe import rates
+from safetrain.recipe import rates, tokens
 from safetrain.recipe.loop import MODULE_STATE, Loop
 from safetrain.records import events
 from safetrain.records.folder import Folder
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.records.reporter import Reporter
 from safetrain.resources import Reserve
+from safetrain.runtime.checkup import Checkup
 from safetrain.runtime.exhaustion import ResourceWatch
 from safetrain.runtime.launched import Launch
 from safetrain.runtime.monitor import DivergenceMonitor
 from safetrain.runtime.progress import Progress
+from safetrain.runtime.warner import Warner
 from safetrain.state import health, rng
 from safetrain.state.snapshot import ModelState
 
@@ -72,11 +74,20 @@ class Session:
         self.monitor = DivergenceMonitor(votes, self.generators, self.reporter)
 
         setup = {**planning.setup_of(loop.params), "world_size": votes.world_size}
-        facts = {"setup": setup, "origin": plan.origin, "flags": rates.flags(loop.params), "exempt": self.saves.exempt}
+        facts: dict[str, Any] = {
+            "setup": setup,
+            "origin": plan.origin,
+            "flags": rates.flags(loop.params),
+            "exempt": self.saves.exempt,
+        }
+        facts["tokens"] = tokens.token_set(loop.arguments)
         state = TrainingState(votes.rank, self.model_state, facts, [self.generators, self.monitor, self.rollbacks])
         stores = Points(self.line), Memory(folder, launch.slots_for(loop.module) if launch else ())
         self.checkpointer = Checkpointer(*stores, state, votes, self.heartbeat, self.reporter, plan.points_are_ours)
         self.crashes = CrashHistory(events.read(folder) if launch else (), setup, plan.origin.get("line"))
+        self.checkup = Checkup(votes)
+        self.warner = Warner(self.reporter, plan.origin.get("line"), events.read(folder) if launch else ())
+        self.first_alarms = launch.loads.misfits(loop) if launch else []
         self.outline: Any = None  # of the loss function's last good result
         self.before_epoch_save: Callable[[], object] | None = None
 

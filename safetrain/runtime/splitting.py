@@ -18,7 +18,8 @@ from safetrain.data import layouts
 from safetrain.data.parts import RowParts
 from safetrain.policy.faults import Culprit, Fault
 from safetrain.policy.splits import Division, Rows, Split
-from safetrain.recipe.loop import LOSS_FUNCTION, Loop, tokenizer_of
+from safetrain.recipe.loop import LOSS_FUNCTION, Loop
+from safetrain.recipe.tokens import tokenizer_of
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.runtime import merging
 from safetrain.runtime.merging import CannotSplit, Means, Part, TooLarge

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import time
 from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -96,6 +97,7 @@ class Step:
         parts = self.loop, self.replica, self.passes, self.generators, self.heartbeat
         self._splitter = Splitter(*parts, self._restore_model)
         self._holds = Patches(Lifetime.HELD)
+        self._loading, self._waited = 0.0, self.votes.waited  # seconds in the last fetch, and in votes before it
         self._edits_batches = False  # the loop has been seen to change one before it calls the loss function
 
     @property
@@ -232,7 +234,9 @@ class Step:
 
     def _fetch(self) -> Next:
         self.hooks.in_flight(self._feed, None)
+        began, self._waited = time.monotonic(), self.votes.waited
         self._fetched = fetched = self._feed.take()
+        self._loading = time.monotonic() - began
         self.hooks.in_flight(self._feed, fetched)
         passed = fetched.batch is None and fetched.fault is None and not fetched.ended
         found = self.hooks.requests()._replace(ended=fetched.ended, overshot=fetched.overshot, passed=passed)
@@ -244,7 +248,9 @@ class Step:
         self.index = 0
 
     def _discard_batch(self) -> None:
-        if not self._fetched.ended:
+        fault = self._fetched.fault
+        drew_badly = fault is not None and fault.remedy and not fault.salvageable  # the next batch would draw the same
+        if not self._fetched.ended and not drew_badly:
             self.generators.restore(self._fetched.rng_before)
 
     def _drop_culprits(self) -> None:
@@ -333,6 +339,7 @@ class Step:
         result = step.forward.result
         step.outputs += [result] if self._state.ballot.needs_backward else []
         self.outline = results.outline(result)
+        step.measures.seen = step.forward.seen
         step.measures.loss = tally.loss / tally.frames if tally.frames else math.nan
         step.measures.scale = tally.scale / self.votes.world_size
         if self._state.serving is Event.BACKWARD:  # the loop already holds the failed attempt's loss_info
@@ -348,6 +355,7 @@ class Step:
         step.earlier, step.bad_gradient = snapshot.EarlierGradients(loop.parameters), None
         step.reduced = self.replica.reduces and self.votes.world_size > 1
         self.replica.before_backward()
+        began = time.monotonic()
         if (plan := self._fetched.split) is None:
             fault = self.passes.backward(step.outputs, step.gradients, step.earlier)
         else:
@@ -359,10 +367,13 @@ class Step:
             norm, found = self.passes.check_gradients()
             step.measures.grad_norm = norm / step.measures.scale if loop.scaling else norm
             fault, step.bad_gradient = (None, found) if found and found.cause == "gradient" else (found, None)
+        step.measures.waiting += time.monotonic() - began
         ballot = Ballot(bad_gradients=step.bad_gradient is not None, split=plan is not None)
         return self._found(Event.BACKWARD_DONE, fault, ballot)
 
     def _finish_pass(self) -> None:
+        if self._step.earlier is not None:
+            self.hooks.has_gradients(reduced=self._step.reduced)
         self.replica.step_done()
         self._free()
         self._step.measures.sanitized += self.passes.sanitizer.reset()
@@ -372,7 +383,9 @@ class Step:
 
     def _commit(self) -> None:
         self.trained += 1
-        self.hooks.trained(self._step.measures)
+        measures = self._step.measures
+        measures.loading, measures.waiting = self._loading, measures.waiting + self.votes.waited - self._waited
+        self.hooks.trained(self._step.feed, self._fetched, measures)
 
     def _end_step(self) -> None:
         self._holds.close()
@@ -467,7 +480,10 @@ class Step:
         return self.hooks.failed(failure), Ballot()
 
     def _report_uneven(self) -> None:
-        self.hooks.uneven(ends=bool(self._state.tally.ended or self._state.tally.closed))
+        tally = self._state.tally
+        self.hooks.uneven(
+            self._feed if tally.ended and not tally.closed else None, ends=bool(tally.ended or tally.closed)
+        )
 
     def _report_drop(self) -> None:
         self.replica.step_done()

@@ -20,16 +20,17 @@ from safetrain.checkpoint.points import Entry
 from safetrain.config import GuardConfig
 from safetrain.data import layouts
 from safetrain.data.blame import Blame
-from safetrain.data.rules import Rules
 from safetrain.policy.faults import Fault
-from safetrain.recipe.loop import Loop, tokenizer_of
+from safetrain.recipe import tokens
+from safetrain.recipe.loop import Loop
 from safetrain.records.heartbeat import Heartbeat
+from safetrain.runtime import setup
 from safetrain.runtime.hooks import Failure
 from safetrain.runtime.passes import Call
 from safetrain.state import health, rng
 
 _FRUITLESS = 2  # after this many failures in a row with no culprit, bisecting is a waste
-_NOT_FACTS = ("original", "incident", "severity", "storage")
+_NOT_FACTS = ("original", "incident", "severity", "storage", "emptied", "place")
 
 
 @dataclass
@@ -47,22 +48,23 @@ class Triage:
     def poisoned(self) -> list[str]:
         return health.poisoned(self.loop.module.state_dict(), "model", self.state.facts["exempt"])
 
-    def examine(self, failure: Failure, fault: Fault, *, fruitless: int) -> None:
+    def examine(self, failure: Failure, fault: Fault, *, fruitless: int, has_trained: bool) -> None:
         """Fill in `fault`, and save the incident. `fruitless` failures just before it have had no culprit."""
         loop, fetched = self.loop, failure.fetched
         self.locate(failure, fault)
         if fault.cause == "crash":
             return
-        if tokenize := tokenizer_of(loop.arguments):
+        if tokenize := tokens.tokenizer_of(loop.arguments):
             with contextlib.suppress(Exception):
                 fault.size["tokens"] = sum(len(tokenize(text)) for text in layouts.texts(fetched.batch))
         if fault.phase != "fetch" and fault.cause not in ("oom", "dropped"):
             fault.poisoned = self.poisoned()
-        parts = None if fault.poisoned or fault.shared or fault.cause == "oom" else failure.feed.parts(fetched)
-        if parts is not None:
-            rules = Rules(tokenize, subsampling=int(loop.params.get("subsampling_factor", 1)))
-            blame = Blame(fault, parts, rules, failure.trial, self.heartbeat.beat)
-            fault.culprits = blame.culprits(bisect=fruitless < _FRUITLESS)
+        if not fault.poisoned and not fault.culprits:
+            setup.examine(loop, failure, fault, has_trained=has_trained)
+        is_explained = fault.poisoned or fault.shared or fault.remedy or fault.cause == "oom"
+        if not is_explained and (parts := failure.feed.parts(fetched)) is not None:
+            rules = tokens.rules_of(loop.arguments, loop.params)
+            Blame(fault, parts, rules, failure.trial, self.heartbeat.beat).examine(search=fruitless < _FRUITLESS)
             named = {culprit.id for culprit in fault.culprits}
             fault.salvageable = bool(named) and not named.issuperset(parts.ids)
             if "lhotse" in sys.modules:  # loader workers that are forked later must not share this process's handles

@@ -89,10 +89,10 @@ def test_code(tmp_path):
     assert result["verdict"] == "code" and "a plain bug" in result["traceback"]
 
 
-def test_transient_and_thin_evidence_and_an_incident_from_elsewhere(tmp_path):
+def test_unknown_and_thin_evidence_and_an_incident_from_elsewhere(tmp_path):
     folder = incident(tmp_path / "exp", faults=[{"kind": "nan_output", "batch": 3, "once": 1}])
     result = replay(folder)
-    assert (result["verdict"], result["confident"]) == ("transient", True) and "hardware" in result["next"]
+    assert (result["verdict"], result["confident"]) == ("unknown", False) and "hardware" not in json.dumps(result)
     (folder / "weights.pt").unlink()
     result = replay(folder)
     assert not result["confident"] and "exact weights were not kept" in result["doubts"][0]
@@ -124,5 +124,5 @@ def test_a_fault_that_repeats_on_one_device_only_points_at_the_hardware():
     assert (result["verdict"], result["confident"]) == ("transient", True) and "one device only" in result["evidence"][
         1
     ]
-    assert not judge(case, [crash, Observed("cpu")])["confident"]
+    assert "hardware" in result["next"] and judge(case, [crash, Observed("cpu")])["verdict"] == "unknown"
     assert judge(case, [crash, Observed("cuda:0", crash=toy.ILLEGAL)])["verdict"] == "code"

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import sentencepiece
 import soundfile
 import yaml
 from lhotse import CutSet, Fbank, FbankConfig, NumpyFilesWriter, Recording
@@ -36,25 +37,27 @@ def voice(test=False):
     return corpus.recorded(FSDD, test=test)
 
 
-def librispeech_like(folder, size, damages=()):
-    """Manifests under LibriSpeech's names, and a word model in place of its BPE model. Returns the bad cuts' kinds."""
-    import sentencepiece
-
-    folder.mkdir(parents=True, exist_ok=True)
-    train = corpus.make_cuts(folder, "train", size, voice(), mel_bins=80)
+def word_model(texts, tokens):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter([cut.supervisions[0].text for cut in train]),
+        sentence_iterator=iter(texts),
         model_writer=model,
         model_type="word",
-        vocab_size=13,
+        vocab_size=tokens,
         user_defined_symbols=["<blk>", "<sos/eos>"],
         unk_id=2,
         bos_id=-1,
         eos_id=-1,
         minloglevel=2,
     )
-    (folder / "bpe.model").write_bytes(model.getvalue())
+    return model.getvalue()
+
+
+def librispeech_like(folder, size, damages=()):
+    """Manifests under LibriSpeech's names, and a word model in place of its BPE model. Returns the bad cuts' kinds."""
+    folder.mkdir(parents=True, exist_ok=True)
+    train = corpus.make_cuts(folder, "train", size, voice(), mel_bins=80)
+    (folder / "bpe.model").write_bytes(word_model([cut.supervisions[0].text for cut in train], 13))
     victims = {cut.id: kind for cut, kind in zip(train[size // 5 :: size // 5], damages, strict=False)}
     for cut in train:
         if cut.id in victims:

@@ -258,8 +258,9 @@ def test_supervisions_follow_their_rows():
 def test_the_ctc_rule_is_torchs_own(tokens, frames):
     scores = torch.zeros(frames, 1, 4).log_softmax(-1)
     loss = torch.nn.functional.ctc_loss(scores, torch.tensor([tokens]), [frames], [len(tokens)])
-    assert (rules.judge_lengths(tokens, frames, ctc=True) is None) == bool(loss.isfinite())
-    assert (rules.judge_lengths(tokens, frames, ctc=False) is None) == (len(tokens) <= frames)
+    utterance = rules.Utterance(tokens=tokens, output_frames=frames)
+    assert (rules.Rules(ctc=True).judge(utterance) is None) == bool(loss.isfinite())
+    assert (rules.Rules(ctc=False).judge(utterance) is None) == (len(tokens) <= frames)
 
 
 def test_the_quarantine_file_reads_back_and_feeds_lhotse(tmp_path):

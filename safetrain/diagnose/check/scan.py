@@ -2,32 +2,35 @@
 
 import contextlib
 import gzip
+import hashlib
 import heapq
 import itertools
 import math
 import multiprocessing
 import os
+from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from lhotse.qa import validate
 
 from safetrain import files
 from safetrain.backend.classify import describe
-from safetrain.data import rules as cut_rules
-from safetrain.data.rules import Rules, Violation
+from safetrain.data.rules import Rules, Utterance, Violation
 from safetrain.diagnose.check import manifests, shar
 from safetrain.diagnose.check.manifests import Chunk
 from safetrain.errors import GaveUp, UsageError
 
 UNLOADABLE = "lhotse cannot load the file"  # for a flaw that spoils no cut
 MAX_OUTLIERS = 1000  # of each kind. More than that are no longer rare.
+_LINES = 1 << 40
 _BINS = 8  # for each doubling, in a histogram
 _READ_CHUNK = 1 << 15  # bytes of manifest; reading audio is slow, so the work is handed out in smaller pieces
 
@@ -77,6 +80,7 @@ class Tally:
     cuts: int = 0
     seconds: float = 0.0
     bad: list[Bad] = field(default_factory=list)  # of one chunk
+    prints: "array[int]" = field(default_factory=lambda: array("q"))  # each cut's hash, and then its file and line
     spreads: dict[str, Spread] = field(default_factory=lambda: {name: Spread() for name in _OUTLIERS})
 
 
@@ -115,7 +119,11 @@ class Result:
         return line // 8 < len(marks) and bool(marks[line // 8] >> line % 8 & 1)
 
 
-_job: tuple[Rules, bool] = Rules(), False  # inherited by the forked workers, since a tokenizer may not pickle
+_job: tuple[Rules, bool, Collection[int]] = (
+    Rules(),
+    False,
+    (),
+)  # inherited by the forked workers, since a tokenizer may not pickle
 
 
 def scan(
@@ -126,16 +134,19 @@ def scan(
     jobs: int,
     outliers: bool,
     examples: int,
+    noise: Collection[Path] = (),
     progress: Callable[[int], object] = lambda bytes_read: None,
 ) -> Result:
+    """`noise` are those of the `paths` whose cuts are mixed in, and need no transcript."""
     global _job
-    _job = rules, read
+    _job = rules, read, {file for file, path in enumerate(paths) if path in noise}
     result, total = Result(paths, examples), Tally()
     for tally in _tallies(paths, _READ_CHUNK if read else 1 << 20, jobs, progress):
         result.cuts += tally.cuts
         result.seconds += tally.seconds
         for bad in tally.bad:
             result.add(bad)
+        total.prints += tally.prints
         for name, spread in tally.spreads.items():
             total.spreads[name].absorb(spread)
     if not result.cuts:
@@ -145,12 +156,24 @@ def scan(
     for file, path in enumerate(paths):
         if reason := manifests.misnaming(path):
             result.add(Bad(file, 0, None, 0.0, UNLOADABLE, reason))
+    for bad in _duplicates(total.prints):
+        result.add(bad)
     for name, (factor, words) in _OUTLIERS.items() if outliers else ():
         usual = total.spreads[name].usual_top()
         for value, file, line, cut_id, seconds in total.spreads[name].largest:
             if value > factor * usual:
                 result.add(Bad(file, line, cut_id, seconds, name, words.format(value=value, usual=usual)))
     return result
+
+
+def _duplicates(prints: "array[int]") -> Iterator[Bad]:
+    """Within one file. A recipe may well open two manifests of which one holds the other."""
+    hashes, places = np.frombuffer(prints, np.int64).reshape(-1, 2).T
+    order = np.argsort(hashes, kind="stable")
+    again = np.flatnonzero(np.diff(hashes[order]) == 0)
+    for index in again[np.argsort(order[again + 1])]:
+        first, (file, line) = int(places[order[index]]) % _LINES, divmod(int(places[order[index + 1]]), _LINES)
+        yield Bad(file, line, None, 0.0, "duplicate", f"repeats the cut of line {first}, with its id, length and text")
 
 
 def _tallies(paths: Sequence[Path], size: int, jobs: int, progress: Callable[[int], object]) -> Iterator[Tally]:
@@ -181,23 +204,13 @@ def _tallies(paths: Sequence[Path], size: int, jobs: int, progress: Callable[[in
 
 
 def _judge_chunk(file: int, chunk: Chunk, fields: shar.Fields | None) -> Tally:
-    rules, read = _job
+    rules, read, noise = _job
     tally = Tally()
     if chunk.broken:
         tally.bad.append(Bad(file, chunk.first, None, 0.0, "broken line", chunk.broken))
     tally.bad += [Bad(file, number, None, 0.0, UNLOADABLE, reason) for number, reason in chunk.obstacles()]
     measured: dict[str, list[tuple[float, int, int, str, float]]] = {name: [] for name in _OUTLIERS}
     durations, dense, sparse = measured.values()
-    tokens = 0
-
-    def counting(text: str) -> Sequence[Any]:
-        nonlocal tokens
-        assert rules.tokenize is not None
-        found = rules.tokenize(text)
-        tokens = len(found)
-        return found
-
-    counted = Rules(rules.tokenize and counting, rules.ctc, rules.subsampling)
     stored = shar.cuts_with_data(fields, chunk.first - 1) if fields else itertools.repeat(None)
     for (number, line), whole in zip(chunk.lines(), stored, strict=False):
         try:
@@ -212,13 +225,15 @@ def _judge_chunk(file: int, chunk: Chunk, fields: shar.Fields | None) -> Tally:
         if isinstance(whole, Violation):
             tally.bad.append(Bad(file, number, cut_id, seconds, *whole))
             continue
-        if violation := _judge(whole or cut, counted, read) or (
-            None if seconds else Violation("invalid", "has no real duration")
-        ):
+        violation, utterance = _judge(whole or cut, rules, read, is_noise=file in noise)
+        if violation := violation or (None if seconds else Violation("invalid", "has no real duration")):
             tally.bad.append(Bad(file, number, cut_id, seconds, *violation))
+        if violation or not utterance.texts:
             continue
+        digest = hashlib.blake2b(ascii((file, cut_id, seconds, utterance.texts)).encode(), digest_size=8).digest()
+        tally.prints.extend((int.from_bytes(digest, "little", signed=True), file * _LINES + number))
         # Without a tokenizer, characters stand for tokens: only the ratio to other cuts matters.
-        density = max(1, tokens if rules.tokenize else len(cut.supervisions[0].text)) / (seconds * 100)
+        density = max(1, len(utterance.tokens or () if rules.tokenize else utterance.texts[0])) / (seconds * 100)
         durations.append((seconds, file, number, cut_id, seconds))
         dense.append((density, file, number, cut_id, seconds))
         sparse.append((1 / density, file, number, cut_id, seconds))
@@ -230,14 +245,16 @@ def _judge_chunk(file: int, chunk: Chunk, fields: shar.Fields | None) -> Tally:
     return tally
 
 
-def _judge(cut: Any, rules: Rules, read: bool) -> Violation | None:
+def _judge(cut: Any, rules: Rules, read: bool, *, is_noise: bool) -> tuple[Violation | None, Utterance]:
+    utterance = Utterance(cut)
     try:
-        if violation := rules.judge_cut(cut):
-            return violation
+        utterance = utterance if is_noise else Utterance.of(cut)
+        if violation := rules.judge(utterance):
+            return violation, utterance
         validate(cut)
     except Exception as error:
-        return Violation("invalid", f"fails lhotse's validation: {describe(error)}")
-    return cut_rules.judge_stored(cut) if read else None
+        return Violation("invalid", f"fails lhotse's validation: {describe(error)}"), utterance
+    return rules.judge(Utterance.stored(cut)) if read else None, utterance
 
 
 def refuse_existing(output: Path) -> None:

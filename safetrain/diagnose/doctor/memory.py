@@ -17,7 +17,8 @@ from safetrain.errors import UsageError
 from safetrain.launch.recipe_file import Recipe
 from safetrain.patching import Lifetime, Patches
 from safetrain.policy.splits import round_down
-from safetrain.recipe.loop import Loop, tokenizer_of
+from safetrain.recipe.loop import Loop
+from safetrain.recipe.tokens import tokenizer_of
 from safetrain.runtime.proxies import LoaderProxy
 from safetrain.state import health, snapshot
 from safetrain.text import count, in_bytes

@@ -1,4 +1,4 @@
-"""`safetrain replay`: violation the files of a failed step, and the devices to run it on."""
+"""`safetrain replay`: finding the files of a failed step, and the devices to run it on."""
 
 import socket
 from collections.abc import Sequence

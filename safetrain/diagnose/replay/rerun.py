@@ -16,14 +16,14 @@ from safetrain.data import alignment, layouts
 from safetrain.data.blame import Blame, TrialResult
 from safetrain.data.loaders import check_inputs
 from safetrain.data.parts import RowParts
-from safetrain.data.rules import Rules
 from safetrain.diagnose import rebuild
 from safetrain.diagnose.inspection import is_batch
 from safetrain.diagnose.replay.tracing import Tracer
 from safetrain.diagnose.replay.verdict import Case, Observed
 from safetrain.errors import UsageError
 from safetrain.patching import Lifetime, Patches
-from safetrain.recipe.loop import COUNTERS, LOSS_FUNCTION, Loop, tokenizer_of
+from safetrain.recipe import tokens
+from safetrain.recipe.loop import COUNTERS, LOSS_FUNCTION, Loop
 from safetrain.runtime.passes import Call, Passes, entry_at
 from safetrain.state import health, rng
 from safetrain.state.snapshot import ModelState
@@ -78,8 +78,10 @@ def _experiment(bench: "_Bench", seen: Observed, post: Callable[[Observed], None
         seen.passes_in_fp32 = bench.run(bench.batch, autocast=()).fault is None
     if not seen.passes_in_fp32 and layouts.count_rows(bench.batch):
         begin("parts of the batch")
-        rules = Rules(tokenizer_of(bench.loop.arguments), subsampling=bench.loop.params.get("subsampling_factor", 1))
-        seen.culprits = [asdict(each) for each in Blame(fault, RowParts(bench.batch), rules, bench.run).culprits()]
+        Blame(
+            fault, RowParts(bench.batch), tokens.rules_of(bench.loop.arguments, bench.loop.params), bench.run
+        ).examine()
+        seen.culprits = list(map(asdict, fault.culprits))
     if not seen.passes_in_fp32 and not seen.culprits:
         begin("the step with fresh weights")
         bench.forget_training()
@@ -114,7 +116,7 @@ class _Bench:
             _set_batch_count(loop, weights)
         self._start = self._model_state.take(), self._generators.capture()
         self.autocast = _autocast(self._facts, loop)
-        loop.scaler = None  # here a bad gradient is a violation, not the scaler's business
+        loop.scaler = None  # here a bad gradient is a finding, not the scaler's business
         config = parse_settings({"guard": self._facts.get("guard", {"contiguous": False})}).guard
         self._passes = Passes(loop, Replica(loop.model), config)
         self._passes.install(patches)

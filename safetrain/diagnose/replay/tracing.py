@@ -1,4 +1,4 @@
-"""Violation the first module whose output or gradient is not finite. Too slow for training, so only replay does it."""
+"""Finding the first module whose output or gradient is not finite. Too slow for training, so only replay does it."""
 
 import functools
 import math

@@ -8,7 +8,7 @@ from safetrain.backend import driver
 from safetrain.launch.recipe_file import Recipe
 from safetrain.text import some
 
-Kind = Literal["data", "precision", "model", "memory", "code", "transient"]
+Kind = Literal["data", "precision", "model", "memory", "code", "transient", "unknown"]
 
 _NEXT: dict[Kind, str] = {
     "data": "Find the others with `safetrain check --read`, or train around them with guard.on_bad_batch: salvage.",
@@ -17,6 +17,11 @@ _NEXT: dict[Kind, str] = {
     "memory": "Lower --max-duration, or filter out the longest cuts and transcripts.",
     "code": "The fault is in the recipe or in a library. Start from the traceback or the module.",
     "transient": "Suspect the hardware: run `safetrain doctor`, and see if faults follow a device in the report.",
+    "unknown": (
+        "Nothing shows the cause. This ran one step in one process, without DDP, the optimizer, the loader and the "
+        "earlier steps, so look at those. Replay it on the device that failed, start from the incident's traceback, "
+        "and see in `safetrain report` whether such faults follow a cut, a batch size or a device."
+    ),
 }
 
 
@@ -61,8 +66,11 @@ class Observed:
 def judge(case: Case, runs: list[Observed]) -> dict[str, Any]:
     """`runs` starts with the device that was asked for. It is empty if there is no batch to run."""
     seen = next((run for run in runs if run.failed), runs[0] if runs else Observed(""))
-    culprits = seen.culprits if runs else case.facts.get("culprits", [])
-    kind, evidence = _decide(case, seen, runs) if runs else _from_record(case, culprits)
+    # The run itself had the cuts and the transforms at hand, and a replay has only what they were made into.
+    remedy = case.facts.get("remedy")
+    culprits = seen.culprits if runs and not remedy else case.facts.get("culprits", [])
+    kind, evidence = _decide(case, seen, runs) if runs and not remedy else _from_record(case, culprits)
+    evidence += [f"it repeats on {seen.device}: {seen.crash or seen.message}"] * bool(remedy and seen.failed)
     doubts = _doubts(case, kind, seen, runs)
     module = seen.module or (seen.poisoned[0].removeprefix("model.").rpartition(".")[0] if seen.poisoned else None)
     if seen.module:
@@ -72,14 +80,14 @@ def judge(case: Case, runs: list[Observed]) -> dict[str, Any]:
         "verdict": kind,
         "module": module,
         "reproduced": seen.failed,
-        "confident": not doubts,
+        "confident": not doubts and kind != "unknown",
         "evidence": evidence,
         "doubts": doubts,
         "cut_ids": [each["id"] for each in culprits] if kind == "data" else [],
         "magnitudes": seen.lead_up,
         "traceback": seen.traceback if seen.cause in ("exception", "oom") else "",
         "devices": {run.device: "failed" if run.failed else "passed" for run in runs},
-        "next": _NEXT[kind],
+        "next": " ".join(filter(None, [remedy, _NEXT[kind] * (not remedy or bool(case.facts.get("salvageable")))])),
     }
 
 
@@ -89,7 +97,7 @@ def _decide(case: Case, seen: Observed, runs: list[Observed]) -> tuple[Kind, lis
     if not seen.failed:
         if case.facts.get("cause") == "oom":
             return "memory", [_recorded(case), "it fits here, with no optimizer state and no other process beside it"]
-        return "transient", [*filter(None, [_recorded(case)]), f"the same step passes on {seen.device}"]
+        return "unknown", [*filter(None, [_recorded(case)]), f"the step was run again on {seen.device}, and passed"]
     repeats = f"it repeats on {seen.device}: {seen.crash or seen.message}"
     if seen.cause == "oom":
         return "memory", [repeats, *filter(None, [_recorded(case)])]
@@ -98,7 +106,8 @@ def _decide(case: Case, seen: Observed, runs: list[Observed]) -> tuple[Kind, lis
     if seen.passes_in_fp32:
         return "precision", [repeats, "the same step passes in fp32"]
     if passed := [run.device for run in runs if not run.failed]:
-        return "transient", [repeats, f"the same step passes on {passed[0]}, so it repeats on one device only"]
+        kind: Kind = "unknown" if "cpu" in (passed[0], seen.device) else "transient"
+        return kind, [repeats, f"the same step passes on {passed[0]}, so it repeats on one device only"]
     if seen.culprits or seen.cause == "input":
         return "data", [repeats]
     if seen.passes_when_fresh:
@@ -109,7 +118,7 @@ def _decide(case: Case, seen: Observed, runs: list[Observed]) -> tuple[Kind, lis
 
 
 def _from_record(case: Case, culprits: list[dict[str, Any]]) -> tuple[Kind, list[str]]:
-    """The batch never loaded, or was not kept. Loading cuts from a file could run a command, so none is loaded."""
+    """Loading cuts from a file could run a command, so none is loaded."""
     evidence = [_recorded(case)]
     if case.facts.get("poisoned"):
         return "model", [*evidence, f"NaN or inf in {some(case.facts['poisoned'])}"]
@@ -117,7 +126,9 @@ def _from_record(case: Case, culprits: list[dict[str, Any]]) -> tuple[Kind, list
         return "data", evidence
     if case.facts.get("cause") == "oom":
         return "memory", evidence
-    return "transient", [*evidence, "right afterwards, each of its cuts passed by itself"]
+    if case.facts.get("remedy"):
+        return "code", evidence
+    return "unknown", [*evidence, "right afterwards, no cut of it was found to fail"]
 
 
 def _recorded(case: Case) -> str:
@@ -130,16 +141,22 @@ def _recorded(case: Case) -> str:
 def _doubts(case: Case, kind: Kind, seen: Observed, runs: list[Observed]) -> list[str]:
     if not runs:
         return (
-            [] if kind in ("data", "model") else ["there is no batch to run again, so this rests on the record alone"]
+            []
+            if kind in ("data", "model", "code")
+            else ["there is no batch to run again, so this rests on the record alone"]
         )
     doubts = []
     if not case.exact_weights and kind not in ("data", "memory"):
         instead = f"those of {case.weights.name}" if case.weights else "untrained ones"
         doubts.append(f"the exact weights were not kept, and this used {instead}")
-    if kind == "transient" and case.state is None:
+    if kind in ("transient", "unknown") and case.state is None:
         doubts.append("the random state was not kept, so dropout and masking differ from the failed step's")
     on_gpu = driver.names_a_gpu(str(case.facts.get("device"))) or any(run.device != "cpu" for run in runs)
-    if kind == "transient" and on_gpu and all(run.device == "cpu" for run in runs if run.wavers or not run.failed):
+    if (
+        kind in ("transient", "unknown")
+        and on_gpu
+        and all(run.device == "cpu" for run in runs if run.wavers or not run.failed)
+    ):
         doubts.append("it passed only on a CPU, whose kernels differ, so a bug in a CUDA kernel would look the same")
     if kind == "code" and seen.crash and len(runs) == 1 and seen.device != "cpu":
         doubts.append("no second device was tried, so the hardware is not ruled out")

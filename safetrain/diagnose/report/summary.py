@@ -148,15 +148,22 @@ def _advice(folder: Folder, happened: list[Event], faults: list[Event], culprits
         advice.append(f"Memory ran out {count(ooms, 'time')}. {remedy}")
     if fitting := [event["max_duration"] for event in faults if isinstance(event.get("max_duration"), (int, float))]:
         advice.append(f"Steps were often split, which is slow. --max-duration {min(fitting)} would have fitted them.")
-    leaks = {event.get("resource"): event for event in happened if event.get("resource")}
-    advice += [f"Find the leak: {str(event.get('message')).splitlines()[0]}." for event in leaks.values()]
+    warnings = {(event.get("cause"), event.get("resource")): event for event in happened if event["kind"] == "warning"}
+    advice += [
+        f"Warning at step {each.get('step')}: {each.get('message')}".replace("\n ", ".") for each in warnings.values()
+    ]
+    advice += dict.fromkeys(str(event["remedy"]) for event in faults if event.get("remedy"))
     for event in (each for each in faults if each.get("spare")):
         advice.append(f"GPU {event.get('gpu')} kept failing, and {event['spare']} took its place. Have it checked.")
     if any(event["kind"] == "rollback" for event in faults):
         advice.append("The run diverged and was rolled back. Next time, start with a lower learning rate or with bf16.")
     unexplained = [event for event in faults if event["kind"] == "skip" and event.get("incident")]
     unexplained = [event for event in unexplained if (folder.incidents / Path(str(event["incident"])).name).is_dir()]
-    unexplained = [event for event in unexplained if not event.get("culprits") and event.get("cause") != "oom"]
+    unexplained = [
+        event
+        for event in unexplained
+        if not (event.get("culprits") or event.get("remedy") or event.get("cause") == "oom")
+    ]
     if unexplained:
         command = commands.replay(folder.incidents / Path(str(unexplained[-1]["incident"])).name)
         advice.append(f"{count(len(unexplained), 'step')} failed with no cut to blame. Examine the last: {command}")

@@ -1,0 +1,59 @@
+"""The loop's tokenizer, where it has one of the kinds that icefall uses."""
+
+import contextlib
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from safetrain.data.rules import Rules, Tokenize
+
+
+def tokenizer_of(arguments: Mapping[str, Any]) -> Tokenize | None:
+    """From a transcript to token ids."""
+    if hasattr(arguments.get("sp"), "encode"):
+        return lambda text: arguments["sp"].encode([text], out_type=int)[0]
+    if hasattr(arguments.get("graph_compiler"), "texts_to_ids"):
+        return lambda text: arguments["graph_compiler"].texts_to_ids([text])[0]
+    return None
+
+
+def owner(arguments: Mapping[str, Any]) -> Any:
+    return arguments["sp"] if hasattr(arguments.get("sp"), "encode") else arguments.get("graph_compiler")
+
+
+def _pieces(arguments: Mapping[str, Any]) -> Any:
+    """The SentencePiece model, or whatever stands for it."""
+    return getattr(owner(arguments), "sp", owner(arguments))
+
+
+def rules_of(arguments: Mapping[str, Any], params: Mapping[str, Any]) -> Rules:
+    pieces = _pieces(arguments)
+    unknown = pieces.unk_id() if callable(getattr(pieces, "unk_id", None)) else getattr(pieces, "oov_id", None)
+    ctc = bool(params.get("use_ctc", "prune_range" not in params))
+    return Rules(tokenizer_of(arguments), ctc, int(params.get("subsampling_factor", 1)), unknown)
+
+
+def token_set(arguments: Mapping[str, Any]) -> list[int] | None:
+    """The number of tokens, and a checksum of them in their order."""
+    with contextlib.suppress(AttributeError, TypeError):
+        pieces = _pieces(arguments)
+        if hasattr(pieces, "token_table"):
+            return _summary(sorted(pieces.token_table.symbols, key=pieces.token_table.get))
+        return _of_model(pieces)
+    return None
+
+
+def token_set_in(path: object, arguments: Mapping[str, Any]) -> list[int] | None:
+    """That of a SentencePiece file, if it can be read."""
+    with contextlib.suppress(Exception):
+        return _of_model(type(_pieces(arguments))(model_file=str(path)))
+    return None
+
+
+def _of_model(pieces: Any) -> list[int]:
+    return _summary([pieces.id_to_piece(number) for number in range(pieces.get_piece_size())])
+
+
+def _summary(names: list[str]) -> list[int]:
+    return [len(names), zlib.crc32(json.dumps(names).encode())]

@@ -1,0 +1,129 @@
+"""Public bug reports, staged on icefall's own scripts. Each message must have the true cause."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from lhotse import CutSet, load_manifest
+
+from safetrain.demo import corpus
+from tests.helpers import cli, events
+from tests.icefall import kit
+from tests.icefall.test_families import CONFORMER
+from tests.icefall.test_zipformer import SCRIPT
+
+pytestmark = pytest.mark.icefall
+
+TRAIN = "librispeech_cuts_train-clean-100.jsonl.gz"
+
+
+@pytest.fixture
+def data(tmp_path):
+    kit.librispeech_like(tmp_path / "data", 30)
+    kit.musan_like(tmp_path / "data")
+    return tmp_path / "data"
+
+
+def rewrite(data, change):
+    cuts = list(load_manifest(data / TRAIN))
+    CutSet.from_cuts(change(cuts) or cuts).to_file(data / TRAIN)
+    return cuts
+
+
+def values(data, **changes):
+    return {**kit.SMALL_ZIPFORMER, **kit.data_flags(data), "num_epochs": 1, "max_duration": 10, **changes}
+
+
+def train(data, expect=0, script=SCRIPT, name="exp", **changes):
+    output = kit.guarded(script, data.parent / name, expect=expect, **values(data, **changes))
+    happened = events(data.parent / name)
+    return output, happened, {each["id"] for event in happened for each in event.get("culprits", ())}
+
+
+def check(data, **changes):
+    return cli(
+        "check", "--read", kit.recipe(SCRIPT, data.parent / "unused", **values(data, **changes)), expect=1
+    ).output
+
+
+def test_lower_case(data):
+    rewrite(data, lambda cuts: CutSet.from_cuts(cuts).transform_text(str.lower))
+    (warning,) = train(data)[1]
+    assert warning["cause"] == "unknown_tokens" and "in upper case" in warning["message"]
+    assert "unknown tokens: 30" in check(data)
+
+
+@pytest.mark.parametrize("musan", [0, 1])
+def test_one_frame_short(data, musan):
+    def shorten(cuts):
+        for cut in cuts[::3]:
+            cut.supervisions[0].duration = round(cut.duration - 0.01, 5)
+
+    short = {cut.id for cut in rewrite(data, shorten)[::3]}
+    _, happened, named = train(data, enable_musan=musan, num_epochs=2)
+    assert named and named <= short
+    assert all("its supervision spans" in event["culprits"][0]["reason"] for event in happened)
+    assert musan or "supervision span: 10" in check(data)
+
+
+@pytest.mark.parametrize("musan", [0, 1])
+def test_60_bins(data, musan):
+    rewrite(data, lambda _: corpus.make_cuts(data, "narrow", 30, kit.voice(), mel_bins=60))
+    output, (stop,), _ = train(data, 3, enable_musan=musan)
+    assert stop["cause"] == "setup" and "the features have 60 bins, and the model takes 80" in output
+    assert musan or "has 60 features a frame, where 80 are needed" in check(data)
+
+
+def test_nan_noise(data):
+    noise = load_manifest(data / "musan_cuts.jsonl.gz")[3]
+    np.save(f"{noise.features.storage_path}/{noise.features.storage_key}", np.full((noise.num_frames, 80), np.nan, "f"))
+    assert train(data, enable_musan=1, num_workers=2, return_cuts=0)[2] == {noise.id}
+    assert f"cut {noise.id} has NaN" in check(data, enable_musan=1)
+
+
+def test_concatenate_cuts(data):
+    output, _, named = train(data, None, concatenate_cuts=1, duration_factor=3.0)
+    assert not named and "pass without the transform CutConcatenate" in output and "--concatenate-cuts false" in output
+
+
+def test_a_transducer_that_masks_inf_and_has_a_joiner_that_waits_for_the_warm_up(data, tmp_path):
+    """This recipe has no filter on tokens. Its healthy twin gives the joiner a gradient of zeros for 3000 steps."""
+    script = "egs/mgb2/ASR/pruned_transducer_stateless5/train.py"
+    shutil.copy(data / "librispeech_cuts_dev-clean.jsonl.gz", data / "cuts_dev.jsonl.gz")
+    given = {**kit.DATA_FLAGS, **kit.data_flags(data), **CONFORMER, "joiner_dim": 32, "use_fp16": 0, "num_epochs": 3}
+    shutil.copy(data / TRAIN, data / "cuts_train_shuf.jsonl.gz")
+    kit.guarded(script, tmp_path / "exp", **{**given, "max_duration": 5})
+    assert len(kit.losses(tmp_path / "exp")) > 30 and not events(tmp_path / "exp")
+
+
+def test_icefall_424_recordings_that_were_not_cut_at_their_supervisions(data):
+    def join(cuts):
+        for cut in cuts:
+            first = replace(cut.supervisions[0], duration=cut.duration / 2, text="ONE")
+            cut.supervisions = [first, replace(first, id=f"{first.id}-b", start=first.duration)]
+
+    rewrite(data, join)
+    output = train(data, 3)[0]
+    assert "has 2 supervisions" in output and "trim_to_supervisions" in output
+
+
+def test_icefall_1920_a_batch_with_empty_transcripts_only(data):
+    def empty(cuts):
+        longest = max(cuts, key=lambda cut: cut.duration)
+        longest.supervisions[0].text = ""
+        return [longest, *sorted(cuts, key=lambda cut: cut.duration)[:6]]
+
+    longest = max(rewrite(data, empty), key=lambda cut: cut.duration)
+    output, _, named = train(data, max_duration=int(longest.duration + 1), bucketing_sampler=0, shuffle=0, use_ctc=0)
+    assert named == {longest.id} and "has an empty transcript" in output
+
+
+def test_icefall_2034_fine_tuning_with_another_number_of_tokens_and_its_healthy_twin(data, tmp_path):
+    train(data)
+    for name in ("S", "DEV"):
+        shutil.copy(data / TRAIN, data / f"cuts_{name}.jsonl.gz")
+    tuning = {"script": SCRIPT.replace("train.py", "finetune.py"), "finetune_ckpt": tmp_path / "exp/epoch-1.pt"}
+    assert not train(data, name="tuned", do_finetune=1, use_mux=1, base_lr=1e-4, num_epochs=2, **tuning)[1]
+    (data / "bpe.model").write_bytes(kit.word_model([" ".join(corpus.WORDS)], 12))
+    assert "it has 13 tokens, and this run has 12" in train(data, 3, name="other", do_finetune=1, **tuning)[0]
