@@ -9,10 +9,14 @@
 # and the threads of NCCL and of saving. Some versions of srun do not take that number over from sbatch.
 #
 # Five minutes before the time limit, SLURM signals the job step. safetrain saves and exits 75, and the job
-# queues again. The next run of the same command resumes.
-srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" safetrain run "$1"
+# queues again. The next run of the same command resumes. After `safetrain stop` it exits 75 too, and then it creates
+# the file that SAFETRAIN_STOPPED names.
+export SAFETRAIN_STOPPED="${TMPDIR:-/tmp}/safetrain-stopped-$SLURM_JOB_ID-$$"
+srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" safetrain run "$@"
 status=$?
-if [ "$status" -eq 75 ]; then
+if [ -e "$SAFETRAIN_STOPPED" ]; then
+    rm "$SAFETRAIN_STOPPED"
+elif [ "$status" -eq 75 ]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 
+def holds_secret(override: str) -> bool:
+    return override.lstrip().startswith("notify")
+
+
 @dataclass(frozen=True)
 class Invocation:
     """How a run was started. The default is a decorated script in this process."""
@@ -17,6 +21,9 @@ class Invocation:
 
     def resume_from(self, path: Path) -> str:
         return self._command("run", "--resume-from", str(path), *self.options)
+
+    def run(self) -> str:
+        return self._command("run", *self.options)
 
     def check(self) -> str:
         return self._command("check", "--read")

@@ -1,5 +1,6 @@
 """The settings, as the decorator and recipe.yaml take them. docs/configuration.md is tested against these types."""
 
+import shlex
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
@@ -56,11 +57,23 @@ class RestartConfig(_Section):
     spare_gpus: Annotated[tuple[_Gpu, ...], BeforeValidator(_as_gpus)] = ()
 
 
+def _as_words(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+class NotifyConfig(_Section):
+    command: Annotated[tuple[str, ...], BeforeValidator(_as_words)] = Field((), repr=False)
+    urls: Annotated[
+        tuple[str, ...], BeforeValidator(lambda value: value.split() if isinstance(value, str) else value)
+    ] = Field((), repr=False)
+
+
 class Settings(_Section):
     guard: GuardConfig = GuardConfig.model_validate({})
     checkpoint: CheckpointConfig = CheckpointConfig.model_validate({})
     rollback: RollbackConfig = RollbackConfig.model_validate({})
     restart: RestartConfig = RestartConfig.model_validate({})
+    notify: NotifyConfig = NotifyConfig.model_validate({})
 
     def chosen(self) -> dict[str, dict[str, Any]]:
         """Only what the user set, as plain values."""
@@ -86,6 +99,8 @@ def parse_settings(values: Mapping[str, Any], where: Callable[[KeyPath], str] = 
             message = f"unknown key {name}.{unknown_key_hint(path)}"
         elif problem["type"] == "model_type":
             message = f"{name} should be a mapping with keys from: {', '.join(KEYS[path[0]])}"
+        elif path[0] == "notify":
+            message = f"{name} should be a list of texts. Its value is not shown, since it may hold a secret"
         elif path == ("restart", "spare_gpus"):
             message = f"{name} has {one_line(repr(problem['input']), 80)}: give GPUs' numbers or UUIDs, as in [4, 5]"
         else:

@@ -54,6 +54,10 @@ class PeerLost(NeedsRestart):
     """Another rank failed. The cause is in that rank's report, not here."""
 
 
+class HoldsARun(BaseException):
+    """Under --fresh, a worker has come upon an old run. Its arguments are the folder, and the script's input files."""
+
+
 class Preempted(SafetrainError):
     """A signal asked the run to stop, and it did."""
 

@@ -59,6 +59,14 @@ def append(path: Path, text: str, header: str = "") -> None:
         file.write(text.encode("utf-8", "backslashreplace"))
 
 
+def tail(path: Path, size: int) -> list[bytes]:
+    """The lines in a file's last bytes. A file that is not there has none."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        start = file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+        return file.readlines()[bool(start) :]
+    return []
+
+
 def unused_name(path: Path) -> Path:
     """`path`, or the first of `path-2`, `path-3`, ... that does not exist. A suffix stays at the end."""
     candidate, number = path, 1

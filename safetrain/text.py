@@ -35,6 +35,18 @@ def in_bytes(number: float) -> str:
     return f"{number / size:.3g} {unit}"
 
 
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.{int(0 < seconds < 0.95)}f} s"
+    return (
+        f"{seconds / 60:.0f} min"
+        if seconds < 7200
+        else f"{seconds / 3600:.1f} h"
+        if seconds < 172_800
+        else f"{seconds / 86400:.1f} days"
+    )
+
+
 def some(names: Iterable[str], limit: int = 5) -> str:
     """The first names of a list, and how many more there are."""
     names = list(names)

@@ -135,6 +135,8 @@ def _fork_if_python(popen, *args, **kwargs):
     if not (pid := os.fork()):
         arguments, env = list(map(str, given["args"][1:])), dict(given["env"] or os.environ)
         output, errors = given["c2pwrite"], given["errwrite"]
+        if given["p2cread"] != -1:
+            os.dup2(given["p2cread"], 0)
         _become_python(arguments, env, given["cwd"], output, errors, new_session=given["start_new_session"])
     popen.pid, popen._child_created = pid, True
     popen._close_pipe_fds(

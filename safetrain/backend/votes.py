@@ -71,10 +71,10 @@ class VoteGroup:
                 work.wait()
 
     def linger(self) -> None:
-        """Wait a moment for the others, which are about to stop too."""
+        """Wait a moment for the others, which are about to stop too. Rank 0 may have a notification to send."""
         if self._group is not None:
             with contextlib.suppress(RuntimeError):
-                dist.monitored_barrier(self._group, timeout=datetime.timedelta(seconds=5))
+                dist.monitored_barrier(self._group, timeout=datetime.timedelta(seconds=40))
 
     def leave(self) -> None:
         """Close this rank's connections, so that the others' votes fail at once instead of waiting for it."""

@@ -3,11 +3,11 @@
 import os
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from safetrain.checkpoint import icefall_files, lineage, memory, points, saving
+from safetrain.checkpoint import changes, icefall_files, lineage, memory, points, saving
 from safetrain.checkpoint.lineage import Origin
 from safetrain.checkpoint.points import KEY, NewerFormat
 from safetrain.commands import Invocation
@@ -25,6 +25,7 @@ class Start:
     resume_from: Path | None = None
     trust: bool = False
     start_flags: dict[str, str] = field(default_factory=dict)  # an explicit --start-epoch or --start-batch
+    flag_names: set[str] = field(default_factory=set)  # of the script's parser
     slots: list[str] = field(default_factory=list)  # where the launcher keeps points in memory
 
 
@@ -37,6 +38,7 @@ class Plan:
     continues: bool = False  # the line of training is the one that the folder already holds
     points_are_ours: bool = False  # and so are its resume points
     source: Path | None = None  # the file that the line began from
+    flags: dict[str, Any] = field(default_factory=dict)  # the script's, in this process
     had_gpu: bool = False  # when the restored point was saved
 
     @property
@@ -51,7 +53,7 @@ def setup_of(params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def decide(start: Start, folder: Folder, params: Mapping[str, Any]) -> Plan:
-    return _Planner(start, folder, params).decide()
+    return replace(_Planner(start, folder, params).decide(), flags=changes.flags_of(params, start.flag_names))
 
 
 def source_of(origin: Origin, folder: Folder) -> Path | None:
@@ -96,6 +98,7 @@ def first_healthy(
 class _Planner:
     def __init__(self, start: Start, folder: Folder, params: Mapping[str, Any]) -> None:
         self._start, self._folder, self._notes = start, folder, list[str]()
+        self._flags = changes.flags_of(params, start.flag_names)
         self._first_epoch = params.get("start_epoch", 0)
         inputs = lineage.not_from_training(params)
         self._epoch_files = {
@@ -111,7 +114,7 @@ class _Planner:
             if flags or source:
                 notes.append(f"{self._spelled()} was obeyed when this run began, and is now behind it")
             return going_on
-        origin: Origin = {"line": start.id, "flags": flags, "file": source and str(source)}
+        origin: Origin = {"line": start.id, "flags": flags, "file": source and str(source), "args": self._flags}
         if source is not None and source.resolve().is_relative_to(folder.exp_dir.resolve()):
             origin["file_in_experiment"] = str(source.resolve().relative_to(folder.exp_dir.resolve()))
         if source is not None and flags:
@@ -167,7 +170,7 @@ class _Planner:
         if entries and not (self._start.start_flags or self._start.resume_from):
             raise UsageError(
                 f"no resume point in {folder.checkpoints} can be used: {'; '.join(notes)}. "
-                "Name a checkpoint with --resume-from, or use another --exp-dir to start over."
+                "Name a checkpoint with --resume-from, or start over with --fresh."
             )
         return None
 
@@ -191,7 +194,7 @@ class _Planner:
             raise UsageError(
                 f"{self._folder.exp_dir} holds {some((path.name for path in reversed(later)), 3)}, and no resume "
                 f"point that goes with them. To go on from the last:\n  {command}\n"
-                "Or say where to start with the script's --start-epoch, or use another --exp-dir."
+                "Or say where to start with the script's --start-epoch, or start over with --fresh."
             )
 
     def _spelled(self) -> str:

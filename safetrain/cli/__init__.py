@@ -11,7 +11,7 @@ from safetrain import __version__
 from safetrain.errors import SafetrainError
 from safetrain.text import printable
 
-_COMMANDS = ("run", "demo", "check", "inspect", "replay", "report", "doctor")
+_COMMANDS = ("run", "status", "stop", "demo", "check", "inspect", "replay", "report", "doctor")
 
 
 class _Commands(click.Group):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from safetrain.backend import driver
+from safetrain.cli import recipes
 from safetrain.errors import UsageError
 from safetrain.text import count, one_line
 
@@ -14,14 +15,14 @@ if TYPE_CHECKING:
     from safetrain.diagnose.check.scan import Result
 
 
-@click.command()
+@click.command(context_settings=recipes.CONTEXT)
 @click.argument(
     "words",
-    metavar="RECIPE.yaml|SCRIPT.py [-- SCRIPT ARGUMENTS] | CUTS.jsonl.gz... | SHAR_FOLDER...",
+    metavar=f"{recipes.METAVAR} | CUTS.jsonl.gz... | SHAR_FOLDER...",
     nargs=-1,
     required=True,
 )
-@click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a key of the recipe.")
+@recipes.set_option
 @click.option("--read", is_flag=True, help="Also read every feature file, or the audio of a cut that has none.")
 @click.option("--output", "-o", type=Path, metavar="FILE", help="Write the good cuts of one manifest to a new file.")
 @click.option("--bpe-model", type=Path, metavar="FILE", help="Count tokens with this SentencePiece model.")
@@ -46,8 +47,8 @@ def command(
 ) -> None:
     """Find bad cuts before training. Exits 1 if there are any."""
     os.environ.update(driver.only(driver.CPU, {}))
-    is_recipe = words[0].endswith((".yaml", ".yml", ".py"))
-    targets = [Path(word) for word in (words[:1] if is_recipe else words)]
+    named, flags = recipes.split(words)
+    is_recipe, targets = recipes.is_recipe(named[0]), list(map(Path, named))
     if missing := [target for target in targets if not (target.is_file() or target.is_dir())]:
         raise UsageError(f"{missing[0]} is not a file or a folder")
     from tqdm import tqdm
@@ -66,9 +67,11 @@ def command(
     if overrides and not is_recipe:
         raise UsageError("--set needs a recipe")
     if is_recipe:
-        if words[1:] and not words[1].startswith("-"):
+        if named[1:]:
             raise UsageError("give one recipe, or any number of manifests")
-        recipe = load_recipe(targets[0], overrides, words[1:])
+        recipe = load_recipe(targets[0], overrides, flags)
+        if bpe_model and b"--bpe-model" in recipe.script.read_bytes():  # the script has a flag of that name too
+            recipe.extra.extend(["--bpe-model", str(bpe_model)])
         paths, rules = corpus.of_recipe(recipe, _note)
         paths.sort(key=lambda path: not corpus.is_speech(path))
         noise = [path for path in paths if not corpus.is_speech(path)]

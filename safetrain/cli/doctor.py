@@ -5,15 +5,16 @@ from pathlib import Path
 
 import click
 
+from safetrain.cli import recipes
 from safetrain.errors import UsageError
 from safetrain.text import one_line
 
 _COLOURS = {"ok": "green", "note": "cyan", "warning": "yellow", "problem": "red"}
 
 
-@click.command()
-@click.argument("words", metavar="[RECIPE.yaml|SCRIPT.py [-- SCRIPT ARGUMENTS]]", nargs=-1)
-@click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a key of the recipe.")
+@click.command(context_settings=recipes.CONTEXT)
+@click.argument("words", metavar=f"[{recipes.METAVAR}]", nargs=-1)
+@recipes.set_option
 @click.option("--memory", is_flag=True, help="Find the largest --max-duration that fits on a GPU, and nothing else.")
 def command(words: tuple[str, ...], overrides: tuple[str, ...], memory: bool) -> None:
     """Test this machine and its libraries. Exits 1 on a problem."""
@@ -22,6 +23,7 @@ def command(words: tuple[str, ...], overrides: tuple[str, ...], memory: bool) ->
     from safetrain.launch import threads
     from safetrain.launch.recipe_file import load_recipe
 
+    recipes.split(words)
     if (memory or overrides) and not words:
         raise UsageError(f"{'--memory' if memory else '--set'} needs a recipe, or a script with its arguments")
     recipe = load_recipe(Path(words[0]), overrides, words[1:]) if words else None

@@ -1,21 +1,33 @@
 import json
+import os
 from pathlib import Path
 
 import click
 
+from safetrain.cli import recipes
+from safetrain.errors import UsageError
 from safetrain.text import one_line, printable
 
 
-@click.command()
-@click.argument("paths", metavar="INCIDENT_DIR [RECIPE.yaml] | RECIPE.yaml BAD_MODEL BATCH", nargs=-1, type=Path)
+@click.command(context_settings=recipes.CONTEXT)
+@click.argument("words", metavar=f"INCIDENT_DIR|BAD_MODEL BATCH [{recipes.METAVAR}]", nargs=-1)
+@recipes.set_option
 @click.option("--device", metavar="cpu|cuda:N", help="Where to run. By default, the incident's own GPU if it is here.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--trust", is_flag=True, help="Let files from elsewhere run code.")
-def command(paths: tuple[Path, ...], device: str | None, as_json: bool, trust: bool) -> None:
+def command(words: tuple[str, ...], overrides: tuple[str, ...], device: str | None, as_json: bool, trust: bool) -> None:
     """Run a failed step again, and say what caused it."""
     from safetrain.diagnose.replay.cases import replay
+    from safetrain.launch.recipe_file import load_recipe
 
-    result = replay(paths, device, trust=trust)
+    paths, flags = recipes.split(words)
+    while flags[1:] and os.path.exists(flags[-1]) and ("=" in flags[-2] or not flags[-2].startswith("-")):
+        paths.append(flags.pop())  # the files may follow the script's flags
+    named = [Path(word) for word in paths if recipes.is_recipe(word)]
+    if named[1:] or (overrides and not named):
+        raise UsageError("give one recipe")
+    recipe = load_recipe(named[0], overrides, flags) if named else None
+    result = replay([Path(word) for word in paths if not recipes.is_recipe(word)], recipe, device, trust=trust)
     if as_json:
         click.echo(json.dumps(result, indent=1))
         return

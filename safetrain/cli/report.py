@@ -21,20 +21,21 @@ def command(exp_dir: Path, page_path: Path | None) -> None:
     more = len(report.culprits) - _CULPRITS
     sections = {
         str(report.exp_dir): [f"{name}: {value}" for name, value in report.headline],
+        "What to do next": report.advice,
+        "Time lost": [f"{kind}: {time}" for kind, time in report.lost],
         "Incidents": [
             f"by {name}: {', '.join(f'{key} ({times})' for key, times in tally.most_common(12))}"
-            for name, tally in report.tables.items()
+            for name, tally in report.history.tables.items()
             if tally
         ],
         "Culprit cuts": [f"{name} {reason} ({times}x)" for name, times, reason in report.culprits[:_CULPRITS]]
         + ([f"and {more} more"] if more > 0 else []),
-        "What to do next": report.advice,
         "For a bug report": report.paste.splitlines(),
     }
     for title, lines in sections.items():
         if lines:
             click.secho(one_line(title), bold=True)
-            click.echo("".join(f"  {one_line(line, 700)}\n" for line in lines))
+            click.echo("".join(f"  {one_line(line, 4000)}\n" for line in lines))
     if page_path is not None:
         try:
             with files.replacing(page_path) as file:

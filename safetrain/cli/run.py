@@ -3,9 +3,12 @@ from typing import Any
 
 import click
 
+from safetrain.cli import recipes
+
 
 @click.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": False})
-@click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a key of the recipe.")
+@recipes.set_option
+@click.option("--fresh", is_flag=True, help="Set the old run aside, and start over.")
 @click.option("--resume-from", type=Path, metavar="FILE", help="A resume point, or icefall's checkpoint or bad model.")
 @click.option("--trust", is_flag=True, help="Let a checkpoint run code while it is loaded.")
 @click.option("--nnodes", type=click.IntRange(1), default=1, help="Machines in the run.")
@@ -23,6 +26,7 @@ import click
 @click.argument("script_args", metavar="[SCRIPT ARGUMENTS]", nargs=-1, type=click.UNPROCESSED)
 def command(
     overrides: tuple[str, ...],
+    fresh: bool,
     resume_from: Path | None,
     trust: bool,
     target: Path,
@@ -33,9 +37,9 @@ def command(
 
     Options go before the recipe. What follows it goes to the script.
     """
-    from safetrain.commands import Invocation
+    from safetrain.commands import Invocation, holds_secret
     from safetrain.diagnose.doctor import environment
-    from safetrain.launch import launcher, supervisor, terminal
+    from safetrain.launch import launcher, terminal
     from safetrain.launch.cluster import Cluster
     from safetrain.launch.recipe_file import load_recipe
 
@@ -43,7 +47,8 @@ def command(
     extra = script_args[1:] if script_args[:1] == ("--",) else script_args
     recipe = load_recipe(target, overrides, extra)
     for finding in environment.quick_checks(recipe):
-        supervisor.say(f"{finding.text} {finding.remedy}")
+        terminal.say(f"{finding.text} {finding.remedy}")
     machines = Cluster(**cluster)
-    invocation = Invocation(str(target), list(extra), list(overrides), ["--trust"] * trust + machines.options())
-    launcher.launch(recipe, launcher.Options(invocation, resume_from, trust, machines))
+    shown = [each for each in overrides if not holds_secret(each)]
+    invocation = Invocation(str(target), list(extra), shown, ["--trust"] * trust + machines.options())
+    launcher.launch(recipe, launcher.Options(invocation, resume_from, trust, machines, fresh))

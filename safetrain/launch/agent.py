@@ -32,7 +32,7 @@ _POLL = 0.05  # seconds between looks at exits
 SILENCE = 90.0  # seconds after which a launcher that gives no sign of life is taken to be gone
 # How long the other workers get to end by themselves, after one has ended like this.
 _GRACE: dict[Ending, float] = {
-    **{"crash": 0, "resize": 0, "usage": 0, "bug": 2, "peer": 3},
+    **{"crash": 0, "resize": 0, "fresh": 0, "usage": 0, "bug": 2, "peer": 3},
     **{"gave_up": 10, "preempted": 10, "exhausted": 10},
 }
 
@@ -53,6 +53,7 @@ class Agent(elastic.LocalAgent):
         try:
             self.meet()
             ranks = [worker.global_rank for worker in self.group.workers]
+            self._supervisor.prepare(speaks=ranks[0] == 0)
             while self._supervisor.try_again(self._watch(self._start()), ranks):
                 self._stop()
             with contextlib.suppress(GaveUp):  # the machine that hosts the store must be the last to go
@@ -73,7 +74,8 @@ class Agent(elastic.LocalAgent):
         self._attempt += 1
         config, ranks = self._config, [worker.global_rank for worker in self.group.workers]
         self._workers_store = store = elastic.open_store(loopback=self._loopback) if ranks[0] == 0 else None
-        config.store_port, config.launch_id = self._exchange("start", (store and store.port, config.launch_id))[0]
+        shared = store and store.port, config.launch_id, self._supervisor.wants_fresh
+        config.store_port, config.launch_id, config.fresh = self._exchange("start", shared)[0]
         config.store_host = elastic.LOOPBACK if self._loopback else self.master_address()
         config.had_gpus = max(config.had_gpus, *map(self._mailbox.gpus, range(len(ranks))))
         self._mailbox.clear()

@@ -14,12 +14,15 @@ from safetrain.errors import Preempted, UsageError
 from safetrain.launch import machine, threads
 from safetrain.launch import mailbox as mail
 from safetrain.launch.cluster import Cluster
+from safetrain.launch.front import Front
 from safetrain.launch.mailbox import Mailbox, WorkerConfig
 from safetrain.launch.recipe_file import Recipe
-from safetrain.launch.supervisor import Supervisor, say
+from safetrain.launch.supervisor import Supervisor
+from safetrain.launch.terminal import say
 from safetrain.launch.worker import stop_signals
 from safetrain.patching import Lifetime, Patches
 from safetrain.policy import spares
+from safetrain.records import notify
 from safetrain.records.folder import Folder
 
 _LOADER_WORKERS = 2  # icefall's default
@@ -31,6 +34,7 @@ class Options:
     resume_from: Path | None = None
     trust: bool = False
     cluster: Cluster = Cluster()
+    fresh: bool = False
 
 
 def launch(recipe: Recipe, options: Options) -> None:
@@ -41,6 +45,9 @@ def launch(recipe: Recipe, options: Options) -> None:
         raise UsageError(f"--resume-from: {options.resume_from} is not a file")
     workers = options.cluster.workers(_whole_number(recipe, "world-size"))
     config = _worker_config(recipe, options)
+    if options.fresh and (int(config.start_flags.get("start-epoch", 0)) > 1 or "start-batch" in config.start_flags):
+        raise UsageError("--fresh would move the file that --start-epoch or --start-batch goes on from. Drop one.")
+    notify.check_urls(recipe.settings.notify.urls)
     loader_workers = recipe.flag("num-workers") or ""
     if warning := machine.check_cores(workers, int(loader_workers) if loader_workers.isdecimal() else _LOADER_WORKERS):
         say(warning)
@@ -48,26 +55,34 @@ def launch(recipe: Recipe, options: Options) -> None:
         config.slots = patches.enter_context(machine.memory_slots())
         if not config.slots:
             say("this system has no anonymous files in memory, so a crash goes back to the last resume point on disk")
-        supervisor = Supervisor(recipe.settings.restart, config.slots, options.cluster.nnodes, patches)
+        front = Front(recipe, options.invocation, options.resume_from, fresh=options.fresh)
+        supervisor = Supervisor(recipe.settings.restart, config.slots, options.cluster.nnodes, front, patches)
         for number in stop_signals():
             patches.callback(signal.signal, number, signal.signal(number, supervisor.on_signal))
         mailbox = Mailbox(Path(patches.enter_context(tempfile.TemporaryDirectory(prefix="safetrain-"))))
-        try:
+        with supervisor.announcing_the_end():
             try:
-                while True:
-                    _supervise(recipe, options.cluster, workers, mailbox, config, supervisor)
-                    result = supervisor.result
-                    if result.ending != "resize" or result.first is None:
-                        break
-                    workers = result.first.details["workers"]
-                    if config.fixed_size:
-                        raise UsageError(f"the script starts {workers} ranks, not the number given")
-                    config.fixed_size = True
-            finally:
-                supervisor.save_from_memory()
-        except KeyboardInterrupt:
-            raise Preempted("quit at once. The same command goes on from the last resume point.") from None
-        supervisor.conclude()
+                _attempt_until_done(recipe, options.cluster, workers, mailbox, config, supervisor)
+            except KeyboardInterrupt:
+                front.on_purpose = True
+                raise Preempted("quit at once. The same command goes on from the last resume point.") from None
+            supervisor.conclude()
+
+
+def _attempt_until_done(
+    recipe: Recipe, cluster: Cluster, workers: int, mailbox: Mailbox, config: WorkerConfig, supervisor: Supervisor
+) -> None:
+    try:
+        while True:
+            _supervise(recipe, cluster, workers, mailbox, config, supervisor)
+            if (result := supervisor.result).ending != "resize" or result.first is None:
+                return
+            workers = result.first.details["workers"]
+            if config.fixed_size:
+                raise UsageError(f"the script starts {workers} ranks, not the number given")
+            config.fixed_size = True
+    finally:
+        supervisor.save_from_memory()
 
 
 def _whole_number(recipe: Recipe, name: str) -> int | None:
@@ -85,7 +100,7 @@ def _worker_config(recipe: Recipe, options: Options) -> WorkerConfig:
         workdir=str(recipe.workdir),
         args=list(recipe.args),
         extra=recipe.extra,
-        settings=recipe.settings.chosen(),
+        settings={**recipe.settings.chosen(), "notify": {}},
         resume_from=str(options.resume_from.absolute()) if options.resume_from else None,
         trust=options.trust,
         start_flags={name: str(value) for name, value in starts.items() if value or (value == 0 and "epoch" in name)},

@@ -12,7 +12,9 @@ from safetrain.policy.restarts import Ending
 
 VARIABLE = "SAFETRAIN_MAILBOX"
 
-Topic = Literal["heartbeat", "stderr", "stacks", "outcome", "folder", "gpus", "paused", "question", "answer"]
+Topic = Literal[
+    "heartbeat", "stderr", "stacks", "outcome", "folder", "progress", "gpus", "paused", "question", "answer"
+]
 
 
 @dataclass
@@ -32,6 +34,7 @@ class WorkerConfig:
     launcher_pid: int
     fixed_size: bool  # the number of workers was given, and the script's own default may not change it
     slots: list[str] = field(default_factory=list)  # for resume points in memory
+    fresh: bool = False  # a run that the folder holds has yet to be set aside
     had_gpus: int = 0  # that the workers of an earlier attempt found
     store_host: str = ""
     store_port: int = 0

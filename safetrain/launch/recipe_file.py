@@ -13,6 +13,7 @@ from typing import Any
 
 import yaml
 
+from safetrain.commands import holds_secret
 from safetrain.config import KEYS, KeyPath, Settings, parse_settings, unknown_key_hint
 from safetrain.errors import UsageError
 from safetrain.launch.arguments import Argument, flag_value, render
@@ -91,7 +92,7 @@ class _Reader:
 
     def apply(self, values: dict[str, Any], override: str) -> None:
         key, equals, text = override.partition("=")
-        place = f"--set {one_line(override)}"
+        place = f"--set {one_line(re.split('[=: ]', override)[0] if holds_secret(override) else override)}"
         if not equals or not key:
             raise UsageError(f"{place}: write KEY=VALUE, for example --set guard.on_bad_batch=salvage")
         section, _, name = key.partition(".")

@@ -93,8 +93,12 @@ def _missing_import(error: ImportError) -> UsageError:
 
 def supply_arguments(
     patches: Patches, script: Path, args: Sequence[Argument], extra: Sequence[str], forced: dict[str, Any]
-) -> None:
-    """Hand the recipe's `args` to the script's parser in the form it declares. `forced` overrides what it parsed."""
+) -> set[str]:
+    """Hand the recipe's `args` to the script's parser in the form it declares. `forced` overrides what it parsed.
+
+    The set that is returned gets the names of the script's flags, once it has parsed them.
+    """
+    names: set[str] = set()
     patches.set(sys, "argv", [str(script), *arguments.render(args), *extra])
 
     def wrap(parse_args: Callable[..., Any]) -> Callable[..., Any]:
@@ -107,11 +111,13 @@ def supply_arguments(
                 refusing.set(parser, "error", lambda message: _refuse(message, parser, script, args))
                 parsed = parse_args(parser, None, namespace)
             vars(parsed).update({key: value for key, value in forced.items() if hasattr(parsed, key)})
+            names.update(vars(parsed))
             return parsed
 
         return parse
 
     patches.wrap(argparse.ArgumentParser, "parse_args", wrap)
+    return names
 
 
 def _refuse(message: str, parser: argparse.ArgumentParser, script: Path, args: Sequence[Argument]) -> NoReturn:
@@ -120,6 +126,6 @@ def _refuse(message: str, parser: argparse.ArgumentParser, script: Path, args: S
     where = next((arg.where for arg in args if arg.name == name), "")
     known = [option for action in parser._actions for option in action.option_strings]
     hint = suggest(f"--{name}", known) if message.startswith("unrecognized") else ""
-    if name in ("set", "resume-from", "trust", "nnodes") and message.startswith("unrecognized"):
+    if name in ("set", "resume-from", "trust", "nnodes", "fresh") and message.startswith("unrecognized"):
         hint = " safetrain's own options go before the recipe."
     raise UsageError(f"{where}{script.name}: {one_line(message).rstrip('.')}.{hint}")

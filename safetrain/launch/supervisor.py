@@ -4,8 +4,9 @@ import contextlib
 import os
 import shlex
 import signal
-import sys
 import time
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +14,21 @@ from safetrain import files
 from safetrain.backend import driver
 from safetrain.backend.classify import describe
 from safetrain.config import RestartConfig
-from safetrain.errors import GaveUp, Preempted, UsageError
+from safetrain.errors import GaveUp, Preempted, SafetrainError, UsageError
 from safetrain.launch import mailbox as mail
+from safetrain.launch.front import Front
 from safetrain.launch.mailbox import Mailbox
+from safetrain.launch.terminal import say
 from safetrain.patching import Patches
 from safetrain.policy import crashes, restarts, spares
 from safetrain.policy.restarts import AttemptResult, RankReport
 from safetrain.records import events, locks
 from safetrain.records.folder import Folder
-from safetrain.text import printable
-
-
-def say(message: str) -> None:
-    with contextlib.suppress(OSError):
-        print(f"safetrain: {printable(message)}", file=sys.stderr, flush=True)
 
 
 class Supervisor:
-    def __init__(self, config: RestartConfig, slots: list[str], machines: int, patches: Patches) -> None:
+    def __init__(self, config: RestartConfig, slots: list[str], machines: int, front: Front, patches: Patches) -> None:
+        self._front, self._ending = front, ""
         self.stop_requested = False
         self.hang_timeout = config.hang_timeout
         self.result = AttemptResult("finished")
@@ -51,6 +49,17 @@ class Supervisor:
             with contextlib.suppress(OSError):
                 os.write(2, f"safetrain: {signal.Signals(number).name}: saving after this step{again}\n".encode())
         self.stop_requested = True
+        self._front.on_purpose |= number == signal.SIGINT
+
+    @property
+    def wants_fresh(self) -> bool:
+        return self._front.wants_fresh
+
+    def prepare(self, *, speaks: bool) -> None:
+        """Before the first workers start. Only the first machine's launcher `speaks` for the run."""
+        self._front.speaks = speaks
+        if speaks:
+            self._front.start_over_in_named_folder()
 
     def started(self) -> None:
         """Workers now run, so a signal asks them to stop instead of ending this process."""
@@ -65,6 +74,10 @@ class Supervisor:
                 self._crashes[:0] = crashes.crashes(events.read(self._folder))
                 if posted["rank"] == 0:
                     self._patches.enter_context(locks.claim(self._folder, locks.LAUNCHER))
+                    self._front.open(self._folder)
+        if self._front.look(mail.collect(mailbox.path(0, "progress"))) and not self.stop_requested:
+            say("asked by `safetrain stop`: saving after this step")
+            self.stop_requested = True
 
     def try_again(self, reports: list[RankReport], own_ranks: list[int]) -> bool:
         """Judge an attempt, given every machine's ranks."""
@@ -74,6 +87,10 @@ class Supervisor:
         speaks, own = own_ranks[0] == 0, reports[own_ranks[0]]
         if result.ending == own.ending and own.ending in ("gave_up", "usage") and not speaks:
             result.message = own.message  # its commands have this machine's options
+        if result.ending == "fresh":
+            if speaks:
+                self._front.start_over(Folder(first.details["exp_dir"]), first.details["inputs"])
+            return True
         if result.ending in restarts.CURABLE:
             refusal = self._restarts.refusal(reports, result)
             if speaks and (path := self._keep_stacks(reports, first)):
@@ -146,26 +163,40 @@ class Supervisor:
             return path
         return None
 
+    @contextlib.contextmanager
+    def announcing_the_end(self) -> Iterator[None]:
+        """However the block ends, the status file and the notifiers get to know."""
+        try:
+            yield
+        except Preempted as error:
+            self._front.close("stopped", str(error))
+            raise
+        except Exception as error:
+            message = str(error) if isinstance(error, SafetrainError) else describe(error)
+            self._front.close("gave_up", message, cause=self.result.fields.get("cause"))
+            raise
+        self._front.close("finished", self._ending)
+
     def conclude(self) -> None:
         result, folder = self.result, self._folder
         if result.ending == "usage":
             raise UsageError(result.message)
-        kinds = (
-            [event["kind"] for event in events.read(folder) if event.get("time", 0) >= self._began] if folder else []
+        kinds = Counter(
+            each["kind"] for each in (events.read(folder) if folder else ()) if each.get("time", 0) >= self._began
         )
         summary = events.summarize(kinds)
         if folder is not None and kinds and folder.root.parent == folder.exp_dir:
             summary += f". More: safetrain report {shlex.quote(str(folder.exp_dir))}"
         if result.ending == "preempted":
-            raise Preempted(
-                result.message or "stopped by a signal. The same command goes on from the last resume point."
-            )
+            message = result.message or "stopped by a signal. The same command goes on from the last resume point."
+            raise Preempted(message.replace("by a signal", "by `safetrain stop`") if self._front.was_asked else message)
         if result.ending != "finished":
             raise GaveUp(f"{result.message}\nsafetrain: stopped after {summary}")
         details = result.first.details if result.first else {}
         if details.get("resumed") and not details["epochs"] and "restart" not in kinds:
-            say("this experiment is already finished. Raise --num-epochs to go on.")
+            say("this experiment is already finished. Raise --num-epochs to go on, or start over with --fresh.")
         elif folder is None:
             say("the script ended without calling train_one_epoch, so nothing was guarded")
         else:
-            say(f"finished with {summary}")
+            say(ending := f"finished with {summary}")
+            self._ending = ending

@@ -1,10 +1,12 @@
 """Output that outlives its terminal. A closed pipe or a dropped connection must not end a training run."""
 
+import contextlib
 import io
 import sys
 from typing import Any
 
 from safetrain.patching import Lifetime, Patches
+from safetrain.text import printable
 
 
 class _Forgiving(io.FileIO):
@@ -14,6 +16,11 @@ class _Forgiving(io.FileIO):
         except OSError:
             written = None
         return memoryview(data).nbytes if written is None else written
+
+
+def say(message: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"safetrain: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def ignore_failed_writes() -> None:

@@ -16,7 +16,7 @@ from safetrain import processes
 from safetrain.backend import classify, errors, network
 from safetrain.backend.errors import Kind
 from safetrain.commands import Invocation
-from safetrain.errors import BadSetUp, Exhausted, GaveUp, PeerLost, Preempted, SafetrainError, UsageError
+from safetrain.errors import BadSetUp, Exhausted, GaveUp, HoldsARun, PeerLost, Preempted, SafetrainError, UsageError
 from safetrain.launch import machine, terminal, threads
 from safetrain.launch import mailbox as mail
 from safetrain.launch.arguments import Argument
@@ -99,6 +99,8 @@ def _run(config: WorkerConfig, mailbox: Mailbox, local_rank: int, heartbeat: Hea
         trust=config.trust,
         start_flags=config.start_flags,
         slots=config.slots,
+        fresh=config.fresh,
+        tell=lambda facts: mail.post(mailbox.path(local_rank, "progress"), facts),
         rank=rank,
         heartbeat=heartbeat,
         reserve=reserve,
@@ -145,7 +147,9 @@ def _run(config: WorkerConfig, mailbox: Mailbox, local_rank: int, heartbeat: Hea
     launch.loads.install(patches)
     forced = {"world_size": world_size} if config.fixed_size else {}
     path = Path(config.script)
-    script.supply_arguments(patches, path, [Argument(*arg) for arg in config.args], config.extra, forced)
+    launch.flag_names = script.supply_arguments(
+        patches, path, [Argument(*arg) for arg in config.args], config.extra, forced
+    )
     try:
         script.run_script(path, attach)
     except SystemExit as exit:
@@ -187,6 +191,8 @@ def _guard_functions(patches: Patches, namespace: Any, launch: Any) -> None:
 def _explain(error: BaseException) -> WorkerExit:
     if isinstance(error, _Resize):
         return WorkerExit("resize", details={"workers": error.args[0]})
+    if isinstance(error, HoldsARun):
+        return WorkerExit("fresh", details={"exp_dir": error.args[0], "inputs": error.args[1]})
     if isinstance(error, Exhausted):
         return WorkerExit("exhausted", str(error), error.details)
     endings: dict[type, Ending] = {

@@ -10,7 +10,18 @@ from safetrain.text import count, one_line, some
 
 # The first of these that any rank has is the cause. "peer", for a rank that only lost the others, follows from any.
 Ending = Literal[
-    "usage", "resize", "gave_up", "preempted", "exhausted", "bug", "crash", "hang", "peer", "killed", "finished"
+    "usage",
+    "resize",
+    "fresh",
+    "gave_up",
+    "preempted",
+    "exhausted",
+    "bug",
+    "crash",
+    "hang",
+    "peer",
+    "killed",
+    "finished",
 ]
 CURABLE: tuple[Ending, ...] = ("crash", "hang", "exhausted")  # by a restart
 _WITH_A_BATCH = ("sampling", "fetch", "forward", "backward", "loop")

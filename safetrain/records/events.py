@@ -1,15 +1,15 @@
 """`events.jsonl`: one JSON object a line, one line for each intervention. docs/files.md lists the fields."""
 
+import contextlib
 import json
 import logging
 import time
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from safetrain import files
 from safetrain.records.folder import Folder
-from safetrain.text import count
+from safetrain.text import count, one_line
 
 VERSION = 1
 Event = dict[str, Any]
@@ -28,9 +28,13 @@ _NOUNS = {
 }
 
 
+def new(kind: str, *, epoch: int | None, step: int | None, **fields: Any) -> Event:
+    return {"version": VERSION, "time": round(time.time(), 3), "kind": kind, "epoch": epoch, "step": step, **fields}
+
+
 def record(folder: Folder, kind: str, *, epoch: int | None, step: int | None, **fields: Any) -> Event:
     """Append an event and return it. A disk error is logged and never raised."""
-    event = {"version": VERSION, "time": round(time.time(), 3), "kind": kind, "epoch": epoch, "step": step, **fields}
+    event = new(kind, epoch=epoch, step=step, **fields)
     try:
         files.append(folder.events, json.dumps(event, default=str) + "\n")
     except OSError as error:
@@ -40,24 +44,44 @@ def record(folder: Folder, kind: str, *, epoch: int | None, step: int | None, **
 
 def read(folder: Folder) -> Iterator[Event]:
     """The events of an experiment, oldest first. A line that a kill or a full disk cut short is passed over."""
-    if not folder.events.is_file():
-        return
-    with open(folder.events, "rb") as file:
-        for line in file:
-            try:
-                event = json.loads(line)
-            except ValueError:
-                continue
-            if isinstance(event, dict) and isinstance(event.get("kind"), str):
+    if folder.events.is_file():
+        with open(folder.events, "rb") as file:
+            yield from parse(file)
+
+
+def parse(lines: Iterable[bytes]) -> Iterator[Event]:
+    for line in lines:
+        with contextlib.suppress(ValueError):
+            if isinstance(event := json.loads(line), dict) and isinstance(event.get("kind"), str):
                 yield event
 
 
-def summarize(kinds: Iterable[str]) -> str:
+def brief(event: Event) -> Event:
+    message = one_line(str(event.get("message") or "").partition("\n")[0])
+    return {**{key: event.get(key) for key in ("kind", "cause", "step", "time")}, "message": message}
+
+
+class Follower:
+    """Reads the events that are written from now on."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._path = folder.events
+        self._offset = self._path.stat().st_size if self._path.is_file() else 0
+
+    def new(self) -> list[Event]:
+        with contextlib.suppress(OSError), open(self._path, "rb") as file:
+            file.seek(self._offset)
+            lines = [line for line in file if line.endswith(b"\n")]
+            self._offset += sum(map(len, lines))
+            return list(parse(lines))
+        return []
+
+
+def summarize(tally: Mapping[str, int]) -> str:
     """Interventions in a few words: "3 skipped steps, 1 restart"."""
-    tally = Counter(kinds)
     parts = [
         count(tally[kind], noun, noun + "es" if noun.endswith("ch") else "")
         for kind, noun in _NOUNS.items()
-        if tally[kind]
+        if tally.get(kind)
     ]
     return ", ".join(parts) or "no interventions"

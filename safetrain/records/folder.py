@@ -14,6 +14,8 @@ class Folder:
         self.exp_dir = Path(exp_dir).absolute()
         self.root = scratch or self.exp_dir / "safetrain"
         self.events = self.root / "events.jsonl"
+        self.status = self.root / "status.json"
+        self.stop_request = self.root / "stop"
         self.metrics = self.root / "metrics.csv"
         self.quarantine = self.root / "quarantine.txt"
         self.saves = self.root / "saves.jsonl"
@@ -21,3 +23,8 @@ class Folder:
         self.checkpoints = self.root / "checkpoints"
         self.cache = self.root / "cache"
         self.set_aside = self.exp_dir / "safetrain/set-aside"
+
+    def holds_a_run(self) -> bool:
+        """Of safetrain or of plain icefall. A script makes its log before anything else, so a log alone is none."""
+        theirs = (path for kind in ("epoch", "checkpoint") for path in self.exp_dir.glob(f"{kind}-*.pt"))
+        return any(path.exists() for path in (self.events, self.metrics, self.checkpoints)) or any(theirs)

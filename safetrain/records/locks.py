@@ -8,6 +8,7 @@ import itertools
 import logging
 import os
 import socket
+import struct
 import tempfile
 import threading
 import time
@@ -22,6 +23,7 @@ from safetrain.records.folder import Folder
 # Rank 0 holds the first while it trains. The launcher holds the second, which covers the gaps between restarts.
 TRAINER, LAUNCHER = "trainer.lock", "launcher.lock"
 RENEWAL = 2.0  # seconds between the writes to a lease. One that stays as it is for five of them has no holder.
+_LOCK_QUERY = struct.Struct("hhqqi4x")  # Linux's struct flock
 
 
 def _signature(pid: int) -> str:
@@ -39,6 +41,16 @@ def require_writable(folder: Folder) -> None:
                 f"cannot write to {directory}: {error.strerror}. Nothing could be saved, so training does not start. "
                 "Mend that, or use another --exp-dir."
             ) from None
+
+
+def is_held(folder: Folder) -> bool:
+    """Whether another process holds one of the folder's locks. Asking takes none."""
+    for name in (LAUNCHER, TRAINER):
+        with contextlib.suppress(OSError), open(folder.root / name, "rb") as file:
+            answer = fcntl.fcntl(file, fcntl.F_GETLK, _LOCK_QUERY.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+            if _LOCK_QUERY.unpack(answer)[0] != fcntl.F_UNLCK:
+                return True
+    return False
 
 
 def claim_for_training(folder: Folder) -> contextlib.AbstractContextManager[None]:

@@ -47,7 +47,7 @@ class Reporter:
         error.recorded = True
 
     def summary(self, steps: int) -> None:
-        words = events.summarize(self.tally.elements())
+        words = events.summarize(self.tally)
         where = f"; see `safetrain report {shlex.quote(str(self._folder.exp_dir))}`" if self.tally else ""
         level = logging.WARNING if self.tally else logging.INFO
         self.say(f"summary after epoch {self.epoch}: {count(steps, 'step')} trained, {words}{where}", level)

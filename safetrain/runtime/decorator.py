@@ -7,10 +7,10 @@ from types import FunctionType
 from typing import Any, TypeVar, cast, overload
 
 from safetrain.config import Settings, parse_settings
-from safetrain.errors import GaveUp, UsageError
+from safetrain.errors import GaveUp, Preempted, UsageError
 from safetrain.patching import Lifetime, Patches
 from safetrain.recipe.loop import SAVE_FUNCTION, Loop
-from safetrain.records import locks
+from safetrain.records import locks, notify
 from safetrain.runtime import resume
 from safetrain.runtime.epoch import Epoch
 from safetrain.runtime.launched import Launch
@@ -29,12 +29,15 @@ def guard(**options: Any) -> Callable[[F], F]: ...
 def guard(function: Any = None, /, **options: Any) -> Any:
     """Guard an icefall `train_one_epoch`. With DDP, every rank must call the guarded function.
 
-    The keywords are the keys of recipe.yaml's `guard` section. `checkpoint` and `rollback` each take a dict of that
-    section's keys. A run that cannot go on ends with a `SafetrainError` on every rank, or on the faulty rank with
-    its own error if that is one that is never skipped, such as Ctrl-C.
+    The keywords are the keys of recipe.yaml's `guard` section. `checkpoint`, `rollback` and `notify` each take a dict
+    of that section's keys. A run that cannot go on ends with a `SafetrainError` on every rank, or on the faulty rank
+    with its own error if that is one that is never skipped, such as Ctrl-C.
     """
-    sections: dict[str, Any] = {name: options.pop(name) for name in ("checkpoint", "rollback") if name in options}
+    sections: dict[str, Any] = {
+        name: options.pop(name) for name in ("checkpoint", "rollback", "notify") if name in options
+    }
     settings = parse_settings({"guard": options, **sections})
+    notify.check_urls(settings.notify.urls)
     if function is None:
         return lambda function: _guarded(function, settings)
     if not callable(function):
@@ -66,8 +69,16 @@ class Guard:
         except BaseException as error:
             if isinstance(error, GaveUp):
                 session.reporter.stopped(error, loop.step)
+                session.showing.failed(error, loop)
                 session.votes.linger()  # the first rank to exit gets the others killed, and rank 0 has to write that
+            if is_request := isinstance(error, Preempted) and session.launch is None:
+                session.reporter.say(str(error))
+            session.showing.failed(error, loop)
+            if is_request:
+                session.votes.gather(None)  # the first rank to exit gets the others killed
             session.abandon(loop)
+            if is_request:
+                raise SystemExit(Preempted.exit_code) from None
             raise
         session.heartbeat.beat("outside")  # not after an error, whose activity the launcher wants to know
         return result
@@ -97,6 +108,7 @@ def _epoch(session: Session, loop: Loop, settings: Settings) -> Any:
     with Patches(Lifetime.EPOCH) as patches:
         if session.launch is None:
             _claim(session, patches)
+        session.showing.begin(loop, settings.notify, number, first=number - progress.calls + 1)
         epoch = Epoch(session, loop, settings, number, patches)
         if resume.restore(session, loop, epoch):
             return None
@@ -104,6 +116,7 @@ def _epoch(session: Session, loop: Loop, settings: Settings) -> Any:
             resume.prepare_first_step(session, loop, number)
         result = epoch.train()
     progress.epochs += 1
+    session.showing.epoch_ended(loop, epoch.step.index)
     if session.launch is not None:
         session.launch.epochs_trained += 1
     return result

@@ -244,7 +244,8 @@ class Epoch(Hooks):
             news=bool(self._attached.validation.has_news or self._sanitized or session.saves.poison or checks),
             save=self._saves_points and session.checkpointer.is_due(self._settings.checkpoint, self._loop.step),
             copy=self._saves_points and session.checkpointer.is_due_in_memory(),
-            stop=launch is not None and (launch.stop_requested or (bool(leaks.urgent) and self._loop.can_resume)),
+            stop=session.showing.stop_requested
+            or (launch is not None and bool(leaks.urgent) and self._loop.can_resume),
         )
 
     def in_flight(self, feed: Feed, fetched: Fetched | None) -> None:
@@ -292,14 +293,20 @@ class Epoch(Hooks):
 
     def preempted(self) -> Preempted | Exhausted:
         session = self._session
-        signalled = session.launch is not None and session.launch.stop_requested
+        signalled = session.showing.stop_requested
         signals, growths = zip(*session.votes.gather((signalled, session.resources.urgent)), strict=True)
         if not any(signals):
             return self._exhausted(*next((rank, growth) for rank, growth in enumerate(growths) if growth))
         saved = (
             f"saved {self._saved}; the same command goes on from there" if self._saved else "could not save its state"
         )
-        text = f"stopped by a signal after step {self._loop.step}, and {saved}"
+        if session.launch is None and self._saved:
+            saved = f"saved {self._saved}. To go on:\n  {session.start.invocation.resume_from(self._saved)}"
+        text = (
+            f"stopped by {'a signal' if session.launch else '`safetrain stop`'} after step {self._loop.step}, "
+            f"and {saved}"
+        )
+        session.showing.tell(self._loop, self.step.index, now=True)
         self._report("preempt", text, quiet=True)
         return Preempted(text)
 
@@ -351,6 +358,7 @@ class Epoch(Hooks):
         seconds = session.progress.trained(self.number, self._loop.step, measures)
         session.rollbacks.trained_seconds += seconds
         session.checkup.trained(feed, fetched, measures, seconds)
+        session.showing.tell(self._loop, self.step.index)
         self._sanitized += measures.sanitized
         if self._watches:
             session.monitor.observe(self._loop.step, measures.loss if self._watches_loss else math.nan, measures.scale)

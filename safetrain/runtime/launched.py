@@ -1,6 +1,7 @@
 """What the launcher tells the guard in its worker, and what it wants to know at the end."""
 
 import contextlib
+import os
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from safetrain.checkpoint import planning
 from safetrain.checkpoint.misfits import ScriptLoads
 from safetrain.checkpoint.saving import SafeSaves
+from safetrain.errors import HoldsARun
 from safetrain.records import locks
 from safetrain.records.folder import Folder
 from safetrain.records.heartbeat import Heartbeat
@@ -23,6 +25,8 @@ class Launch(planning.Start):
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     reserve: Reserve = field(default_factory=Reserve)
     announce: Callable[[Folder, dict[str, Any]], None] = lambda folder, fields: None
+    tell: Callable[[dict[str, Any]], None] = lambda facts: None  # how far the run is, for its status
+    fresh: bool = False
     stop_requested: bool = False
 
     def __post_init__(self) -> None:
@@ -43,6 +47,9 @@ class Launch(planning.Start):
         diagnostics = bool(params.get("print_diagnostics"))
         folder = Folder(params["exp_dir"], self.scratch if diagnostics else None)
         if folder.exp_dir not in self._plans:
+            if self.fresh and not self._plans and not diagnostics and folder.holds_a_run():
+                inputs = [os.path.abspath(each) for each in params.values() if isinstance(each, (str, Path)) and each]
+                raise HoldsARun(str(folder.exp_dir), inputs)
             if self.rank == 0:
                 locks.require_writable(folder)
                 self.locks.enter_context(locks.claim_for_training(folder))

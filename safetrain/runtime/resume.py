@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from safetrain.backend import devices, driver
-from safetrain.checkpoint import planning
+from safetrain.checkpoint import changes, planning
 from safetrain.checkpoint.points import KEY
 from safetrain.checkpoint.saving import Hold
 from safetrain.errors import GpuLost, UsageError
@@ -62,7 +62,10 @@ def restore(session: Session, loop: Loop, epoch: Epoch) -> bool:
     meta, state, points = plan.meta, session.checkpointer.state, session.checkpointer.points
     if epoch.number != meta["epoch"]:
         raise UsageError(f"{path} is from epoch {meta['epoch']}, but the script starts at epoch {epoch.number}")
+    built = changes.settings_of(loop)
     notes = plan.notes + state.restore(loop, checkpoint, path)
+    began = (plan.origin if plan.continues else meta.get("origin", {})).get("args") or changes.flags_of(checkpoint)
+    notes += changes.describe(began, plan.flags, built, changes.settings_of(loop))
     session.plan.had_gpu = rng.is_from_gpu(meta["ranks"][0].get("rng", {}))
     if not plan.continues:
         session.rollbacks.made = []

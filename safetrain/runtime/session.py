@@ -37,6 +37,7 @@ from safetrain.runtime.exhaustion import ResourceWatch
 from safetrain.runtime.launched import Launch
 from safetrain.runtime.monitor import DivergenceMonitor
 from safetrain.runtime.progress import Progress
+from safetrain.runtime.showing import Showing
 from safetrain.runtime.warner import Warner
 from safetrain.state import health, rng
 from safetrain.state.snapshot import ModelState
@@ -88,6 +89,7 @@ class Session:
         self.checkup = Checkup(votes)
         self.warner = Warner(self.reporter, plan.origin.get("line"), events.read(folder) if launch else ())
         self.first_alarms = launch.loads.misfits(loop) if launch else []
+        self.showing = Showing(folder, launch, votes.rank, self.warner)
         self.outline: Any = None  # of the loss function's last good result
         self.before_epoch_save: Callable[[], object] | None = None
 

@@ -1,6 +1,7 @@
 """`safetrain report`."""
 
 import json
+import tracemalloc
 from html.parser import HTMLParser
 
 import pytest
@@ -77,6 +78,31 @@ def test_the_page_does_not_grow_with_the_run(tmp_path):
     write_run(tmp_path, ((step, step) for step in range(1, 100_000)))
     assert run(tmp_path, "--html", tmp_path / "page.html")[0] == 0
     assert (tmp_path / "page.html").stat().st_size < 100_000
+
+
+def test_the_time_lost_to_each_kind_of_fault(tmp_path):
+    rows = [(1, 101), (2, 105), (3, 106), (4, 107), (3, 118), (4, 119), (5, 120), (4, 123)]
+    write_run(tmp_path, rows, [("skip", 103), ("restart", 109), ("resume", 116), ("rollback", 121)])
+    lost = {kind: time.split(",")[0] for kind, time in summary.build(tmp_path).lost}
+    assert lost == {"restarts": "12 s", "rollbacks": "4 s", "skipped steps": "3 s"}
+
+
+def test_memory_and_the_page_do_not_grow_with_the_events(tmp_path):
+    def measured(number):
+        (folder := tmp_path / str(number)).mkdir()
+        write_run(folder, [(1, 1), (number, number)])
+        with open(folder / "safetrain/events.jsonl", "w") as file:
+            for step in range(number):
+                event = {"kind": "skip", "step": step, "time": step, "message": "m" * 300, "cut_ids": ["c" * 40] * 60}
+                file.write(json.dumps({**event, "culprits": [{"id": f"cut-{step}", "reason": "is bad"}]}) + "\n")
+        tracemalloc.start()
+        assert run(folder, "--html", folder / "page.html")[0] == 0
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak, (folder / "page.html").stat().st_size
+
+    (memory, page), (more_memory, larger_page) = measured(7000), measured(21_000)
+    assert more_memory < 1.4 * memory and larger_page < 1.3 * page < 500_000
 
 
 def test_a_folder_without_a_run(tmp_path):

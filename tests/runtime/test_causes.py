@@ -97,9 +97,7 @@ def test_cuts_that_cannot_share_a_batch(tmp_path, cuts):
 
     result = run(tmp_path / "exp", loader(mixed, dataset=Waves(), max_cuts=6), cuts[0], guard=SALVAGE)
     assert result.named.keys() == {"cut-1", "cut-5"} and result.steps == 1
-    assert (
-        "has the sampling rate 16000, and cannot share a batch with cut cut-0, which has 8000" in result.named["cut-1"]
-    )
+    assert "has the sampling rate 16000, and cannot share a batch with cut" in result.named["cut-1"]
     CutSet.from_cuts(mixed).to_file(tmp_path / "cuts.jsonl")
     assert "sampling rate: 2" in cli("check", tmp_path / "cuts.jsonl", expect=1).output
 

@@ -33,7 +33,12 @@ def test_icefall_319_cuts_that_were_mixed_and_then_given_features(tmp_path, cuts
 
 
 def test_lhotse_660_a_repeated_cut_twice_in_one_batch(tmp_path, cuts):
-    result = run(tmp_path, loader([*cuts[:3], cuts[1], *cuts[4:]]), cuts[0])
+    class Checking(K2SpeechRecognitionDataset):
+        def __getitem__(self, cuts):
+            assert len(set(cuts.ids)) == len(cuts)  # as lhotse's validation did at the time
+            return super().__getitem__(cuts)
+
+    result = run(tmp_path, loader([*cuts[:3], cuts[1], *cuts[4:]], dataset=Checking()), cuts[0])
     assert result.named == {cuts[1].id: "comes twice in this batch, and fails only so"}
 
 

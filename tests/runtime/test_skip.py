@@ -196,7 +196,7 @@ def test_ranks_with_unequal_batch_counts_end_together(tmp_path):
     flags = {"num_epochs": 2}
     for plain, guarded in on_ranks(3, plain_and_guarded, tmp_path, flags, {**flags, "extra_batches": [2, 0, 1]}):
         assert not differences(plain.state, guarded.state)
-    assert [event["kind"] for event in events(tmp_path / "guarded")] == ["uneven"] * 2
+    assert [event["kind"] for event in events(tmp_path / "guarded")] == ["uneven", "warning", "uneven"]
 
 
 def test_a_bad_gradient_that_does_not_repeat_is_laid_at_no_ranks_door(tmp_path):

@@ -12,13 +12,13 @@ from safetrain.diagnose import children
 from safetrain.diagnose.replay import verdict
 from safetrain.diagnose.replay.verdict import Case, Observed
 from safetrain.errors import GaveUp, UsageError
-from safetrain.launch.recipe_file import Recipe, load_recipe
+from safetrain.launch.recipe_file import Recipe
 
 _USAGE = "give an incident folder, or a recipe with a bad-model-R.pt and a batch-*.pt"
 
 
-def replay(paths: Sequence[Path], device: str | None, *, trust: bool) -> dict[str, Any]:
-    case = _case(paths, trust)
+def replay(paths: Sequence[Path], recipe: Recipe | None, device: str | None, *, trust: bool) -> dict[str, Any]:
+    case = _case(paths, recipe, trust)
     if case.batch is None:
         return verdict.judge(case, [])
     gpus = driver.device_names(devices.gpu_count())
@@ -42,13 +42,11 @@ def _observe(case: Case, device: str) -> Observed:
     return answer.value
 
 
-def _case(paths: Sequence[Path], trust: bool) -> Case:
+def _case(paths: Sequence[Path], recipe: Recipe | None, trust: bool) -> Case:
     if missing := [path for path in paths if not path.exists()]:
         raise UsageError(f"{missing[0]} does not exist")
-    recipes = [path for path in paths if path.suffix in (".yaml", ".yml")]
-    others = [path.absolute() for path in paths if path not in recipes]
-    recipe = load_recipe(recipes[0]) if len(recipes) == 1 else None
-    if len(recipes) <= 1 and len(others) == 1 and others[0].is_dir():
+    others = [path.absolute() for path in paths]
+    if len(others) == 1 and others[0].is_dir():
         return _incident(others[0], recipe, trust)
     if recipe is None or len(others) != 2:
         raise UsageError(_USAGE)
@@ -83,8 +81,8 @@ def _recorded_recipe(folder: Path, facts: dict[str, Any], *, allowed: bool) -> R
     if not allowed:
         raise UsageError(
             f"{folder} comes from elsewhere, and names a script to run: {script}. "
-            "Add your own RECIPE.yaml to the command, or --trust."
+            "Add your own recipe or script to the command, or --trust."
         )
     if (folder / incidents.BATCH).exists() and not (script.is_file() and workdir.is_dir()):
-        raise UsageError(f"the incident's script, {script}, is not here. Add a RECIPE.yaml to the command.")
+        raise UsageError(f"the incident's script, {script}, is not here. Add a recipe or a script to the command.")
     return Recipe(script, workdir, env, [], argv, Settings())

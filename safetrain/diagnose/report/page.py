@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from safetrain.diagnose.report.curves import Curve
+from safetrain.diagnose.report.history import MARKED
 from safetrain.diagnose.report.summary import Report
 from safetrain.text import one_line, printable
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 1000, 190, 64, 16, 18, 24
-_POINTS = 460  # across a chart. More steps than that are drawn as a median inside a band.
-_LISTED = 200
-_MARKED = ("skip", "salvage", "rollback", "restart", "preempt", "stop")
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 1000, 210, 64, 16, 38, 24
+_LISTED = 20
+_FULL_LINES = 25  # marks of one kind. More of them would hide the curve, and are drawn as ticks.
+_LANE = 5  # the height of one kind's ticks
 _CHARTS = {"loss": "Loss per frame", "grad_norm": "Gradient norm", "grad_scale": "Grad scale"}
 
 
@@ -24,19 +26,34 @@ def _text(value: object) -> str:
 
 def render(report: Report) -> str:
     style = resources.files(__package__).joinpath("page.css").read_text()
-    cards = "".join(f"<div><span>{_text(name)}</span><b>{_text(value)}</b></div>" for name, value in report.headline)
-    kinds = {event["kind"] for event in report.events}
-    legend = "".join(f'<span><i class="{kind}"></i>{kind}</span>' for kind in _MARKED if kind in kinds)
-    legend += '<span><i class="abandoned"></i>steps taken back</span>' if len(report.abandoned["step"]) else ""
+    history = report.history
+    classes = [report.state, *[""] * len(report.headline)]
+    cards = "".join(
+        f'<div class="{kind}"><span>{_text(name)}</span><b>{_text(value)}</b></div>'
+        for (name, value), kind in zip(report.headline, classes, strict=False)
+    )
+    legend = "".join(f'<span><i class="{kind}"></i>{kind}</span>' for kind in MARKED if history.kinds[kind])
+    legend += '<span><i class="abandoned"></i>steps taken back</span>' * bool(
+        report.curves.abandoned["loss"].count.any()
+    )
     charts = "".join(f"<h3>{title}</h3>{_chart(report, column)}" for column, title in _CHARTS.items())
-    tallies = "".join(_table((name, "count"), tally.most_common(20)) for name, tally in report.tables.items() if tally)
-    log = [(event.get("step"), event["kind"], event.get("rank"), event.get("message")) for event in report.events]
+    tallies = "".join(_table((name, "count"), tally.most_common(12)) for name, tally in history.tables.items() if tally)
+
+    def log(events: Iterable[dict[str, Any]]) -> str:
+        return _table(
+            ("step", "kind", "rank", "message"),
+            [list(map(each.get, ("step", "kind", "rank", "message"))) for each in events][::-1],
+        )
+
+    total = sum(history.kinds.values())
     sections = {
         "What to do next": f"<ul>{''.join(f'<li>{_text(line)}</li>' for line in report.advice)}</ul>",
         "Training": f'<p class="legend">{legend}</p>{charts}',
+        "Time lost": _table(("to", "time, and share of the run"), report.lost),
         "Incidents": f'<div class="side">{tallies}</div>' if tallies else "",
         "Culprit cuts": _table(("cut", "times", "reason"), report.culprits),
-        "Events, newest first": _table(("step", "kind", "rank", "message"), log[::-1]),
+        "Restarts, rollbacks and stops, newest first": log(history.rare) if total > len(history.recent) else "",
+        f"Events, newest first ({total:,} in events.jsonl)": log(history.recent),
         "For a bug report": f"<pre>{_text(report.paste)}</pre>",
     }
     body = "".join(f"<section><h2>{title}</h2>{content}</section>" for title, content in sections.items() if content)
@@ -50,30 +67,28 @@ def render(report: Report) -> str:
 
 
 def _table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    if not rows:
-        return ""
-    cells = (
-        "".join(f"<td>{_text('' if cell is None else str(cell)[:2000])}</td>" for cell in row) for row in rows[:_LISTED]
-    )
-    more = f"<p>and {len(rows) - _LISTED} more in events.jsonl</p>" if len(rows) > _LISTED else ""
-    head = "".join(f"<th>{name}</th>" for name in heads)
-    return f"<table><tr>{head}</tr>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>{more}"
+    """Its first rows. Up to ten times as many are folded away."""
+
+    def table(rows: Sequence[Sequence[object]]) -> str:
+        cells = ("".join(f"<td>{_text('' if cell is None else cell)}</td>" for cell in row) for row in rows)
+        head = "".join(f"<th>{name}</th>" for name in heads)
+        return f"<table><tr>{head}</tr>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>" if rows else ""
+
+    rest = rows[_LISTED : 10 * _LISTED]
+    return table(rows[:_LISTED]) + f"<details><summary>{len(rest)} more</summary>{table(rest)}</details>" * bool(rest)
 
 
 def _chart(report: Report, column: str) -> str:
-    series = []
-    for rows in (report.abandoned, report.rows):
-        usable = np.isfinite(rows[column])
-        series.append((rows["step"][usable], rows[column][usable]))
-    values = np.concatenate([each for _, each in series])
-    if not len(values):
+    curves, marks = report.curves, report.history.marks
+    series = {"abandoned": curves.abandoned[column], "kept": curves.kept[column]}
+    least, most = min(each.low.min() for each in series.values()), max(each.high.max() for each in series.values())
+    if least > most:
         return '<p class="none">Not measured in this run.</p>'
-    marks = [event for event in report.events if event["kind"] in _MARKED and isinstance(event.get("step"), int)]
-    steps = np.concatenate([report.rows["step"], report.abandoned["step"], [event["step"] for event in marks]])
-    first, last = steps.min(), max(steps.max(), steps.min() + 1)
-    logarithmic = values.min() > 0
+    steps = [curves.first, curves.last, *(event["step"] for own in marks.values() for _, event in own.values())]
+    first, last = min(steps), max(*steps, min(steps) + 1)
+    logarithmic = least > 0
     warp: Any = np.log10 if logarithmic else np.asarray
-    low, high = float(warp(values.min())), float(warp(values.max()))
+    low, high = float(warp(least)), float(warp(most))
     low, high = (low - 0.5, high + 0.5) if high - low < 1e-9 else (low, high)
 
     def x(step: Any) -> np.ndarray:
@@ -91,14 +106,9 @@ def _chart(report: Report, column: str) -> str:
     for step in _round_steps(first, last):
         parts.append(f'<text x="{x(np.float64(step)):.1f}" y="{_HEIGHT - 6}" text-anchor="middle">{step:,}</text>')
     parts += _marks(marks, lambda step: round(float(x(np.float64(step)))))
-    for name, (at, heights) in zip(("abandoned", "kept"), series, strict=True):
-        for run in np.split(np.arange(len(at)), np.flatnonzero(np.diff(at) < 0) + 1 if name == "kept" else _breaks(at)):
-            parts += _line(name, x(at[run]), y(heights[run])) if len(run) else []
+    for name, curve in series.items():
+        parts += _lines(name, curve, x, y, gap=3 * max(1, (last - first) / len(curve.count)))
     return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{_CHARTS[column]}">{"".join(parts)}</svg>'
-
-
-def _breaks(steps: np.ndarray) -> np.ndarray:
-    return np.flatnonzero((np.diff(steps) < 0) | (np.diff(steps) > 1)) + 1
 
 
 def _round_steps(first: float, last: float) -> Iterable[int]:
@@ -107,28 +117,31 @@ def _round_steps(first: float, last: float) -> Iterable[int]:
     return range(math.ceil(first / stride) * stride, int(last) + 1, stride)
 
 
-def _marks(marks: list[dict[str, object]], place: Callable[[int], int]) -> list[str]:
-    """Events of one kind on one pixel share a mark. Skips are ticks, and the rarer kinds full lines."""
-    grouped: dict[tuple[int, object], list[dict[str, object]]] = {}
-    for event in marks:
-        grouped.setdefault((place(event["step"]), event["kind"]), []).append(event)  # type: ignore[arg-type]
+def _marks(marks: dict[str, dict[int, tuple[int, dict[str, Any]]]], place: Callable[[int], int]) -> list[str]:
+    """Those of single batches are ticks, each kind in a lane of its own. The rarer kinds are full lines."""
     parts = []
-    for (at, kind), group in grouped.items():
-        more = f" (and {len(group) - 1} more)" if len(group) > 1 else ""
-        title = _text(f"{kind} at step {group[0]['step']}{more}: {one_line(group[0].get('message'), 160)}")
-        bottom = _TOP - 4 if kind in ("skip", "salvage") else _HEIGHT - _BOTTOM
-        parts.append(f'<path class="mark {kind}" d="M{at} 2V{bottom}"><title>{title}</title></path>')
+    for lane, (kind, own) in enumerate(each for each in marks.items() if each[1]):
+        is_tick = kind in ("skip", "salvage", "split") or len(own) > _FULL_LINES
+        span = f"{_LANE * lane}v{_LANE - 1}" if is_tick else f"{_LANE * lane}V{_HEIGHT - _BOTTOM}"
+        for number, event in own.values():
+            more = f" (and {number - 1} more)" * (number > 1)
+            title = _text(f"{kind} at step {event['step']}{more}: {one_line(event['message'], 100)}")
+            parts.append(f'<path class="mark {kind}" d="M{place(event["step"])} {span}"><title>{title}</title></path>')
     return parts
 
 
-def _line(name: str, xs: np.ndarray, ys: np.ndarray) -> list[str]:
-    def points(xs: Iterable[float], ys: Iterable[float]) -> str:
-        return " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys, strict=True))
+def _lines(name: str, curve: Curve, x: Callable[[Any], Any], y: Callable[[Any], Any], gap: float) -> list[str]:
+    """The mean, inside a band from the least to the most. Steps that were taken back may lie far apart."""
 
-    wanted = max(2, int(_POINTS * (xs[-1] - xs[0]) / _WIDTH))
-    if len(xs) <= 2 * wanted:
-        return [f'<polyline class="{name}" points="{points(xs, ys)}"/>']
-    middles, groups = [part.mean() for part in np.array_split(xs, wanted)], np.array_split(ys, wanted)
-    band = points(middles + middles[::-1], [part.min() for part in groups] + [part.max() for part in groups[::-1]])
-    median = points(middles, [float(np.median(part)) for part in groups])
-    return [f'<polygon class="{name}" points="{band}"/>', f'<polyline class="{name}" points="{median}"/>']
+    def points(steps: np.ndarray, values: np.ndarray) -> str:
+        return " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(x(steps), y(values), strict=True))
+
+    (filled,), parts = np.nonzero(curve.count), []
+    jumps = np.diff(curve.steps[filled] / curve.count[filled]) > gap
+    for run in np.split(filled, np.flatnonzero(jumps & (name == "abandoned")) + 1) if len(filled) else ():
+        steps = curve.steps[run] / curve.count[run]
+        if (curve.count[run] > 1).any():
+            band = f"{points(steps, curve.low[run])} {points(steps[::-1], curve.high[run][::-1])}"
+            parts.append(f'<polygon class="{name}" points="{band}"/>')
+        parts.append(f'<polyline class="{name}" points="{points(steps, curve.total[run] / curve.count[run])}"/>')
+    return parts

@@ -1,0 +1,122 @@
+"""A run's sign of life. One process of the run keeps `status.json` fresh, listens for `safetrain stop`, and notifies.
+
+That is the first machine's launcher, or rank 0 under the decorator. A thread does it, so nothing slow can hold it up.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+
+from safetrain.records import events
+from safetrain.records.folder import Folder
+from safetrain.records.notify import Notifier
+from safetrain.text import one_line
+
+VERSION = 1
+PERIOD = 2.0  # seconds between two writes
+State = Literal["running", "finished", "stopped", "gave_up", "dead"]
+
+_LOOK = 0.25  # seconds between two looks for a request to stop
+
+
+@functools.cache
+def this_machine() -> str:
+    """Process ids mean the same to all who share it. Containers may share a name, and differ in those."""
+    names = [socket.gethostname()]
+    with contextlib.suppress(OSError):
+        names += [Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.readlink("/proc/self/ns/pid")]
+    return " ".join(names)
+
+
+def start_of(pid: int) -> str | None:
+    """What tells a living process from an earlier one with its id. Unlike the time of day, it is never reset."""
+    with contextlib.suppress(OSError):
+        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        return None if state == "Z" else fields[18]
+    return "" if not Path("/proc/self/stat").exists() and psutil.pid_exists(pid) else None
+
+
+def read(folder: Folder) -> dict[str, Any]:
+    """It is empty for a folder without one."""
+    for _ in range(2):  # on NFS, a file that has just been replaced is stale once
+        with contextlib.suppress(OSError, ValueError), open(folder.status, "rb") as file:
+            record = json.load(file)
+            return {**record, "written": os.fstat(file.fileno()).st_mtime} if isinstance(record, dict) else {}
+    return {}
+
+
+class Presence:
+    """Make it only while holding the folder's lock."""
+
+    def __init__(self, folder: Folder, notifier: Notifier, **facts: Any) -> None:
+        self.stop_requested, self.notifier = False, notifier
+        self._folder, self._events = folder, events.Follower(folder)
+        own = {"version": VERSION, "id": uuid.uuid4().hex, "machine": this_machine(), "pid": os.getpid()}
+        self._record = {**own, "start": start_of(os.getpid()), "state": "running", "workdir": os.getcwd(), **facts}
+        self._record.setdefault("batches", read(folder).get("batches"))
+        self._ended, self._lock = threading.Event(), threading.RLock()
+        with contextlib.suppress(OSError):
+            folder.stop_request.unlink()
+        self._write(first=True)
+        with contextlib.suppress(RuntimeError):  # there is no thread to be had
+            threading.Thread(target=self._run, name="safetrain-presence", daemon=True).start()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set()
+
+    def update(self, **facts: Any) -> None:
+        """They go out with the next write. A fact that is None stays as it was."""
+        self._record = self._record | {key: value for key, value in facts.items() if value is not None}
+
+    def end(self, state: State, message: str = "", *, notify: bool = True, **facts: Any) -> None:
+        """It returns once the last notification is out, or has had its time."""
+        with self._lock:
+            if self.has_ended:
+                return
+            self._ended.set()
+            self.update(state=state, message=one_line(message, 2000), **facts)
+            self._write()
+            self._pass_on_events()
+        with contextlib.suppress(OSError):
+            self._folder.stop_request.unlink()
+        place = {key: self._record.get(key) for key in ("epoch", "step")}
+        kind = {"finished": "finish", "gave_up": "stop"}.get(state) if notify else None
+        self.notifier.close(events.new(kind, **place, message=message, cause=facts.get("cause")) if kind else None)
+
+    def _run(self) -> None:
+        written = time.monotonic()
+        while not self._ended.wait(_LOOK):
+            with self._lock, contextlib.suppress(Exception):  # as when the process has no file left to open
+                if self.has_ended:
+                    return
+                if time.monotonic() - written >= PERIOD:
+                    written = time.monotonic()
+                    self._write()
+                self._pass_on_events()
+                self.stop_requested |= self._folder.stop_request.read_text().strip() == self._record["id"]
+
+    def _pass_on_events(self) -> None:
+        if self.notifier.is_on:
+            self.notifier.offer(self._events.new())
+
+    def _write(self, *, first: bool = False) -> None:
+        if not first and read(self._folder).get("id", self._record["id"]) != self._record["id"]:
+            return self._ended.set()  # a decorated script holds no lock between epochs, and another run has come
+        path = self._folder.status
+        temporary = path.with_name(f".{path.name}.partial")
+        try:
+            temporary.write_text(json.dumps(self._record, default=str) + "\n")
+            os.replace(temporary, path)
+        except OSError:  # a full disk still takes a new time
+            with contextlib.suppress(OSError):
+                os.utime(path)
