@@ -162,6 +162,9 @@ def _become_python(arguments, env, cwd, output, errors, *, new_session, netns=No
             code = 0
         except SystemExit as exit:
             code = exit.code or 0
+        except BaseException as error:
+            traceback.print_exc()
+            sys.last_value = error
         threading._shutdown()
         atexit._run_exitfuncs()
         if not isinstance(code, int):

@@ -75,8 +75,12 @@ class Presence:
         return self._ended.is_set()
 
     def update(self, **facts: Any) -> None:
-        """They go out with the next write. A fact that is None stays as it was."""
+        """They go out with the next write, or at once for a new epoch. A fact that is None stays as it was."""
+        is_new_epoch = facts.get("epoch") not in (None, self._record.get("epoch"))
         self._record = self._record | {key: value for key, value in facts.items() if value is not None}
+        if is_new_epoch and not self.has_ended:
+            with self._lock:
+                self._write()
 
     def end(self, state: State, message: str = "", *, notify: bool = True, **facts: Any) -> None:
         """It returns once the last notification is out, or has had its time."""

@@ -91,7 +91,8 @@ def test_code(tmp_path):
 
 def test_unknown_and_thin_evidence_and_an_incident_from_elsewhere(tmp_path):
     folder = incident(tmp_path / "exp", faults=[{"kind": "nan_output", "batch": 3, "once": 1}])
-    result = replay(folder)
+    assert "hardware" in replay(folder)["next"], "in a new folder it fires once more, so one state gives two results"
+    result = replay(folder, TOY, "--batches", 8)
     assert (result["verdict"], result["confident"]) == ("unknown", False) and "hardware" not in json.dumps(result)
     (folder / "weights.pt").unlink()
     result = replay(folder)

@@ -33,7 +33,9 @@ def check(tmp_path, name, faults, world_size=2, **flags):
         assert dict(zip(map(str, cases), found, strict=True)) == {str(case): [] for case in cases}
     for number, case in enumerate(cases):
         assert bool(toy.fired(tmp_path / str(number))) == bool(case)
-        assert [event["kind"] for event in events(tmp_path / str(number))] == ["skip"] * len(case), case
+        assert len(events(tmp_path / str(number), "skip")) == len(case)
+        others = [(each["kind"], each["cause"]) for each in events(tmp_path / str(number)) if each["kind"] != "skip"]
+        assert others == [("warning", "drift")] * (name == "matcha"), case  # it goes past DDP, and never reduces
 
 
 def planted(pairs=FAULTS):
