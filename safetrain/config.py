@@ -33,6 +33,7 @@ class GuardConfig(_Section):
     on_bad_batch: Literal["skip", "salvage"] = "skip"
     on_oom: Literal["skip", "split"] = "skip"
     strict: bool = False
+    loss: str | None = None
     contiguous: bool = True
     sanitize: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
     max_consecutive_skips: int = Field(10, ge=0)

@@ -54,7 +54,11 @@ def judge(seen: Watched, params: Mapping[str, Any], step: int, *, adversarial: b
 
     def proven(names: Collection[str], but_for: Collection[str] = ()) -> tuple[str, dict[str, Any]] | None:
         told = _modules(but_for, seen.sizes)
-        modules = {name: share for name, share in _modules(names, seen.sizes).items() if name not in told}
+        modules = {
+            name: share
+            for name, share in _modules(names, seen.sizes).items()
+            if not any(not outer or f"{name}.".startswith(f"{outer}.") for outer in told)
+        }
         is_large = max(modules.values(), default=0) >= _LARGE
         needed = ((16, 6) if is_large else (LONGEST_WATCH, 30))[seen.whole_epoch]
         if not modules or seen.steps < needed:

@@ -37,6 +37,7 @@ class _Notes:
     times: list[Times] = field(default_factory=list)
     cuts: Counter[str] = field(default_factory=Counter)  # by their warning, and all of them under ""
     examples: dict[str, tuple[str, Violation]] = field(default_factory=dict)
+    steps: int = 0
     digests: Digests = field(default_factory=dict)
     alarms: list[Alarm] = field(default_factory=list)
 
@@ -93,7 +94,7 @@ class Checkup:
         if ended:
             self.weights.take_digests()
             devices.synchronize(loop.device)
-        notes.digests = self.weights.read_digests()
+        notes.steps, notes.digests = self._steps, self.weights.read_digests()
         notes.alarms = list(self.weights.alarms(loop, whole_epoch=whole_epoch)) if notes.digests else []
         ranks = self._votes.gather(notes)
         # Without DDP's reduction, a module may get its gradients on another rank.
@@ -104,9 +105,11 @@ class Checkup:
         alarms += self._waits.add(
             [own.times for own in ranks], on_gpus=devices.is_gpu(loop.device), workers=self._workers
         )
+        # A rank whose error led to a rollback has counted one step less, and took its digests after another step.
+        self._steps, in_step = max(own.steps for own in ranks), len({own.steps for own in ranks}) == 1
         found = (
             self._repeats.add([own.drawn for own in ranks]),
-            self.weights.drift([own.digests for own in ranks], replica),
+            self.weights.drift([own.digests for own in ranks], replica) if in_step else None,
         )
         return alarms + [each for each in found if each]
 

@@ -57,7 +57,7 @@ def librispeech_like(folder, size, damages=()):
     """Manifests under LibriSpeech's names, and a word model in place of its BPE model. Returns the bad cuts' kinds."""
     folder.mkdir(parents=True, exist_ok=True)
     train = corpus.make_cuts(folder, "train", size, voice(), mel_bins=80)
-    (folder / "bpe.model").write_bytes(word_model([cut.supervisions[0].text for cut in train], 13))
+    (folder / "bpe.model").write_bytes(word_model([" ".join(corpus.WORDS)], 15))
     victims = {cut.id: kind for cut, kind in zip(train[size // 5 :: size // 5], damages, strict=False)}
     for cut in train:
         if cut.id in victims:

@@ -57,14 +57,15 @@ def test_lower_case(data):
 @pytest.mark.parametrize("musan", [0, 1])
 def test_one_frame_short(data, musan):
     def shorten(cuts):
-        for cut in cuts[::3]:
+        """The zipformer's assertion fails if such a cut is its batch's longest, and has an odd number of frames."""
+        for cut in [cut for cut in sorted(cuts, key=lambda cut: cut.duration) if cut.num_frames % 2][-3:]:
             cut.supervisions[0].duration = round(cut.duration - 0.01, 5)
 
-    short = {cut.id for cut in rewrite(data, shorten)[::3]}
+    short = {cut.id for cut in rewrite(data, shorten) if cut.supervisions[0].duration < cut.duration - 0.005}
     _, happened, named = train(data, enable_musan=musan, num_epochs=2)
     assert named and named <= short
     assert all("its supervision spans" in event["culprits"][0]["reason"] for event in happened)
-    assert musan or "supervision span: 10" in check(data)
+    assert musan or "supervision span: 3" in check(data)
 
 
 @pytest.mark.parametrize("musan", [0, 1])
@@ -87,8 +88,8 @@ def test_concatenate_cuts(data):
     assert not named and "pass without the transform CutConcatenate" in output and "--concatenate-cuts false" in output
 
 
-def test_a_transducer_that_masks_inf_and_has_a_joiner_that_waits_for_the_warm_up(data, tmp_path):
-    """This recipe has no filter on tokens. Its healthy twin gives the joiner a gradient of zeros for 3000 steps."""
+def test_a_joiner_that_waits_for_the_warm_up_raises_no_warning(data, tmp_path):
+    """This recipe gives the joiner a gradient of zeros for 3000 steps."""
     script = "egs/mgb2/ASR/pruned_transducer_stateless5/train.py"
     shutil.copy(data / "librispeech_cuts_dev-clean.jsonl.gz", data / "cuts_dev.jsonl.gz")
     given = {**kit.DATA_FLAGS, **kit.data_flags(data), **CONFORMER, "joiner_dim": 32, "use_fp16": 0, "num_epochs": 3}
@@ -121,9 +122,11 @@ def test_icefall_1920_a_batch_with_empty_transcripts_only(data):
 
 def test_icefall_2034_fine_tuning_with_another_number_of_tokens_and_its_healthy_twin(data, tmp_path):
     train(data)
+    shutil.copy(data / TRAIN, data / "librispeech_cuts_train-all-shuf.jsonl.gz")
     for name in ("S", "DEV"):
-        shutil.copy(data / TRAIN, data / f"cuts_{name}.jsonl.gz")
+        corpus_of_its_own = corpus.make_cuts(data, name, 20, kit.voice(), mel_bins=80)
+        CutSet.from_cuts(corpus_of_its_own).to_file(data / f"cuts_{name}.jsonl.gz")
     tuning = {"script": SCRIPT.replace("train.py", "finetune.py"), "finetune_ckpt": tmp_path / "exp/epoch-1.pt"}
     assert not train(data, name="tuned", do_finetune=1, use_mux=1, base_lr=1e-4, num_epochs=2, **tuning)[1]
     (data / "bpe.model").write_bytes(kit.word_model([" ".join(corpus.WORDS)], 12))
-    assert "it has 13 tokens, and this run has 12" in train(data, 3, name="other", do_finetune=1, **tuning)[0]
+    assert "it has 15 tokens, and this run has 12" in train(data, 3, name="other", do_finetune=1, **tuning)[0]
