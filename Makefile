@@ -5,7 +5,7 @@ LHOTSE2 ?= lhotse==2.0.0a7
 LHOTSE2_TESTS ?= indexed or shar-2-False or stateful-2-False or draws_one_batch or twice_on_purpose
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-lhotse2 test-gpu test-icefall survey
+.PHONY: demo test lint test-lhotse2 test-gpu test-icefall survey reference
 
 demo: $(VENV)/.ready
 	$(BIN)/safetrain demo
@@ -37,6 +37,10 @@ test-icefall:
 
 survey: $(VENV)/.ready
 	$(BIN)/python -m tests.icefall.survey
+
+# `make test` fails while this page is stale.
+reference: $(VENV)/.ready
+	$(BIN)/python -m tests.reference
 
 # torch is pinned here only. The package itself accepts the torch that a user has.
 $(VENV)/.ready: pyproject.toml

@@ -1,4 +1,4 @@
-"""The settings, as the decorator and recipe.yaml take them. docs/configuration.md is tested against these types."""
+"""The settings, as the decorator and recipe.yaml take them. docs/reference.md is generated from these types."""
 
 import shlex
 from collections.abc import Callable, Mapping
@@ -30,32 +30,55 @@ class _Section(BaseModel):
 
 
 class GuardConfig(_Section):
-    on_bad_batch: Literal["skip", "salvage"] = "skip"
-    on_oom: Literal["skip", "split"] = "skip"
-    strict: bool = False
-    loss: str | None = None
-    contiguous: bool = True
-    sanitize: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
-    max_consecutive_skips: int = Field(10, ge=0)
-    max_skips_per_200: int = Field(40, ge=0)
-    max_quarantined_share: float = Field(0.2, ge=0, le=1)
-    max_incident_mb: float = Field(4000, ge=0)
+    on_bad_batch: Literal["skip", "salvage"] = Field(
+        "skip", description="`skip` drops the step's batches. `salvage` drops only the bad cuts, and quarantines them."
+    )
+    on_oom: Literal["skip", "split"] = Field(
+        "skip", description="`skip` drops a batch that does not fit in memory. `split` trains it in parts."
+    )
+    strict: bool = Field(False, description="Stop the run at its first warning.")
+    loss: str | None = Field(
+        None, description="The name of the function that leads from the batch to the loss, where safetrain cannot tell."
+    )
+    contiguous: bool = Field(True, description="Make the operands of matrix products contiguous.")
+    sanitize: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = Field(
+        (), description="Modules whose NaN and inf outputs become zeros, by their names in `named_modules()`."
+    )
+    max_consecutive_skips: int = Field(10, ge=0, description="Stop when more steps than this fail in a row.")
+    max_skips_per_200: int = Field(40, ge=0, description="Stop when more than this many of the last 200 steps fail.")
+    max_quarantined_share: float = Field(
+        0.2, ge=0, le=1, description="Stop when salvage would quarantine more than this share of the cuts."
+    )
+    max_incident_mb: float = Field(4000, ge=0, description="Megabytes of disk for incidents. 0 saves none.")
 
 
 class CheckpointConfig(_Section):
-    every_steps: int | None = Field(None, ge=1)
-    every_minutes: float | None = Field(10, gt=0)
-    keep: int = Field(3, ge=1)
+    every_steps: int | None = Field(None, ge=1, description="Steps between resume points on disk, or `null`.")
+    every_minutes: float | None = Field(10, gt=0, description="Minutes between resume points on disk, or `null`.")
+    keep: int = Field(3, ge=1, description="Newest points to keep, beside the first of this epoch and of the last.")
 
 
 class RollbackConfig(_Section):
-    max_rollbacks: int = Field(3, ge=0)
+    max_rollbacks: int = Field(
+        3,
+        ge=0,
+        description="Rollbacks allowed since the last healthy hour or epoch. With 0 the loss and the grad scale are "
+        "not watched, and poisoned weights stop the run.",
+    )
 
 
 class RestartConfig(_Section):
-    max_restarts: int = Field(5, ge=0)
-    hang_timeout: float | None = Field(300, gt=0)
-    spare_gpus: Annotated[tuple[_Gpu, ...], BeforeValidator(_as_gpus)] = ()
+    max_restarts: int = Field(
+        5, ge=0, description="Restarts allowed since the launch, or the last healthy hour or epoch."
+    )
+    hang_timeout: float | None = Field(
+        300,
+        gt=0,
+        description="Seconds without progress before a restart, or `null` for no limit. Keep it below NCCL's own 600.",
+    )
+    spare_gpus: Annotated[tuple[_Gpu, ...], BeforeValidator(_as_gpus)] = Field(
+        (), description="GPUs that may replace a faulty one, named as in `CUDA_VISIBLE_DEVICES`."
+    )
 
 
 def _as_words(value: Any) -> Any:
@@ -63,10 +86,15 @@ def _as_words(value: Any) -> Any:
 
 
 class NotifyConfig(_Section):
-    command: Annotated[tuple[str, ...], BeforeValidator(_as_words)] = Field((), repr=False)
+    command: Annotated[tuple[str, ...], BeforeValidator(_as_words)] = Field(
+        (),
+        repr=False,
+        description="A program to run at a restart, a rollback, a warning and the end. It gets the event as JSON "
+        "on its standard input.",
+    )
     urls: Annotated[
         tuple[str, ...], BeforeValidator(lambda value: value.split() if isinstance(value, str) else value)
-    ] = Field((), repr=False)
+    ] = Field((), repr=False, description="Apprise URLs to tell of the same events. They need `pip install apprise`.")
 
 
 class Settings(_Section):

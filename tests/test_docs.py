@@ -1,26 +1,36 @@
 """The manual against the code."""
 
+import ast
 import re
 from pathlib import Path
 
 import pytest
-import yaml
 
 from safetrain.cli import main
-from safetrain.config import Settings
 from safetrain.launch.recipe_file import load_recipe
+from safetrain.records import events
+from tests import reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCES = [ast.parse(path.read_text()) for path in (ROOT / "safetrain").rglob("*.py")]
 
 
-def test_the_settings_table_is_the_config_types(tmp_path):
+def test_the_reference_is_not_stale():
+    assert reference.PAGE.read_text() == reference.render(), "run `make reference`"
+
+
+def test_the_table_of_event_kinds_has_those_that_the_source_records():
+    recorded = set()
+    for node in (node for tree in SOURCES for node in ast.walk(tree)):
+        if isinstance(node, ast.Call) and re.search(r"reporter\.report$|\._report$|\._record$", ast.unparse(node.func)):
+            recorded |= {arg.value for arg in node.args[:1] if isinstance(arg, ast.Constant) and arg.value}
+    chosen_in_a_variable = {"skip", "salvage", "scan_skip"}
+    assert recorded | chosen_in_a_variable == set(events.KINDS)
+
+
+def test_the_example_recipe_loads(tmp_path):
     text = (ROOT / "docs/configuration.md").read_text()
-    rows = {
-        key: yaml.safe_load(value) for key, value in re.findall(r"^\| `(\w+\.\w+)` \| `(.+?)` \|", text, re.MULTILINE)
-    }
-    defaults = Settings().model_dump(mode="json")
-    assert rows == {f"{section}.{key}": value for section, values in defaults.items() for key, value in values.items()}
     (tmp_path / "recipe.yaml").write_text(re.search(r"```yaml\n(.*?)```", text, re.DOTALL)[1])
     assert load_recipe(tmp_path / "recipe.yaml", [f"script={__file__}"]).flag("encoder-dim") == "192,256"
 

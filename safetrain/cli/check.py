@@ -27,12 +27,14 @@ if TYPE_CHECKING:
 @click.option("--output", "-o", type=Path, metavar="FILE", help="Write the good cuts of one manifest to a new file.")
 @click.option("--bpe-model", type=Path, metavar="FILE", help="Count tokens with this SentencePiece model.")
 @click.option(
-    "--loss", type=click.Choice(["ctc", "transducer"]), help="Whose length rule applies. [the recipe's, or ctc]"
+    "--loss",
+    type=click.Choice(["ctc", "transducer"]),
+    help="Whose length rule applies. By default the recipe's, or ctc.",
 )
-@click.option("--subsampling", type=click.IntRange(1), help="The encoder's factor. [the recipe's, or 4]")
+@click.option("--subsampling", type=click.IntRange(1), help="The encoder's factor. By default the recipe's, or 4.")
 @click.option("--keep-outliers", is_flag=True, help="Do not count outliers as bad.")
 @click.option("--examples", type=click.IntRange(1), default=10, show_default=True, help="Cuts shown for each reason.")
-@click.option("--jobs", "-j", type=click.IntRange(1, 256), help="Processes. [the cores, up to 16]")
+@click.option("--jobs", "-j", type=click.IntRange(1, 256), help="Processes. By default one for each core, up to 16.")
 def command(
     words: tuple[str, ...],
     overrides: tuple[str, ...],

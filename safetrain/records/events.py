@@ -5,7 +5,7 @@ import json
 import logging
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetrain import files
 from safetrain.records.folder import Folder
@@ -14,17 +14,32 @@ from safetrain.text import count, one_line
 VERSION = 1
 Event = dict[str, Any]
 
-_NOUNS = {
-    "skip": "skipped step",
-    "salvage": "salvaged step",
-    "split": "split step",
-    "scan_skip": "skipped OOM-scan batch",
-    "valid_skip": "skipped validation batch",
-    "sanitize": "sanitized step",
-    "rollback": "rollback",
-    "restart": "restart",
-    "resume": "resume",
-    "warning": "warning",
+
+class Kind(NamedTuple):
+    meaning: str  # for docs/reference.md
+    noun: str = ""  # for a summary, which leaves out the kinds that have none
+
+
+KINDS = {
+    "skip": Kind("All ranks dropped their batch, and trained the step on the next one.", "skipped step"),
+    "salvage": Kind("The bad cuts were dropped, and the rest of the batch was trained.", "salvaged step"),
+    "split": Kind("A batch that did not fit in memory was trained in parts.", "split step"),
+    "scan_skip": Kind("A batch of the recipe's OOM scan failed, and was left out.", "skipped OOM-scan batch"),
+    "valid_skip": Kind("A validation batch failed, and was left out.", "skipped validation batch"),
+    "sanitize": Kind("NaN or inf from a module in `guard.sanitize` became zeros.", "sanitized step"),
+    "rollback": Kind("The run diverged, and went back to a point from before that.", "rollback"),
+    "restart": Kind("The launcher restarted all ranks after a crash, a hang or a leak.", "restart"),
+    "resume": Kind("Training went on from a resume point or a checkpoint.", "resume"),
+    "warning": Kind("Something looks wrong in a run that raises no error.", "warning"),
+    "preempt": Kind("A signal or `safetrain stop` made the run save and exit."),
+    "stop": Kind("The run gave up. The message says why."),
+    "uneven": Kind("Some ranks ran out of data first, so the epoch ended on all."),
+    "pass_over": Kind("A step was left out, because one rank's batch held only quarantined cuts."),
+    "data_changed": Kind(
+        "A resumed run found other data than it had, so cuts may be repeated or missed in this epoch."
+    ),
+    "save_failed": Kind("A resume point could not be written. The earlier ones are intact, and training goes on."),
+    "unguarded": Kind("The loop counted a step without calling its loss function, so only loading was guarded."),
 }
 
 
@@ -81,7 +96,7 @@ def summarize(tally: Mapping[str, int]) -> str:
     """Interventions in a few words: "3 skipped steps, 1 restart"."""
     parts = [
         count(tally[kind], noun, noun + "es" if noun.endswith("ch") else "")
-        for kind, noun in _NOUNS.items()
-        if tally.get(kind)
+        for kind, (_, noun) in KINDS.items()
+        if noun and tally.get(kind)
     ]
     return ", ".join(parts) or "no interventions"
