@@ -9,10 +9,13 @@ import click
 @click.option(
     "--speech",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
+    metavar="DIR",
     help="A folder of Free Spoken Digit Dataset recordings, in place of synthesised audio.",
 )
-def command(exp_dir: Path | None, speech: Path | None) -> None:
+@click.option("--prepare", is_flag=True, help="Only write the script, its recipe and the corpus, as for the tutorial.")
+def command(exp_dir: Path | None, speech: Path | None, prepare: bool) -> None:
     """Train a small recipe on dirty data, plain and then guarded."""
     from safetrain.demo import walkthrough
 
-    walkthrough.tell(exp_dir or Path(tempfile.mkdtemp(prefix="safetrain-demo-")), speech, click.echo)
+    folder = exp_dir or Path(tempfile.mkdtemp(prefix="safetrain-demo-"))
+    (walkthrough.prepare if prepare else walkthrough.tell)(folder, speech, click.echo)

@@ -1,4 +1,4 @@
-"""`safetrain demo`: the same recipe and dirty corpus, first plain and then guarded."""
+"""`safetrain demo`: the same recipe and dirty corpus, first plain and then guarded. It fits on one screen."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,62 +14,121 @@ import yaml
 
 from safetrain.backend import driver, network
 from safetrain.errors import GaveUp, UsageError
+from safetrain.records import events
+from safetrain.records.folder import Folder
 from safetrain.text import one_line
 
+Show = Callable[[str], None]
+
 SCRIPT = Path(__file__).with_name("train.py")
+_RECIPE = "recipe.yaml"
 _MARK = "# Written by `safetrain demo`.\n"
-_PLANTED = ("nan", "truncated", "repeats")
+_PLANTED = {
+    "nan": "has a NaN in its features",
+    "truncated": "has a feature file that is cut short",
+    "repeats": "has a transcript that is too long for its audio",
+}
 _LEARNED = 50.0  # word error rate
-_MADE = ("data", "plain", "guarded")
+_MADE = ("data", "plain", "guarded", "plain.log", "guarded.log", SCRIPT.name)
+_WIDTH = 80
 
 
-def tell(folder: Path, speech: Path | None, show: Callable[[str], None]) -> None:
-    from safetrain.backend import elastic
-    from safetrain.demo import corpus
+def prepare(folder: Path, speech: Path | None, show: Show) -> None:
+    _make(folder.absolute(), speech, show, "Making")
+    show(f"Wrote {SCRIPT.name}, {_RECIPE} and data/ in {folder}")
 
+
+def tell(folder: Path, speech: Path | None, show: Show) -> None:
     folder = folder.absolute()
-    recipe = folder / "recipe.yaml"
-    _clear(folder, recipe)
-    args = {"manifest-dir": "data", "exp-dir": "guarded", "world-size": 2, "num-epochs": 6 if speech else 3}
-    recipe.write_text(_MARK + yaml.safe_dump({"script": str(SCRIPT), "env": driver.only(driver.CPU, {}), "args": args}))
-    show(f"1. Making connected digits from {speech or 'synthesised audio'}, with three bad cuts:")
-    for cut_id, kind in corpus.prepare(folder / "data", speech=speech, damages=_PLANTED).items():
-        show(f"   {cut_id}: {kind}")
+    args = _make(folder, speech, show, "1. Making")
 
-    show("\n2. python train.py, on 2 ranks")
-    store = elastic.open_store(loopback=True)  # so that the plain run, too, needs no fixed port
-    meeting = {"MASTER_ADDR": elastic.LOOPBACK, "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
-    words = [f"--{name}={value}" for name, value in {**args, "exp-dir": "plain"}.items()]
-    env = driver.only(driver.CPU, {network.GLOO_INTERFACE: network.LOOPBACK_INTERFACE, **os.environ, **meeting})
-    plain = subprocess.run([sys.executable, SCRIPT, *words], cwd=folder, env=env, capture_output=True, text=True)
-    (folder / "plain").mkdir(exist_ok=True)
-    (folder / "plain" / "output.txt").write_text(plain.stderr)
-    lines = plain.stderr.splitlines()
-    for line in [line for line in lines if "Epoch" in line][-3:] + [line for line in lines if "Error" in line][-1:]:
-        show(f"   {one_line(line, 160)}")
-    plain_wer = None if plain.returncode else _word_error_rate(folder / "plain")
+    show("\n2. Training on 2 ranks without safetrain: python train.py")
+    if _run_plain(folder, args):
+        errors = [line for line in _lines(folder / "plain.log") if "Error" in line]
+        show(_cut(f"   {errors[-1] if errors else 'It gave no error message.'}"))
+        outcome = "crashed"
+    else:
+        outcome = f"ended with a word error rate of {_word_error_rate(folder / 'plain'):.1f}%"
 
-    show(f"\n3. safetrain run {shlex.quote(str(recipe))}")
-    if subprocess.run([sys.executable, "-m", "safetrain", "run", recipe]).returncode:
-        raise GaveUp("the demo's guarded run failed. Its output is above.")
+    show(f"\n3. Training the same script with it: safetrain run {_RECIPE}")
+    log = folder / "guarded.log"
+    if _python(["-m", "safetrain", "run", str(folder / _RECIPE)], log):
+        last = "".join(f"\n  {one_line(line)}" for line in _lines(log)[-5:])
+        raise GaveUp(f"the demo's guarded run failed. {log} ends with:{last}")
+    _show_interventions(Folder(folder / "guarded"), show)
     wer = _word_error_rate(folder / "guarded")
-    outcome = "crashed" if plain_wer is None else f"ended with a word error rate of {plain_wer:.1f}%"
+
+    show(f"\nThe logs are plain.log and guarded.log, in {folder}")
+    show(f"For more: safetrain report {shlex.quote(str(folder / 'guarded'))}")
     show(f"\nWithout safetrain the run {outcome}. With it, the word error rate is {wer:.1f}%.")
     if not wer < _LEARNED:
         raise GaveUp("the demo's guarded run did not learn")
 
 
-def _clear(folder: Path, recipe: Path) -> None:
+def _make(folder: Path, speech: Path | None, show: Show, heading: str) -> dict[str, object]:
+    """Write the script, its recipe and the corpus. Returns the script's flags."""
+    from safetrain.demo import corpus
+
+    _clear(folder)
+    args = {"manifest-dir": "data", "exp-dir": "guarded", "world-size": 2, "num-epochs": 6 if speech else 3}
+    recipe = {"script": SCRIPT.name, "env": driver.only(driver.CPU, {}), "args": args}
+    (folder / _RECIPE).write_text(_MARK + yaml.safe_dump(recipe, sort_keys=False))
+    shutil.copyfile(SCRIPT, folder / SCRIPT.name)
+    show(f"{heading} a corpus of digits from {speech or 'synthesised audio'}, with three bad cuts:")
+    for cut_id, kind in corpus.prepare(folder / "data", speech=speech, damages=tuple(_PLANTED)).items():
+        show(f"   {cut_id} {_PLANTED[kind]}")
+    return args
+
+
+def _run_plain(folder: Path, args: dict[str, object]) -> int:
+    from safetrain.backend import elastic
+
+    store = elastic.open_store(loopback=True)  # so that the plain run, too, needs no fixed port
+    meeting = {"MASTER_ADDR": elastic.LOOPBACK, "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    words = [f"--{name}={value}" for name, value in {**args, "exp-dir": "plain"}.items()]
+    env = driver.only(driver.CPU, {network.GLOO_INTERFACE: network.LOOPBACK_INTERFACE, **os.environ, **meeting})
+    return _python([SCRIPT.name, *words], folder / "plain.log", cwd=folder, env=env)
+
+
+def _python(words: list[str], log: Path, cwd: Path | None = None, env: dict[str, str] | None = None) -> int:
+    with open(log, "wb") as file:
+        return subprocess.run([sys.executable, *words], cwd=cwd, env=env, stdout=file, stderr=file).returncode
+
+
+def _show_interventions(folder: Folder, show: Show) -> None:
+    """Each bad cut once, as safetrain first named it, and then the totals."""
+    recorded, named = list(events.read(folder)), set()
+    for event in (each for each in recorded if each["kind"] == "skip"):
+        for culprit in event["culprits"]:
+            if culprit["id"] not in named:
+                named.add(culprit["id"])
+                show(f"   skipped step {event['step']}, because cut {culprit['id']}")
+                show(_cut(f"     {culprit['reason']}"))
+    show(_cut(f"   finished with {events.summarize(Counter(event['kind'] for event in recorded))}"))
+
+
+def _cut(line: str) -> str:
+    return line if len(line) <= _WIDTH else line[: _WIDTH - 3].rpartition(" ")[0] + "..."
+
+
+def _lines(log: Path) -> list[str]:
+    return log.read_text(errors="replace").splitlines()
+
+
+def _clear(folder: Path) -> None:
     """Remove an earlier demo's results, and nothing else."""
+    recipe = folder / _RECIPE
     ours = recipe.is_file() and recipe.read_bytes().startswith(_MARK.encode())
-    if not ours and (taken := [name for name in (*_MADE, recipe.name) if (folder / name).exists()]):
+    if not ours and (taken := [name for name in (*_MADE, _RECIPE) if (folder / name).exists()]):
         raise UsageError(f"{folder} already holds {taken[0]}, which the demo would replace. Choose another --exp-dir.")
-    for name in _MADE:
-        shutil.rmtree(folder / name, ignore_errors=True)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from None
+    for path in (folder / name for name in _MADE):
+        if path.is_file():
+            path.unlink()
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _word_error_rate(exp_dir: Path) -> float:
