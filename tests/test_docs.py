@@ -16,6 +16,11 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCES = [ast.parse(path.read_text()) for path in (ROOT / "safetrain").rglob("*.py")]
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_the_reference_is_not_stale():
     assert reference.PAGE.read_text() == reference.render(), "run `make reference`"
 
@@ -29,6 +34,17 @@ def test_the_table_of_event_kinds_has_those_that_the_source_records():
     assert recorded | chosen_in_a_variable == set(events.KINDS)
 
 
+def test_the_messages_that_troubleshooting_quotes_are_in_the_source():
+    """Each piece between two `...` must be in a string that is not a docstring."""
+    nodes = [node for tree in SOURCES for node in ast.walk(tree)]
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant) and node not in docstrings)
+    ours = (ROOT / "docs/troubleshooting.md").read_text().split("\n## ")[1]
+    quoted = re.findall(r"`(.+?)`", "".join(re.findall(r"^\| (`.+?) \|", ours, re.MULTILINE)))
+    assert ours.startswith("Messages from safetrain") and quoted
+    assert not [piece for message in quoted for piece in message.split(" ... ") if piece not in strings]
+
+
 def test_the_example_recipe_loads(tmp_path):
     text = (ROOT / "docs/configuration.md").read_text()
     (tmp_path / "recipe.yaml").write_text(re.search(r"```yaml\n(.*?)```", text, re.DOTALL)[1])
@@ -38,8 +54,9 @@ def test_the_example_recipe_loads(tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_commands_and_named_tests_exist(page):
     text = page.read_text()
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
         assert (page.parent / target).exists(), target
+        assert not anchor or anchor in anchors(page.parent / target if target else page), f"{target}#{anchor}"
     for name, words in re.findall(
         r"^safetrain (\w+)([^#\n]*)", "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)), re.MULTILINE
     ):
