@@ -1,9 +1,13 @@
 """The commands that messages tell the user to type."""
 
+import os
+import re
 import shlex
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import psutil
 
 
 def holds_secret(override: str) -> bool:
@@ -35,6 +39,32 @@ class Invocation:
         sets = [word for override in self.overrides for word in ("--set", override)]
         separator = ["--"] if words[0] != "run" and self.script_args else []
         return shlex.join(["safetrain", *words, *sets, self.target, *separator, *self.script_args])
+
+
+@dataclass(frozen=True)
+class Decorated(Invocation):
+    """A script that goes on with no launcher: it resumes by itself, or its loop is a method."""
+
+    resumes: bool = False
+
+    def resume_from(self, path: Path) -> str:
+        return f"@safetrain.guard(resume_from={str(path)!r})  # and start the script again"
+
+    def run(self) -> str:
+        """Empty if the same command would start over."""
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            return shlex.join(psutil.Process(os.getppid()).cmdline()) * self.resumes
+        module = getattr(sys.modules["__main__"].__spec__, "name", None)
+        return (
+            shlex.join([sys.executable, *(["-m", module] if module else [self.target]), *self.script_args])
+            * self.resumes
+        )
+
+
+def as_keywords(text: str) -> str:
+    """A message that names the launcher's options, for a user of the decorator."""
+    keywords = {"--resume-from": "resume_from", "--trust": "trust=True", "--fresh": "a new exp_dir"}
+    return re.sub(rf"(?<!\S)({'|'.join(keywords)})\b", lambda found: keywords[found[0]], text)
 
 
 def replay(incident: object) -> str:

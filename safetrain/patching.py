@@ -29,7 +29,10 @@ _SAVES = "display_and_save_batch save_checkpoint_impl save_checkpoint save_check
 
 # fmt: off
 TABLE = (
-    Patch("The script, or its model", "compute_loss forward get_losses", "EPOCH", "Run the loss as a guarded pass"),
+    Patch("The script, its model or its trainer", "compute_loss forward get_losses", "EPOCH",
+          "Run the loss function, of whatever name, as a guarded pass"),
+    Patch("The script", "compute_validation_loss", "EPOCH", "Validate again without a bad batch"),
+    Patch("A trainer, or its data module", "train_dl", "CALL", "Give a loop that is a method its guarded loaders"),
     Patch("The script", "enumerate", "EPOCH", "Go on counting after a resume or a rollback"),
     Patch("torch.autograd", "backward", "EPOCH", "Run the real backward pass after the loop's call"),
     Patch("torch, Tensor, linalg", f"{MATRIX_PRODUCTS} einsum tensordot __matmul__ __rmatmul__", "EPOCH",
@@ -79,9 +82,9 @@ class Patches(ExitStack):
         super().__init__()
         self.lifetime = lifetime
 
-    def set(self, owner: Any, name: str, value: Any) -> None:
+    def set(self, owner: Any, name: str, value: Any, *, listed_as: str = "") -> None:
         """Replace an attribute. One that was inherited is inherited again afterwards."""
-        assert (name, self.lifetime) in _LISTED, name
+        assert (listed_as or name, self.lifetime) in _LISTED, name
         if name in vars(owner):
             self.callback(setattr, owner, name, vars(owner)[name])
         else:
@@ -93,9 +96,9 @@ class Patches(ExitStack):
         if hasattr(owner, name):
             self.set(owner, name, wrapper(getattr(owner, name)))
 
-    def put(self, namespace: MutableMapping[str, Any], name: str, value: Any) -> None:
+    def put(self, namespace: MutableMapping[str, Any], name: str, value: Any, *, listed_as: str = "") -> None:
         """Replace or add a global of a script, or an environment variable."""
-        assert ("environ" if namespace is os.environ else name, self.lifetime) in _LISTED, name
+        assert ("environ" if namespace is os.environ else listed_as or name, self.lifetime) in _LISTED, name
         if name in namespace:
             self.callback(namespace.__setitem__, name, namespace[name])
         else:

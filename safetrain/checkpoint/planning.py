@@ -1,4 +1,4 @@
-"""Deciding where a launched run goes on from. Every rank reads the same files and so decides the same."""
+"""Deciding where a run goes on from. Every rank reads the same files and so decides the same."""
 
 import os
 import uuid
@@ -10,7 +10,7 @@ from typing import Any
 from safetrain.checkpoint import changes, icefall_files, lineage, memory, points, saving
 from safetrain.checkpoint.lineage import Origin
 from safetrain.checkpoint.points import KEY, NewerFormat
-from safetrain.commands import Invocation
+from safetrain.commands import Invocation, as_keywords
 from safetrain.errors import UsageError
 from safetrain.records.folder import Folder
 from safetrain.text import some
@@ -54,6 +54,18 @@ def setup_of(params: Mapping[str, Any]) -> dict[str, Any]:
 
 def decide(start: Start, folder: Folder, params: Mapping[str, Any]) -> Plan:
     return replace(_Planner(start, folder, params).decide(), flags=changes.flags_of(params, start.flag_names))
+
+
+def decide_without_launcher(start: Start, folder: Folder, params: Mapping[str, Any]) -> Plan:
+    """Nobody knows which flags were typed, so those count that ask for more than the first epoch."""
+    later = [key for key, first in (("start_epoch", 1), ("start_batch", 0)) if (params.get(key) or 0) > first]
+    try:
+        plan = decide(
+            replace(start, start_flags={key.replace("_", "-"): str(params[key]) for key in later}), folder, params
+        )
+    except UsageError as error:
+        raise type(error)(as_keywords(str(error))) from None
+    return replace(plan, notes=[as_keywords(note) for note in plan.notes])
 
 
 def source_of(origin: Origin, folder: Folder) -> Path | None:

@@ -181,6 +181,8 @@ def _guard_functions(patches: Patches, namespace: Any, launch: Any) -> None:
         patches.put(namespace, EPOCH_FUNCTION, decorator.guard(namespace[EPOCH_FUNCTION]))
     for guard in filter(None, map(decorator.Guard.of, list(namespace.values()))):
         guard.launch = launch
+        if guard.start is not None and launch.resume_from is None:
+            launch.resume_from, launch.trust = guard.start.resume_from, launch.trust or guard.start.trust
     wrappers = {LOAD_FUNCTION: unless_resuming, SCAN_FUNCTION: lambda function: scan.guard_scan(function, own_guard)}
     for name, wrap in wrappers.items():
         if callable(namespace.get(name)) and not hasattr(namespace[name], _WRAPPED):

@@ -26,7 +26,7 @@ def updates(tree: ast.AST, loss_callee: str, line: int, totals: Collection[str])
 
     They hold plain statements only, so the caller must check that they do all that the loop did.
     """
-    before = [each for each in _flat(getattr(tree, "body", [])) if (each.end_lineno or 0) < line]
+    before = [each for each in flat(getattr(tree, "body", [])) if (each.end_lineno or 0) < line]
     calls = [each for each in before if isinstance(each, ast.Assign) and callee(each.value) == loss_callee]
     if not calls:
         return _program([]), _program([])
@@ -38,10 +38,10 @@ def updates(tree: ast.AST, loss_callee: str, line: int, totals: Collection[str])
     return _program([ast.Assign(calls[-1].targets, ast.Name(RESULT, ast.Load()))]), _program(chosen)
 
 
-def _flat(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
+def flat(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
     for statement in statements:
         if isinstance(statement, (ast.FunctionDef, ast.For, ast.While, ast.With, ast.Try)):
-            yield from _flat(statement.body)
+            yield from flat(statement.body)
         else:
             yield statement
 

@@ -45,7 +45,7 @@ class _Analysis:
         passes = self._loss_calls + [call for call in calls if callee(call) == "backward"]
         # A redo overwrites the batch object, so below this line the loop sees the batch that was trained.
         self._last_line = max((call.end_lineno or 0 for call in passes), default=0)
-        self._fetches = list(_fetches(tree, is_loader))
+        self._fetches = list(fetches(tree, is_loader))
         self._batches = {name for _, target in self._fetches for name in names_in(target)}
         self._stale: set[str] = set()
 
@@ -66,9 +66,9 @@ class _Analysis:
     def _block(self, statements: list[ast.stmt], *, conditional: bool) -> Iterator[ast.stmt]:
         """The statements that a redo would have to repeat. `conditional` ones run or not according to the batch."""
         for statement in statements:
-            fetches = any(statement is fetch for fetch, _ in self._fetches)
+            is_fetch = any(statement is fetch for fetch, _ in self._fetches)
             parts = [node for node in ast.iter_child_nodes(statement) if isinstance(node, (ast.expr, ast.withitem))]
-            depends = conditional or (not fetches and any(map(self._depends, parts)))
+            depends = conditional or (not is_fetch and any(map(self._depends, parts)))
             if depends and not self._is_harmless(statement, parts, conditional):
                 yield statement
             blocks = [getattr(statement, name, []) for name in ("body", "orelse", "finalbody")]
@@ -102,7 +102,7 @@ class _Analysis:
         return node not in self._loss_calls and any(map(self._depends, ast.iter_child_nodes(node)))
 
 
-def _fetches(tree: ast.AST, is_loader: Callable[[str], object]) -> Iterator[tuple[ast.stmt, ast.expr]]:
+def fetches(tree: ast.AST, is_loader: Callable[[str], object]) -> Iterator[tuple[ast.stmt, ast.expr]]:
     """The statements that take a batch from a loader, and what they assign it to."""
     aliases: set[str] = set()
     for node in sorted((each for each in ast.walk(tree) if isinstance(each, ast.stmt)), key=lambda each: each.lineno):

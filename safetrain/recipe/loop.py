@@ -1,11 +1,12 @@
 """What safetrain knows of icefall's training loops: the names of their arguments and helpers."""
 
+import ast
 import dis
 import functools
 import inspect
 import random
 import re
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterator, MutableMapping
 from types import CodeType
 from typing import Any
 
@@ -13,14 +14,16 @@ import torch
 
 from safetrain.backend.ddp import unwrap
 from safetrain.errors import UsageError
-from safetrain.patching import Patches, do_nothing
-from safetrain.recipe import dataflow
+from safetrain.patching import Lifetime, Patches, do_nothing
+from safetrain.recipe import dataflow, losses, trainers
+from safetrain.text import suggest
 
 EPOCH_FUNCTION = "train_one_epoch"
 SCAN_FUNCTION = "scan_pessimistic_batches_for_oom"
 LOAD_FUNCTION = "load_checkpoint_if_available"
 SAVE_FUNCTION = "save_checkpoint"
 LOSS_FUNCTION = "compute_loss"
+VALIDATION_FUNCTION = "compute_validation_loss"
 REQUIRED = ("params", "model", "train_dl")
 
 # What a loop calls when it is about to die, and after a step that it believes was trained.
@@ -35,33 +38,53 @@ MODULE_STATE = ("prob", "batch_count")  # attributes that may have changed befor
 DIVERGENCE_ERRORS = {"Too many grads were not finite": "optimizer", "grad_scale is too small": "grad_scale"}
 
 VALID_LOADER = re.compile(r"(\w+_)?(valid|dev|test)_dls?")
-TRAIN_LOADER = re.compile(r"(\w+_)?train_dl(_\w+)?|iter_\w+")
+TRAIN_LOADER = re.compile(r"(\w+_)?train_dl(s|_\w+)?|iter_\w+")
 
 
 class Source:
     """A loop function, as far as it can be known without running it."""
 
-    def __init__(self, code: CodeType, namespace: MutableMapping[str, Any]) -> None:
+    def __init__(self, code: CodeType, namespace: MutableMapping[str, Any], trainer: type | None = None) -> None:
         self.code = code
         self.namespace = namespace
         self.arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         self.tree = dataflow.parse(code)
+        self.methods = dict(inspect.getmembers(trainer, inspect.isfunction)) if trainer else {}
         self._names = list(_names(code))
+        self._known = {**namespace, **self.methods}
+        self.loss_candidates = losses.candidates(self.tree, self._known)
+        # What the loop calls for its loss: a function of the script or of its trainer, or else a method of the model.
+        self.loss_function = "get_losses" if self.uses("get_losses") else "forward"
+        self.has_loss_function = False
+        if len(self.loss_candidates) == 1 and not self.uses(LOSS_FUNCTION):
+            self.choose_loss(self.loss_candidates[0])
+        elif LOSS_FUNCTION in self._known:
+            self.choose_loss(LOSS_FUNCTION)
 
     def uses(self, name: str) -> int:
         return self._names.count(name)
 
-    @property
-    def loss_function(self) -> str:
-        """What the loop calls for its loss: the script's `compute_loss`, or a method of the model."""
-        if LOSS_FUNCTION in self.namespace:
-            return LOSS_FUNCTION
-        return "get_losses" if self.uses("get_losses") else "forward"
+    def choose_loss(self, name: str | None) -> None:
+        """`name` is the setting `guard.loss`."""
+        if name is not None and name not in self._known:
+            hint = suggest(name, [key for key, value in self._known.items() if inspect.isfunction(value)])
+            raise UsageError(
+                f"guard.loss is {name!r}, and {self.code.co_name} can call no function of that name.{hint}"
+            )
+        if name is not None:
+            self.loss_function, self.has_loss_function = name, True
+            vars(self).pop("batch_use", None)
 
     @property
     def loss_callee(self) -> str:
         """How the source spells the call of the loss function."""
-        return "model" if self.loss_function == "forward" else self.loss_function
+        return "model" if self.loss_function == "forward" and not self.has_loss_function else self.loss_function
+
+    @functools.cached_property
+    def changed_params(self) -> set[str]:
+        """The entries of `params` that the loop assigns, such as whose turn it is in a GAN."""
+        nodes = [node for node in ast.walk(self.tree) if isinstance(node, ast.Attribute)] if self.tree else []
+        return {node.attr for node in nodes if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "params"}
 
     @functools.cached_property
     def batch_use(self) -> dataflow.BatchUse:
@@ -92,17 +115,25 @@ class Loop:
         self.function = function
         self._bound = inspect.signature(function).bind(*args, **kwargs)
         self.arguments: dict[str, Any] = dict(self._bound.arguments)
-        missing = [name for name in REQUIRED if self.arguments.get(name) is None]
-        if missing:
-            raise UsageError(
-                f"{function.__name__} was called without `{missing[0]}`. safetrain guards icefall-style loops, "
-                "which take at least params, model and train_dl."
-            )
         original = inspect.unwrap(function)
-        self.source = Source(original.__code__, original.__globals__)
+        self.trainer = self.arguments.get("self")
+        self._holders: dict[str, object] = {}  # of the loaders that are attributes
+        if self.trainer is not None:
+            self._holders = trainers.loader_holders(
+                self.trainer, lambda name: is_loader(name) and name not in self.arguments
+            )
+            own = {name: getattr(holder, name) for name, holder in self._holders.items()}
+            self.arguments = {
+                "params": trainers.Params(self.trainer),
+                **trainers.parts(self.trainer),
+                **own,
+                **self.arguments,
+            }
+        self._refuse_if_unfit(original)
+        self.source = Source(
+            original.__code__, original.__globals__, None if self.trainer is None else type(self.trainer)
+        )
         self.params = as_mapping(self.arguments["params"])
-        if "exp_dir" not in self.params:
-            raise UsageError("params has no exp_dir, so safetrain has no place for its events and checkpoints.")
         self.model: torch.nn.Module = self.arguments["model"]
         self.module = unwrap(self.model)
         self.parameters = list(self.module.parameters())
@@ -111,11 +142,47 @@ class Loop:
         self.model_avg: torch.nn.Module | None = self.arguments.get("model_avg")
         self.tb_writer = self.arguments.get("tb_writer")
         given = {name: value for name, value in self.arguments.items() if value is not None}
-        self.train_loaders = {name: value for name, value in given.items() if TRAIN_LOADER.fullmatch(name)}
+        self.train_loaders: dict[str, Any] = {}
+        for name in filter(TRAIN_LOADER.fullmatch, given):
+            is_list = name.endswith("dls") and isinstance(given[name], (list, tuple))
+            members = {f"{name}.{number}": each for number, each in enumerate(given[name])} if is_list else None
+            self.train_loaders.update(members or {name: given[name]})
+        self.train_dl: Any = self.train_loaders.get("train_dl", next(iter(self.train_loaders.values())))
+        self.has_list_of_loaders = any("." in name for name in self.train_loaders)
         self.valid_loaders = {name: value for name, value in given.items() if VALID_LOADER.fullmatch(name)}
         self.optimizers = {name: value for name, value in given.items() if name.startswith("optim")}
         self.schedulers = {name: value for name, value in given.items() if "scheduler" in name}
         self.generators = {name: value for name, value in given.items() if isinstance(value, random.Random)}
+
+    def _refuse_if_unfit(self, function: Callable[..., Any]) -> None:
+        name, given = function.__name__, [key for key, value in self.arguments.items() if value is not None]
+        if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+            raise UsageError(f"{name} returns before it trains. Guard a plain function that runs the whole epoch.")
+        if missing := missing_arguments(given):
+            what = f"was called without `{missing[0]}`" if self.trainer is None else f"finds no `self.{missing[0]}`"
+            raise UsageError(
+                f"{name} {what}. safetrain guards icefall-style loops, which take at least params, model and "
+                "train_dl (or a list, train_dls). Give yours those names, as arguments or as a trainer's attributes."
+            )
+        params = as_mapping(self.arguments["params"])
+        if "exp_dir" not in params:
+            raise UsageError(
+                f"{'the trainer' if isinstance(params, trainers.Params) else 'params'} has no exp_dir, "
+                "so safetrain has no place for its events and checkpoints. Set it to the experiment's folder."
+            )
+        if isinstance(params, trainers.Params) and "batch_idx_train" not in params:
+            raise UsageError(f"{name} finds no count of its steps. Keep one in `self.global_step`.")
+
+    @property
+    def epoch(self) -> int | None:
+        number = self.params.get("cur_epoch", None if self.trainer is None else self.arguments.get("epoch"))
+        return None if number is None else int(number)
+
+    def preparation(self, only: Collection[int | str] | None = None) -> Callable[[Any], losses.Arguments] | None:
+        """What makes the loss function's arguments from a batch, as the loop does."""
+        source, variables = self.source, {**self.source.namespace, **self.arguments}
+        found = losses.preparation(source.tree, source.loss_callee, TRAIN_LOADER.fullmatch, variables, only)
+        return None if found is None else functools.partial(found, variables)
 
     @property
     def step(self) -> int:
@@ -146,7 +213,8 @@ class Loop:
 
     def counters(self) -> dict[str, Any]:
         """Some loops keep a NumPy number or a tensor in params."""
-        found = {key: value for key, value in self.params.items() if COUNTERS.fullmatch(key)}
+        changed = {key for key in self.source.changed_params if isinstance(self.params.get(key), (int, float))}
+        found = {key: value for key, value in self.params.items() if COUNTERS.fullmatch(key) or key in changed}
         return {key: value.item() if hasattr(value, "item") else value for key, value in found.items()}
 
     def generator_states(self) -> dict[str, Any]:
@@ -158,7 +226,7 @@ class Loop:
 
     def stateful(self) -> dict[str, Any]:
         """The arguments that have state to save, other than the model and the loaders, by their checkpoint keys."""
-        apart = {"model", "params", *self.train_loaders, *self.valid_loaders}
+        apart = {"self", "model", "params", *self.train_loaders, *self.valid_loaders}
         return {
             "grad_scaler" if name == "scaler" else name: value
             for name, value in self.arguments.items()
@@ -166,14 +234,21 @@ class Loop:
         }
 
     def loss_namespaces(self) -> list[MutableMapping[str, Any]]:
-        """Where `compute_loss` is looked up: the script, and a sibling that it took its validation from."""
+        """Where the loss function is looked up: the script, and a sibling that it took its validation from."""
         own = self.source.namespace
-        other = getattr(own.get("compute_validation_loss"), "__globals__", own)
-        return [own] + ([other] if other is not own and LOSS_FUNCTION in other else [])
+        other = getattr(own.get(VALIDATION_FUNCTION), "__globals__", own)
+        return [own] + ([other] if other is not own and self.source.loss_function in other else [])
 
     def call(self, **replacements: Any) -> Any:
-        self._bound.arguments.update(replacements)
-        return self.function(*self._bound.args, **self._bound.kwargs)
+        """A member of a list of loaders is replaced by its name in `train_loaders`."""
+        for key in [key for key in replacements if "." in key]:
+            name, number = key.split(".")
+            replacements.setdefault(name, list(self.arguments[name]))[int(number)] = replacements.pop(key)
+        with Patches(Lifetime.CALL) as patches:
+            for name in replacements.keys() & self._holders.keys():
+                patches.set(self._holders[name], name, replacements.pop(name), listed_as="train_dl")
+            self._bound.arguments.update(replacements)
+            return self.function(*self._bound.args, **self._bound.kwargs)
 
     def restore_params(self, saved: dict[str, Any]) -> None:
         for key in set(self.params) - set(saved):
@@ -198,6 +273,14 @@ class Loop:
         for name in names:
             if name in self.source.namespace:
                 patches.put(self.source.namespace, name, do_nothing)
+
+
+def is_loader(name: str) -> bool:
+    return bool(TRAIN_LOADER.fullmatch(name) or VALID_LOADER.fullmatch(name))
+
+
+def missing_arguments(names: Collection[str]) -> list[str]:
+    return [name for name in REQUIRED if name not in names and not (name == "train_dl" and "train_dls" in names)]
 
 
 def as_mapping(params: Any) -> MutableMapping[str, Any]:

@@ -1,6 +1,6 @@
 """Which protections a loop gets, so that no run is unguarded without saying so."""
 
-from safetrain.recipe.loop import LOSS_FUNCTION, Source
+from safetrain.recipe.loop import VALIDATION_FUNCTION, Source
 
 ALL = ("loading", "forward", "backward", "exact skip", "validation", "exact resume", "rollback")
 
@@ -9,12 +9,15 @@ def gaps(
     source: Source, *, engine: bool = False, backward_gap: str | None = None, resume_gap: str | None = None
 ) -> dict[str, str]:
     """The protections that are off or weakened, each with the reason."""
-    found = {}
-    if source.loss_function != LOSS_FUNCTION:
-        found["exact skip"] = (
-            "there is no compute_loss, so a skip re-enters the loop; an optimizer that has stepped stays so"
+    found: dict[str, str] = {}
+    if not source.has_loss_function and source.loss_candidates:
+        reason = f"the loss may come from {' or '.join(source.loss_candidates)}. Name one with guard.loss"
+        found.update(validation=reason)
+    elif not source.has_loss_function and not source.uses(VALIDATION_FUNCTION):
+        found["validation"] = (
+            f"the loop calls neither a loss function nor {VALIDATION_FUNCTION}, so only batches that fail to load "
+            "or hold NaN are passed over. If it has a loss function, name it with guard.loss"
         )
-        found["validation"] = "there is no compute_loss, so only batches that fail to load or hold NaN are passed over"
     if not source.counts_with_enumerate and source.tree is None:
         reason = "the loop counts its batches itself, and its source cannot be read, so that count starts over"
         found.update(dict.fromkeys(("exact skip", "exact resume"), reason))

@@ -10,7 +10,7 @@ from safetrain.backend.ddp import Replica
 from safetrain.config import GuardConfig
 from safetrain.patching import Patches
 from safetrain.protocol.ballots import Ballot
-from safetrain.recipe.loop import LOSS_FUNCTION, Loop, is_training_call
+from safetrain.recipe.loop import LOSS_FUNCTION, VALIDATION_FUNCTION, Loop, is_training_call
 from safetrain.runtime.failures import FailureHandler
 from safetrain.runtime.hooks import Hooks
 from safetrain.runtime.passes import Call, Passes
@@ -19,7 +19,7 @@ from safetrain.runtime.session import Session
 from safetrain.runtime.step import Step
 from safetrain.runtime.triage import Triage
 from safetrain.runtime.validation import Validation
-from safetrain.state import rng
+from safetrain.state import rng, updates
 
 _UNGUARDED = "_safetrain_unguarded"
 
@@ -28,6 +28,7 @@ class Attachment:
     """The parts that depend on the loop's arguments or on the settings, which may differ from call to call."""
 
     def __init__(self, session: Session, loop: Loop, config: GuardConfig, hooks: Hooks, patches: Patches) -> None:
+        loop.source.choose_loss(config.loss)
         self._loop, self._model_state, self._generators = loop, session.model_state, session.generators
         votes, heartbeat, reporter = session.votes, session.heartbeat, session.reporter
         self.replica = replica = Replica(loop.model)
@@ -47,10 +48,17 @@ class Attachment:
         patches.put(loop.source.namespace, "enumerate", guarded_enumerate(step))
         patches.wrap(torch.autograd, "backward", self._guarded_backward)
         name = loop.source.loss_function
-        if name == LOSS_FUNCTION:
+        if not loop.source.has_loss_function and callable(validate := loop.source.namespace.get(VALIDATION_FUNCTION)):
+            patches.put(loop.source.namespace, VALIDATION_FUNCTION, self.validation.repeating(validate))
+        for optimizer in loop.optimizers.values() if len(loop.optimizers) > 1 else ():
+            updates.before_each_step(optimizer, step.before_update, patches)
+        if loop.source.has_loss_function and name in loop.source.methods:
+            patches.set(loop.trainer, name, self._guarded(getattr(loop.trainer, name)), listed_as=LOSS_FUNCTION)
+        elif loop.source.has_loss_function:
             for namespace in loop.loss_namespaces():
                 # Another model's epoch may be running this one, and must not see its steps.
-                patches.put(namespace, name, self._guarded(getattr(namespace[name], _UNGUARDED, namespace[name])))
+                own = getattr(namespace[name], _UNGUARDED, namespace[name])
+                patches.put(namespace, name, self._guarded(own), listed_as=LOSS_FUNCTION)
         elif name == "forward":
             # The step puts its own watch on `forward` for the length of a pass, so look it up afresh.
             patches.wrap(loop.model, name, lambda forward: self._guarded(forward, lambda: loop.model.forward))
@@ -91,7 +99,7 @@ class Attachment:
                 return function(*args, **kwargs)
             if is_training_call(args, kwargs, function, loop.model):
                 return self.step.loss(inside, args, kwargs)
-            if loop.source.loss_function == LOSS_FUNCTION:
+            if self.validation.guards_loss:
                 return self.validation.loss(inside, args, kwargs)
             return function(*args, **kwargs)
 

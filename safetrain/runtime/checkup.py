@@ -56,7 +56,7 @@ class Checkup:
         """At an epoch's start."""
         self._sources = {feed.name: identity.source_of(feed) for feed in feeds}
         self._rules = tokens.rules_of(loop.arguments, loop.params)
-        self._workers = getattr(loop.arguments["train_dl"], "num_workers", 0)
+        self._workers = getattr(loop.train_dl, "num_workers", 0)
         self.weights.begin(loop)
         self.start_over()
 

@@ -22,8 +22,8 @@ from safetrain.policy.leaks import Growth
 from safetrain.policy.splits import Split
 from safetrain.protocol.ballots import Ballot
 from safetrain.protocol.machine import Answer, Event
-from safetrain.recipe import protections, rates
-from safetrain.recipe.loop import DIVERGENCE_ERRORS, LOSS_FUNCTION, Loop
+from safetrain.recipe import limits, protections, rates
+from safetrain.recipe.loop import DIVERGENCE_ERRORS, Loop
 from safetrain.runtime import checkup, setup
 from safetrain.runtime.attach import Attachment
 from safetrain.runtime.hooks import Failure, Hooks, Measures, Unwind
@@ -65,6 +65,7 @@ class Epoch(Hooks):
         self.step.index, self._resumed = index, dict(self._session.checkpointer.state.own_part(point))
         self._loop.restore_generators(self._resumed.get("loop_rng", {}))
         self.step.totals.restore(self._resumed.get("totals", {}))
+        self.step.next_feed = self.feeds.get(self._resumed.get("next_feed", ""))
         return self._resumed["feeds"]
 
     def train(self) -> Any:
@@ -113,15 +114,22 @@ class Epoch(Hooks):
                 self.step.raised(error, self._divergence_in(error))
                 raise
         except Unwind as unwind:
+            if unwind.then is Answer.REENTER and self._loop.has_list_of_loaders:
+                # The loop has chosen among them, with a generator that the model draws from too. That choice stands.
+                self.step.reset()
+                self.step.next_feed, self._resumed["rng"] = self.step.last_feed, self._session.generators.capture()
             if unwind.then is not Answer.FINISH:
                 raise
         self.step.reset()
         if not self.step.totals.values:
             return None
         # The loop was left before its end, where it turns the totals of its earlier steps into `train_loss`.
-        # It gets no batch now, so the variables of its body are not set.
-        with self.step.without_data(), contextlib.suppress(Unwind, NameError, ZeroDivisionError):
-            return self._loop.call(**loaders)
+        # It gets no batch now, so the variables of its body are not set. What it draws on the way does not count.
+        with contextlib.ExitStack() as after, self.step.without_data():
+            after.callback(self._session.generators.restore, self._session.generators.capture())
+            after.callback(self._loop.restore_generators, self._loop.generator_states())
+            with contextlib.suppress(Unwind, NameError, ZeroDivisionError):
+                return self._loop.call(**loaders)
         return None
 
     def _divergence_in(self, error: Exception) -> Divergence | None:
@@ -151,16 +159,30 @@ class Epoch(Hooks):
             self._train_again()
         if not self.step.index:
             raise Unwind(self._nothing_trained())
+        unfinished = self._unfinished() if self._saves_points else None
         for feed in self.feeds.values():
             feed.finish()
         if self._saves_points:
-            self._save_point(session.generators.capture(), loop.generator_states(), None, wait=True)
+            self._save_point(
+                session.generators.capture(), loop.generator_states(), None, wait=True, unfinished=unfinished
+            )
             if session.votes.rank == 0:
                 shutil.rmtree(session.folder.cache, ignore_errors=True)
         elif not loop.has_engine and (bad := sum(session.votes.gather(self._attached.triage.poisoned()), [])):
             raise Unwind(session.monitor.poisoned(bad, loop.step - 1))
         self._warn(session.checkup.compare(loop, self._attached.replica, ended=True, whole_epoch=whole))
         session.reporter.summary(session.progress.steps)
+
+    def _unfinished(self) -> dict[str, Any] | None:
+        """If the loop has left at a limit of its own: what it takes to go on once that is raised."""
+        loop = self._loop
+        if any(self._session.votes.gather(any(feed.exhausted for feed in self.feeds.values()))):
+            return None
+        return {
+            "limits": limits.read(loop.source.tree, loop.arguments),
+            "feeds": {name: feed.state_dict(before_last=False) for name, feed in self.feeds.items()},
+            "totals": self.step.totals.at_exit,
+        }
 
     def _train_again(self) -> None:
         """Start a second pass over the batches that rollbacks took back, if they are most of the epoch."""
@@ -198,7 +220,14 @@ class Epoch(Hooks):
             raise Unwind(error)
 
     def _save_point(
-        self, generators: rng.State, loop_rng: Any, fetching: Feed | None, *, on_disk: bool = True, wait: bool
+        self,
+        generators: rng.State,
+        loop_rng: Any,
+        fetching: Feed | None,
+        *,
+        on_disk: bool = True,
+        wait: bool,
+        unfinished: dict[str, Any] | None = None,
     ) -> None:
         """Save the state from before the fetch that `fetching` has just made, or with None the end of the epoch."""
         session, place = self._session, {"epoch": self.number, "index": self.step.index, "done": fetching is None}
@@ -214,6 +243,8 @@ class Epoch(Hooks):
                 "gpu_memory": None if fetching is None else devices.memory_in_use(self._loop.device),
                 "totals": {} if fetching is None else self.step.totals.values,
                 "feeds": feeds,
+                **({"next_feed": fetching.name} if fetching and self._loop.has_list_of_loaders else {}),
+                **({"unfinished": unfinished} if unfinished else {}),
             }
 
         keep = self._settings.checkpoint.keep if on_disk else None
@@ -297,10 +328,10 @@ class Epoch(Hooks):
         signals, growths = zip(*session.votes.gather((signalled, session.resources.urgent)), strict=True)
         if not any(signals):
             return self._exhausted(*next((rank, growth) for rank, growth in enumerate(growths) if growth))
-        saved = (
-            f"saved {self._saved}; the same command goes on from there" if self._saved else "could not save its state"
-        )
-        if session.launch is None and self._saved:
+        saved = "could not save its state"
+        if self._saved and session.resumes:
+            saved = f"saved {self._saved}; the same command goes on from there"
+        elif self._saved:
             saved = f"saved {self._saved}. To go on:\n  {session.start.invocation.resume_from(self._saved)}"
         text = (
             f"stopped by {'a signal' if session.launch else '`safetrain stop`'} after step {self._loop.step}, "
@@ -395,6 +426,7 @@ class Epoch(Hooks):
 
     def unguarded(self) -> None:
         said = self._session.progress.steps or self._session.reporter.tally["unguarded"]
-        if not said and self._loop.source.loss_function == LOSS_FUNCTION:
-            text = f"the loop counted a step without calling {LOSS_FUNCTION}. Only loading is guarded in such steps"
+        if not said and self._loop.source.has_loss_function:
+            name = self._loop.source.loss_function
+            text = f"the loop counted a step without calling {name}. Only loading is guarded in such steps"
             self._report("unguarded", text)

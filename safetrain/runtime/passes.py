@@ -51,11 +51,14 @@ class Call:
         self.from_batch = {name: places[id(value)] for name, value in self.arguments.items() if id(value) in places}
         tensors = [name for name, value in self.arguments.items() if isinstance(value, torch.Tensor)]
         self.repeatable = bool(self.from_batch) and self.from_batch.keys() >= {*tensors, *dependent}
+        self.derived = {*tensors, *dependent}
+        self.prepare: Callable[[Any], dict[int | str, Any]] | None = None  # makes those from another batch
 
     def __call__(self, batch: Any = None) -> Any:
         given = dict(self.arguments)
         if batch is not None:
             given.update({name: entry_at(batch, place) for name, place in self.from_batch.items()})
+            given.update(self.prepare(batch) if self.prepare else {})
         args = [value for name, value in given.items() if isinstance(name, int)]
         return self.function(*args, **{name: value for name, value in given.items() if isinstance(name, str)})
 

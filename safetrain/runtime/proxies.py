@@ -40,8 +40,6 @@ class Batches:
         return self
 
     def __next__(self) -> Any:
-        if not self._feed.started:
-            self._feed.start()
         return self._step.next_batch(self._feed)
 
 

@@ -15,6 +15,7 @@ from safetrain.checkpoint import changes, planning
 from safetrain.checkpoint.points import KEY
 from safetrain.checkpoint.saving import Hold
 from safetrain.errors import GpuLost, UsageError
+from safetrain.recipe import limits
 from safetrain.recipe.loop import Loop
 from safetrain.runtime.epoch import Epoch
 from safetrain.runtime.session import Session
@@ -61,7 +62,10 @@ def restore(session: Session, loop: Loop, epoch: Epoch) -> bool:
         return False
     meta, state, points = plan.meta, session.checkpointer.state, session.checkpointer.points
     if epoch.number != meta["epoch"]:
-        raise UsageError(f"{path} is from epoch {meta['epoch']}, but the script starts at epoch {epoch.number}")
+        raise UsageError(
+            f"{path} is from epoch {meta['epoch']}, but the script starts at epoch {epoch.number}. "
+            "Leave out --start-epoch."
+        )
     built = changes.settings_of(loop)
     notes = plan.notes + state.restore(loop, checkpoint, path)
     began = (plan.origin if plan.continues else meta.get("origin", {})).get("args") or changes.flags_of(checkpoint)
@@ -74,6 +78,7 @@ def restore(session: Session, loop: Loop, epoch: Epoch) -> bool:
         session.checkpointer.memory.forget(after=place[:2])
         if moved_to := points.set_aside([entry for entry in points.entries() if entry[:3] > place]):
             notes.append(f"the unusable points are now in {moved_to}")
+    notes += _reopen(meta, loop)
     if meta["done"]:
         # A kill may have come between this point and the recipe's own save of the epoch, which is then made now.
         is_own_point = plan.continues and "version" in meta
@@ -99,6 +104,14 @@ def restore(session: Session, loop: Loop, epoch: Epoch) -> bool:
     session.reporter.report("resume", text, meta["step"], file=str(path), notes=notes)
     plan.checkpoint, plan.notes = None, []
     return bool(meta["done"])
+
+
+def _reopen(meta: dict[str, Any], loop: Loop) -> list[str]:
+    """An epoch that the loop left at a limit is finished only for as long as that limit stands."""
+    before = meta["ranks"][0].get("unfinished", {}).get("limits", {})
+    if raised := limits.raised(before, limits.read(loop.source.tree, loop.arguments)):
+        meta.update(done=False, ranks=[{**own, **own["unfinished"]} for own in meta["ranks"]])
+    return [f"{each}, so the epoch that it ended goes on" for each in raised]
 
 
 def prepare_first_step(session: Session, loop: Loop, epoch: int) -> None:

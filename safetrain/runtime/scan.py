@@ -47,7 +47,7 @@ class _Scan(Hooks):
     def __init__(self, session: Session, loop: Loop, config: GuardConfig, patches: Patches) -> None:
         import lhotse.dataset
 
-        self._loop, self._feeds, self._loader = loop, session.feeds, loop.train_loaders["train_dl"]
+        self._loop, self._feeds, self._loader = loop, session.feeds, loop.train_dl
         self._attached = Attachment(session, loop, config, self, patches)
         self._step = self._attached.step
         # The scan has no scaler, so its fp16 gradients may overflow. That matters only if it steps.

@@ -2,8 +2,10 @@
 
 import contextlib
 import tempfile
+import uuid
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +20,11 @@ from safetrain.checkpoint.incidents import Incidents
 from safetrain.checkpoint.memory import Memory
 from safetrain.checkpoint.points import Points
 from safetrain.checkpoint.saving import SafeSaves
+from safetrain.commands import Decorated
 from safetrain.data.feed import Feeds
 from safetrain.data.quarantine import Quarantine
 from safetrain.errors import UsageError
+from safetrain.patching import Lifetime, Patches
 from safetrain.policy.budget import SkipBudget
 from safetrain.policy.crashes import CrashHistory
 from safetrain.policy.rollbacks import RollbackHistory
@@ -48,17 +52,25 @@ _ATTRIBUTE = "_safetrain_session"
 class Session:
     """It lives in an attribute of its model, and is left out of the model's copies. Making one is a collective call."""
 
-    def __init__(self, loop: Loop, launch: Launch | None) -> None:
-        self.launch, self.start, self.model = launch, launch or planning.Start(), weakref.ref(loop.model)
+    def __init__(self, loop: Loop, launch: Launch | None, start: planning.Start | None) -> None:
+        self.launch, self.start, self.model = launch, launch or start or planning.Start(), weakref.ref(loop.model)
+        self.resumes = bool(launch or start)  # when the same command is given again
         self.heartbeat = launch.heartbeat if launch else Heartbeat()
         plan = launch.plan(loop.params) if launch else None
         self.votes = votes = VoteGroup(self.heartbeat, alone=loop.alone)
-        self.plan = plan = plan or planning.Plan({"line": votes.gather(self.start.id)[0]})
+        if launch is None:
+            self.start = replace(self.start, id=votes.gather(uuid.uuid4().hex)[0])
+            if start is not None or loop.trainer is not None:
+                self.start.invocation = Decorated(resumes=start is not None)
+            if start is not None and not loop.is_diagnostic:
+                plan = planning.decide_without_launcher(self.start, Folder(loop.params["exp_dir"]), loop.params)
+        self.plan = plan = plan or planning.Plan({"line": self.start.id})
         self.folder = folder = Folder(loop.params["exp_dir"], self._scratch() if loop.is_diagnostic else None)
         self.reporter = Reporter(folder, votes.rank)
         self.progress = Progress(folder, self.heartbeat, votes.rank, loop.device)
 
         self.saves = launch.saves if launch else SafeSaves(self.heartbeat)
+        self.held_saves = Patches(Lifetime.SCRIPT)  # keeps an epoch that was not trained here from being saved
         self.line = self.saves.line = lineage.Line(
             folder, plan.origin, plan.source, lineage.not_from_training(loop.params)
         )
@@ -87,9 +99,11 @@ class Session:
         self.checkpointer = Checkpointer(*stores, state, votes, self.heartbeat, self.reporter, plan.points_are_ours)
         self.crashes = CrashHistory(events.read(folder) if launch else (), setup, plan.origin.get("line"))
         self.checkup = Checkup(votes)
-        self.warner = Warner(self.reporter, plan.origin.get("line"), events.read(folder) if launch else ())
+        self.warner = Warner(
+            self.reporter, plan.origin.get("line"), events.read(folder) if plan.continues or launch else ()
+        )
         self.first_alarms = launch.loads.misfits(loop) if launch else []
-        self.showing = Showing(folder, launch, votes.rank, self.warner)
+        self.showing = Showing(folder, launch, votes.rank, self.warner, self.start.invocation)
         self.outline: Any = None  # of the loss function's last good result
         self.before_epoch_save: Callable[[], object] | None = None
 
@@ -107,12 +121,12 @@ class Session:
         return tuple, ()
 
     @classmethod
-    def of(cls, loop: Loop, launch: Launch | None) -> "Session":
+    def of(cls, loop: Loop, launch: Launch | None, start: planning.Start | None = None) -> "Session":
         session = cls.guarding(loop.model)
         wanted = loop.model, Folder(loop.params["exp_dir"]).exp_dir
         if session is None or (session.model(), session.folder.exp_dir) != wanted:
             vars(loop.module).pop(_ATTRIBUTE, None)
-            session = vars(loop.module)[_ATTRIBUTE] = cls(loop, launch)
+            session = vars(loop.module)[_ATTRIBUTE] = cls(loop, launch, start)
         session.reporter.tb_writer = loop.tb_writer
         return session
 

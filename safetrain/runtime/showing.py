@@ -23,8 +23,10 @@ _EVERY = 1.0  # seconds
 
 
 class Showing:
-    def __init__(self, folder: Folder, launch: Launch | None, rank: int, warner: Warner) -> None:
-        self.command = Invocation().run()  # that goes on with the run
+    def __init__(
+        self, folder: Folder, launch: Launch | None, rank: int, warner: Warner, invocation: Invocation
+    ) -> None:
+        self._invocation = invocation
         self._folder, self._launch, self._speaks, self._warner = folder, launch, rank == 0, warner
         self._presence: Presence | None = None
         self._facts: dict[str, Any] = {}
@@ -41,7 +43,7 @@ class Showing:
             self._facts["notify"] = notify.model_dump()
         elif self._speaks and (self._presence is None or self._presence.has_ended):
             notifier = Notifier(notify.command, notify.urls, self._folder.exp_dir, _say)
-            self._presence = Presence(self._folder, notifier, command=self.command)
+            self._presence = Presence(self._folder, notifier, command=self._invocation.run())
             # Unlike atexit, this also runs in a forked rank.
             multiprocessing.util.Finalize(self, _at_the_end, (self._presence,), exitpriority=0)
         epochs = loop.params.get("num_epochs")
@@ -78,8 +80,8 @@ def _say(message: str) -> None:
 def _batches(loop: Loop) -> int | None:
     """In an epoch, before one has ended. icefall's OOM scan has been through the sampler, which has counted."""
     with contextlib.suppress(Exception):
-        return len(loop.arguments["train_dl"])
-    counted = samplers.statistics(getattr(loop.arguments["train_dl"], "sampler", None)).get("kept_batches", 0)
+        return len(loop.train_dl)
+    counted = samplers.statistics(getattr(loop.train_dl, "sampler", None)).get("kept_batches", 0)
     return counted if counted > 1 and not loop.step else None
 
 

@@ -18,7 +18,7 @@ from safetrain.data import layouts
 from safetrain.data.parts import RowParts
 from safetrain.policy.faults import Culprit, Fault
 from safetrain.policy.splits import Division, Rows, Split
-from safetrain.recipe.loop import LOSS_FUNCTION, Loop
+from safetrain.recipe.loop import Loop
 from safetrain.recipe.tokens import tokenizer_of
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.runtime import merging
@@ -74,12 +74,12 @@ class Splitter:
         return Plan(replace(tried.fault if tried else fault, culprits=culprits), division, means)
 
     def _obstacle(self, calls: list[Call], batch: Any) -> str | None:
-        if self.loop.has_engine or self.loop.source.loss_function != LOSS_FUNCTION:
-            return f"the loop does not train through a {LOSS_FUNCTION} and a backward pass of its own"
+        if self.loop.has_engine or not self.loop.source.has_loss_function:
+            return "the loop does not train through a loss function and a backward pass of its own"
         if len(calls) != 1:
-            return f"the step had called {LOSS_FUNCTION} {len(calls)} times"
+            return f"the step had called {self.loop.source.loss_function} {len(calls)} times"
         if not calls[0].repeatable:
-            return f"the loop hands {LOSS_FUNCTION} something that it has made from the whole batch"
+            return f"the loop hands {self.loop.source.loss_function} something that it has made from the whole batch"
         if not layouts.count_rows(batch):
             return "the batch has a layout that is not known"
         return self.replica.backward_gap

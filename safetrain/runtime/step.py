@@ -33,6 +33,7 @@ from safetrain.runtime.passes import Call, Forward, Passes, Vetoed
 from safetrain.runtime.splitting import Splitter
 from safetrain.runtime.totals import Totals, Values
 from safetrain.state import rng, snapshot
+from safetrain.state.updates import Update
 
 _NORM_EVERY = 50  # steps. Under a scaler the gradients are not checked, and their norm is sampled for the report.
 
@@ -62,6 +63,7 @@ class _Open:
     bad_gradient: Fault | None = None
     reduced: bool = False
     info: MutableMapping[str, Any] | None = None
+    updates: list[Update] = field(default_factory=list)  # that came before a later loss of this step
     measures: Measures = field(default_factory=Measures)
 
 
@@ -98,12 +100,18 @@ class Step:
         self._splitter = Splitter(*parts, self._restore_model)
         self._holds = Patches(Lifetime.HELD)
         self._loading, self._waited = 0.0, self.votes.waited  # seconds in the last fetch, and in votes before it
+        self._most_calls = 0  # of the loss function, in a step that was trained
+        self.next_feed: Feed | None = None  # that the next fetch is from, whichever the loop asks
         self._edits_batches = False  # the loop has been seen to change one before it calls the loss function
 
     @property
     def number(self) -> int:
         """The value that batch_idx_train will have when the step in hand is done."""
         return int((self.loop.params if self._open is None else self._open.params).get("batch_idx_train", 0)) + 1
+
+    @property
+    def last_feed(self) -> Feed:
+        return self._feed
 
     @property
     def _step(self) -> _Open:
@@ -128,7 +136,9 @@ class Step:
             self._ends_left = None
 
     def next_batch(self, feed: Feed) -> Any:
-        self._feed = feed
+        self._feed, self.next_feed = self.next_feed or feed, None
+        if not self._feed.started:
+            self._feed.start()
         self.totals.note()
         if self._ends_left is not None:
             self._ends_left -= 1
@@ -163,6 +173,11 @@ class Step:
             raise GaveUp("the loop called backward twice on one loss, or on an old one. safetrain cannot guard that.")
         self._open.gradients = dict(stand_ins.gradients)
         self._run(Event.BACKWARD)
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """One of several optimizers is about to step. If a later loss of this batch fails, that is taken back."""
+        if self._open is not None and len(self._open.calls) < (self._most_calls or math.inf):
+            self._open.updates.append(Update(optimizer))
 
     def close(self) -> None:
         """The loop has returned."""
@@ -382,7 +397,7 @@ class Step:
             self.hooks.split(plan and plan.account())
 
     def _commit(self) -> None:
-        self.trained += 1
+        self.trained, self._most_calls = self.trained + 1, max(self._most_calls, len(self._step.calls))
         measures = self._step.measures
         measures.loading, measures.waiting = self._loading, measures.waiting + self.votes.waited - self._waited
         self.hooks.trained(self._step.feed, self._fetched, measures)
@@ -441,6 +456,8 @@ class Step:
         """Free the failed attempt, and take back what its passes changed."""
         self._step.outputs.clear()
         self._step.forward = Forward()
+        while self._step.updates:
+            self._step.updates.pop().take_back()
         self.replica.step_done()
         self._restore_model()
 
@@ -493,7 +510,11 @@ class Step:
 
     def _trial(self, gradients: dict[int, torch.Tensor] | None) -> Trial | None:
         calls = self._step.calls
-        if len(calls) != 1 or not calls[0].repeatable or self.replica.has_own_collectives or self.loop.has_engine:
+        if len(calls) != 1 or self.replica.has_own_collectives or self.loop.has_engine:
+            return None
+        if not calls[0].repeatable and self.loop.source.has_loss_function:
+            calls[0].prepare = self.loop.preparation(calls[0].derived)
+        if not (calls[0].repeatable or calls[0].prepare):
             return None
 
         def trial(batch: Any) -> TrialResult:

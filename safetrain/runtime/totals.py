@@ -25,13 +25,21 @@ class Totals:
         self.values: Values = {}  # at the last fetch, of those that the steps have changed
         self._source, self._counters = source, accumulation.counters(source.tree) - set(source.arguments)
         self._initial: Values | None = None  # at the first fetch of this call
+        self._last_frame: FrameType | None = None
 
     def leave(self) -> None:
-        self._initial = None
+        self._initial = self._last_frame = None
+
+    @property
+    def at_exit(self) -> Values:
+        """After the loop has returned, with the step that no fetch followed."""
+        variables = self._last_frame.f_locals if self._last_frame else {}
+        return self._plain(variables, [*self._counters, *(self._initial or ())])
 
     def note(self) -> None:
         """At a fetch."""
         if self._initial is None:
+            self._last_frame = self._frame()
             with self._variables() as variables:
                 own = {name: value for name, value in variables.items() if name not in self._source.arguments}
                 self._initial = self._plain(own, [*self._counters, *(name for name in own if _is_table(own[name]))])

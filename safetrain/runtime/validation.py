@@ -1,5 +1,6 @@
 """Validation that survives a bad batch. It adds no collective, since ranks validate different numbers of batches."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,9 +13,15 @@ from safetrain.data import alignment
 from safetrain.data.blame import TrialResult
 from safetrain.data.feed import Feed, Feeds, Fetched
 from safetrain.policy.faults import Fault
-from safetrain.recipe.loop import BEST_VALID, LOSS_FUNCTION, Loop
+from safetrain.recipe.loop import BEST_VALID, Loop
 from safetrain.runtime import results
 from safetrain.runtime.passes import Call, Passes
+
+_MOST_REPEATS = 10
+
+
+class _Repeat(BaseException):
+    """Leaves the script's validation function, which is then called again."""
 
 
 @dataclass
@@ -36,6 +43,34 @@ class Validation:
         self._fetched: Fetched | None = None
         self._report = Validated()
         self._best_before: dict[str, Any] = {}
+        self._left_out: set[tuple[str, int]] = set()  # by loader and position, in a validation that repeats
+        self._place, self._can_repeat = ("", 0), False
+
+    def repeating(self, validate: Callable[..., Any]) -> Callable[..., Any]:
+        """For loops that call the model itself, and weigh its results themselves. There no result counts for nothing,
+        so the validation starts over without the bad batch. Ranks meet only at its end.
+        """
+
+        @functools.wraps(validate)
+        def repeated(*args: Any, **kwargs: Any) -> Any:
+            generators, good, repeats = self._generators.capture(), self._report.good, 0
+            try:
+                while True:
+                    self._can_repeat, repeats = repeats < _MOST_REPEATS, repeats + 1
+                    try:
+                        return validate(*args, **kwargs)
+                    except _Repeat:
+                        self._generators.restore(generators)
+                        self._report.good = good
+            finally:
+                self._left_out, self._can_repeat, self._fetched = set(), False, None
+
+        return repeated
+
+    @property
+    def guards_loss(self) -> bool:
+        """Whether the loop holds a batch of ours, and can do without it."""
+        return self._fetched is not None and (self._loop.source.has_loss_function or self._can_repeat)
 
     @property
     def has_news(self) -> bool:
@@ -63,24 +98,28 @@ class Validation:
         faults_before, shown, spare = len(self._report.faults), False, None
         while not (fetched := feed.take()).ended:
             self._heartbeat.beat("validation")
-            if fetched.fault is None:
+            self._place = feed.name, feed.position
+            if self._place in self._left_out:
+                spare = fetched
+            elif fetched.fault is None:
                 self._fetched, shown = fetched, True
                 yield fetched.batch
             else:
                 self._note(fetched.fault, fetched)
                 spare = fetched
-        if not shown and spare is not None and self._loop.source.loss_function == LOSS_FUNCTION:
+        if not shown and spare is not None and self._loop.source.has_loss_function:
             self._fetched = spare  # the loop needs one result, for its keys and its device
             yield {} if spare.batch is None else spare.batch
         self._fetched = None
-        if len(self._report.faults) > faults_before and self._loop.source.loss_function == LOSS_FUNCTION:
+        if not shown and spare is not None and self._can_repeat and spare.batch is not None:
+            yield spare.batch  # the loop cannot do with none, so it gets what it would without safetrain
+        if len(self._report.faults) > faults_before and self._loop.source.has_loss_function:
             self._replica.match_buffer_sync()
         self._heartbeat.beat("loop")
 
     def loss(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         fetched = self._fetched
-        if fetched is None:
-            return function(*args, **kwargs)
+        assert fetched is not None
         if fetched.fault is None and (shifted := self._shifted_transcripts(function, args, kwargs, fetched.batch)):
             self._note(shifted, fetched)
         elif fetched.fault is None:
@@ -94,6 +133,8 @@ class Validation:
             if forward.entered:
                 self._replica.buffers_due = False  # as DDP would have noted, had the call returned
             self._note(forward.fault, fetched)
+        if self._can_repeat:
+            raise _Repeat
         outline = self._outline if self._outline is not None else self._training_outline()
         if outline is None:
             outline = results.outline((torch.zeros((), device=self._loop.device), {"loss": 0, "frames": 0}))
@@ -117,3 +158,5 @@ class Validation:
             raise fault.original
         fault.phase, fault.cut_ids = "validation", fetched.cut_ids()
         self._report.faults.append(fault)
+        if self._can_repeat:
+            self._left_out.add(self._place)

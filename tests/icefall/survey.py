@@ -32,7 +32,7 @@ def examine(path):
         return f"does not run: SyntaxError on line {error.lineno}"
     code = next(each for each in module.co_consts if getattr(each, "co_name", None) == loop.EPOCH_FUNCTION)
     source = loop.Source(code, dict.fromkeys(top_level_names(tree)))
-    if missing := [name for name in loop.REQUIRED if name not in source.arguments]:
+    if missing := loop.missing_arguments(source.arguments):
         return f"refused: no {missing[0]}"
     loaders = [
         name
@@ -43,8 +43,12 @@ def examine(path):
         name for name in loaders if not (loop.TRAIN_LOADER.fullmatch(name) or loop.VALID_LOADER.fullmatch(name))
     ]:
         return f"unguarded loader: {unknown[0]}"
+    # convert_sync_batchnorm changes nothing in a model that has no batch norm.
+    converts = "SyncBatchNorm" in text and any(
+        b"nn.BatchNorm" in each.read_bytes() for each in path.parent.rglob("*.py")
+    )
     gaps = protections.gaps(
-        source, engine="model.backward(" in text, backward_gap="SyncBatchNorm" if "SyncBatchNorm" in text else None
+        source, engine="model.backward(" in text, backward_gap="SyncBatchNorm" if converts else None
     )
     optional = " (with DeepSpeed on)" if "model.backward(" in text else ""
     return f"all but {', '.join(name for name in protections.ALL if name in gaps)}{optional}" if gaps else "all"

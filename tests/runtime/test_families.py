@@ -42,7 +42,9 @@ def planted(pairs=FAULTS):
     return [{"kind": kind, "batch": batch} for kind, batch in pairs]
 
 
-@pytest.mark.parametrize("name", ["amp", "classic", "accumulating", "accumulating_by_step", "language_model"])
+@pytest.mark.parametrize(
+    "name", ["amp", "classic", "accumulating", "accumulating_by_step", "language_model", "zipvoice", "method"]
+)
 def test_a_skip_leaves_no_trace(tmp_path, name):
     check(tmp_path, name, planted())
 
@@ -74,25 +76,16 @@ def test_matcha(tmp_path):
     check(tmp_path, "matcha", planted([("model:oom", 2), ("backward:oom", 3), ("nan_output", 7)]), num_workers=1)
 
 
-def gan_runs(rank, world_size, folder, cases, flags):
-    plain = families.train("gan", rank, world_size, folder / "plain", **flags)
-    guarded = [
-        families.train("gan", rank, world_size, folder / str(n), GUARD, faults=c, **flags) for n, c in enumerate(cases)
-    ]
-    return plain, guarded
-
-
 @pytest.mark.parametrize("dtype", ["fp32", pytest.param("fp16", marks=needs_cpu_scaler)])
-def test_a_gan_keeps_finite_weights_and_its_ranks_in_step(tmp_path, dtype):
-    pairs = [pair for pair in FAULTS if dtype == "fp32" or pair[0] != "nan_backward"] + [("generator:oom", 4)]
-    cases = [[]] + [[{"rank": 1, **fault}] for fault in planted(pairs)]
-    (plain, first), (_, second) = on_ranks(2, gan_runs, tmp_path, cases, {"dtype": dtype, "batch_norm": 0})
-    assert not differences(plain, first[0])
-    for number, case in enumerate(cases):
-        assert not differences(first[number], second[number])
-        assert first[number]["step"] == 16 - len(case)
-        assert all(torch.isfinite(tensor).all() for tensor in first[number]["model"].values())
-        assert len(events(tmp_path / str(number), "skip")) == len(case)
+def test_a_gan_takes_back_its_discriminators_step(tmp_path, dtype):
+    pairs = [pair for pair in FAULTS if dtype == "fp32" or pair[0] != "nan_backward"]
+    pairs += [("generator:oom", batch) for batch in (0, 4, 7)]
+    check(tmp_path, "gan", planted(pairs), dtype=dtype, batch_norm=0)
+
+
+def test_a_list_of_loaders(tmp_path):
+    other = [{"kind": kind, "epoch": 50, "batch": 1} for kind in ("load:error", "nan_loss")]
+    check(tmp_path, "flow2gan", planted(FAULTS[:-1]) + other)
 
 
 def test_an_engine_is_guarded_up_to_backward_and_says_so(tmp_path, caplog):
@@ -139,7 +132,8 @@ def stopped_and_resumed(rank, world_size, folder, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["classic", "accumulating", "accumulating_by_step", "two_loaders", "language_model", "gan"]
+    "name",
+    ["classic", "accumulating", "accumulating_by_step", "two_loaders", "language_model", "gan", "flow2gan", "method"],
 )
 def test_resume_is_exact(tmp_path, name):
     assert on_ranks(2, stopped_and_resumed, tmp_path, name) == [{2: [], 11: []}] * 2

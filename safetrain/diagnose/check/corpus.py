@@ -79,7 +79,7 @@ def _rules_of(loop: Loop, opened: list[Path], note: Callable[[str], None]) -> Ru
     rules, witness, loader = (
         tokens.rules_of(loop.arguments, loop.params),
         Witness(loop.arguments),
-        loop.arguments["train_dl"],
+        loop.train_dl,
     )
     size = None if loop.params.get("on_the_fly_feats") else loop.params.get("feature_dim")
 

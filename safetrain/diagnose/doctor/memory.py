@@ -35,12 +35,12 @@ def measure(recipe: Recipe) -> list[Finding]:
         raise UsageError(f"--memory measures a GPU, and there is none here: {devices.why_no_gpu()}")
     with rebuild.rebuilt(recipe) as loop:
         given = loop.params.get("max_duration")
-        if not isinstance(given, (int, float)) or not hasattr(loop.arguments["train_dl"], "dataset"):
+        if not isinstance(given, (int, float)) or not hasattr(loop.train_dl, "dataset"):
             raise UsageError(f"{recipe.script} has no --max-duration, or no DataLoader that goes by it")
         if not devices.is_gpu(loop.device):
             raise UsageError(f"{recipe.script} has put its model on the CPU")
         tokenize = tokenizer_of(loop.arguments) or str.split
-        batches, seconds = worst_batches.find(loop.arguments["train_dl"], given, tokenize, _with_progress)
+        batches, seconds = worst_batches.find(loop.train_dl, given, tokenize, _with_progress)
         trials = _Trials(loop, batches[0].with_cuts(1), replicated=recipe.flag("world-size") not in (None, "1"))
         room, name = in_bytes(devices.memory_limit(loop.device)), devices.model_name(loop.device)
         best, worst = max(given, seconds), None

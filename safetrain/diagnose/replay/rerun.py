@@ -23,7 +23,7 @@ from safetrain.diagnose.replay.verdict import Case, Observed
 from safetrain.errors import UsageError
 from safetrain.patching import Lifetime, Patches
 from safetrain.recipe import tokens
-from safetrain.recipe.loop import COUNTERS, LOSS_FUNCTION, Loop
+from safetrain.recipe.loop import COUNTERS, Loop
 from safetrain.runtime.passes import Call, Passes, entry_at
 from safetrain.state import health, rng
 from safetrain.state.snapshot import ModelState
@@ -94,8 +94,12 @@ class _Bench:
     def __init__(
         self, loop: Loop, case: Case, batch: Any, weights: dict[str, Any], state: dict[str, Any], patches: Patches
     ) -> None:
-        if loop.source.loss_function != LOSS_FUNCTION:
-            raise UsageError(f"replay needs the script's {LOSS_FUNCTION}, and {case.recipe.script.name} has none")
+        loop.source.choose_loss(case.facts.get("guard", {}).get("loss"))
+        if not loop.source.has_loss_function:
+            raise UsageError(
+                "replay needs a function that computes the loss, such as compute_loss, "
+                f"and found none in {case.recipe.script.name}"
+            )
         self.loop, self.batch = loop, batch
         self._facts = case.facts
         self._model_state = ModelState(loop.module, foreign=loop.arguments.values())
@@ -134,13 +138,15 @@ class _Bench:
         return self._passes.trial(call, None, {})
 
     def _call(self, batch: Any) -> Call:
-        loop, function = self.loop, self.loop.source.namespace[LOSS_FUNCTION]
+        loop, function = self.loop, self.loop.source.namespace[self.loop.source.loss_function]
         sources: dict[str, Callable[[Any], Any]] = {
             "batch": lambda place: entry_at(batch, place),
             "value": lambda value: value,
             "argument": loop.arguments.get,
         }
         given = {name: sources[source](detail) for name, source, detail in self._facts.get("call") or ()}
+        if not given and "batch" not in inspect.signature(function).parameters and (prepare := loop.preparation()):
+            given = prepare(batch)
         if not given:
             known = {**loop.arguments, "batch": batch, "is_training": True}
             parameters = inspect.signature(function).parameters
@@ -148,7 +154,7 @@ class _Bench:
             if missing := [
                 name for name, each in parameters.items() if name not in given and each.default is each.empty
             ]:
-                raise UsageError(f"replay cannot tell what to pass as `{missing[0]}` to {LOSS_FUNCTION}")
+                raise UsageError(f"replay cannot tell what to pass as `{missing[0]}` to {function.__name__}")
         args = tuple(value for name, value in given.items() if isinstance(name, int))
         return Call(function, args, {name: value for name, value in given.items() if isinstance(name, str)}, batch)
 

@@ -1,0 +1,34 @@
+"""Taking back an optimizer's step, such as a discriminator's when the generator's pass then fails."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from safetrain.backend import devices
+
+
+class Update:
+    """An optimizer's parameters and state, from before its step."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._state = {key: dict(state) for key, state in optimizer.state.items()}
+        stepped = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+        values: list[Any] = [*stepped, *(each for state in self._state.values() for each in state.values())]
+        self._tensors = [each.detach() for each in values if isinstance(each, torch.Tensor)]
+        self._copies: list[torch.Tensor] = []
+        with devices.unless_memory_is_short():
+            self._copies = [each.clone() for each in self._tensors]
+        self._copies = self._copies or [each.to("cpu", copy=True) for each in self._tensors]
+
+    def take_back(self) -> None:
+        for tensor, before in zip(self._tensors, self._copies, strict=True):
+            tensor.copy_(before)
+        self._optimizer.state.clear()
+        self._optimizer.state.update(self._state)
+
+
+def before_each_step(optimizer: Any, hook: Any, until: contextlib.ExitStack) -> None:
+    if isinstance(optimizer, torch.optim.Optimizer):
+        until.enter_context(optimizer.register_step_pre_hook(lambda stepping, *_: hook(stepping)))
