@@ -3,9 +3,11 @@ PYTHON ?= python3
 GPUS ?= real
 LHOTSE2 ?= lhotse==2.0.0a7
 LHOTSE2_TESTS ?= indexed or shar-2-False or stateful-2-False or draws_one_batch or twice_on_purpose
+# torch is pinned here only. The package itself accepts the torch that a user has.
+TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-lhotse2 test-gpu test-icefall survey reference
+.PHONY: demo test lint test-install test-lhotse2 test-gpu test-icefall survey reference
 
 demo: $(VENV)/.ready
 	$(BIN)/safetrain demo
@@ -18,6 +20,20 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+# The last commit, from its wheel and then from its git URL, runs the tutorial in a new environment outside the checkout.
+test-install: $(VENV)/.ready
+	@set -e; tmp=$$(mktemp -d); trap 'rm -rf "$$tmp"' EXIT; pip="$$tmp/venv/bin/pip --quiet"; \
+	$(PYTHON) -m venv "$$tmp/venv"; \
+	$$pip install --no-compile $(TORCH); \
+	mkdir "$$tmp/source"; git archive HEAD | tar -x -C "$$tmp/source"; \
+	$$pip wheel --no-deps --wheel-dir "$$tmp" "$$tmp/source"; \
+	for package in "$$tmp"/safetrain-*.whl "git+file://$(CURDIR)"; do \
+		echo "$$package"; \
+		$$pip install --no-compile "$$package"; \
+		TUTORIAL_VENV="$$tmp/venv" $(BIN)/python -m pytest -q tests/test_tutorial.py; \
+		$$pip uninstall --yes safetrain; \
+	done
 
 # The loaders again, with the lhotse that icefall's guide installs. LHOTSE2 may be any requirement that pip takes.
 test-lhotse2: $(VENV)/.ready
@@ -42,9 +58,8 @@ survey: $(VENV)/.ready
 reference: $(VENV)/.ready
 	$(BIN)/python -m tests.reference
 
-# torch is pinned here only. The package itself accepts the torch that a user has.
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet $(TORCH)
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
