@@ -59,6 +59,7 @@ class Curves:
         self.lost = dict.fromkeys(TIMED, 0.0)  # seconds, by the kind of fault
         self.useful = self.spent = 0.0
         self.first, self.last, self.rows = np.inf, -np.inf, 0
+        self.reached = 0, 0  # the last row's step and epoch
         begins = self._find_beginnings(path)
         row = 0
         for table, before in self._with_previous(path):
@@ -90,6 +91,7 @@ class Curves:
             found.append(np.stack([rows + self.rows, table[rows, _STEP], np.where(cause < 0, _RESUME, cause)[rows]], 1))
             self.first, self.last = min(self.first, table[:, _STEP].min()), max(self.last, table[:, _STEP].max())
             self.rows += len(table)
+            self.reached = int(table[-1, _STEP]), int(table[-1, _EPOCH])
         begins = np.concatenate([*found, [[np.inf, np.inf, _RESUME]]])
         begins[:, 1] = np.minimum.accumulate(begins[::-1, 1])[::-1]
         return begins

@@ -42,6 +42,7 @@ class History:
         self.marks: dict[str, dict[int, tuple[int, Event]]] = {kind: {} for kind in MARKED}  # a count and the first
         self.landmarks: dict[str, Event] = {}
         self.remedies, self.unexplained = Tally(), deque[str](maxlen=LISTED)
+        self.examples: dict[str, str] = {}  # for a remedy, a cut that needs it
         self.ooms = self.without_culprit = 0
         self.fitting: float | None = None  # the smallest --max-duration that splits have advised
         self._widths = dict.fromkeys(MARKED, 1)
@@ -88,9 +89,11 @@ class History:
         self.ooms += cause == "oom" and kind != "split"
         if isinstance(fits := event.get("max_duration"), (int, float)):
             self.fitting = min(fits, self.fitting or fits)
-        if event.get("remedy"):
-            self.remedies.add(str(event["remedy"]))
         culprits: list[Any] = [each for each in event.get("culprits") or () if isinstance(each, dict)]
+        if remedy := str(event.get("remedy") or "")[:_TEXT]:
+            self.remedies.add(remedy)
+            if len(culprits) == 1 and len(self.examples) < LISTED:  # of several, it is not known whose remedy it is
+                self.examples.setdefault(remedy, str(culprits[0].get("id"))[:100])
         for each in culprits if cause != "oom" else ():  # a long cut is no bad one
             self.culprits.add(str(each.get("id")))
             self.reasons[str(each.get("id"))[:_TEXT]] = str(each.get("reason"))[:400]

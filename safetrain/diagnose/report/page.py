@@ -2,6 +2,7 @@
 
 import html
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from importlib import resources
 from typing import Any
@@ -15,13 +16,19 @@ from safetrain.text import one_line, printable
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 1000, 210, 64, 16, 38, 24
 _LISTED = 20
+_TICKS = ("skip", "salvage", "split")
 _FULL_LINES = 25  # marks of one kind. More of them would hide the curve, and are drawn as ticks.
-_LANE = 5  # the height of one kind's ticks
+_HALF_DIGIT = 3.5  # of an axis label's width, for each character
+_MARKS_TOP, _LANE = 4, 14  # where marks begin, and the most height that one kind's ticks get
 _CHARTS = {"loss": "Loss per frame", "grad_norm": "Gradient norm", "grad_scale": "Grad scale"}
 
 
 def _text(value: object) -> str:
     return html.escape(printable(value))
+
+
+def _with_code(line: str) -> str:
+    return re.sub(r"`(safetrain [^`]+)`", r"<code>\1</code>", _text(line))
 
 
 def render(report: Report) -> str:
@@ -46,12 +53,13 @@ def render(report: Report) -> str:
         )
 
     total = sum(history.kinds.values())
+    culprits = "Culprit cuts" + f" (the {10 * _LISTED} most frequent)" * (len(report.culprits) > 10 * _LISTED)
     sections = {
-        "What to do next": f"<ul>{''.join(f'<li>{_text(line)}</li>' for line in report.advice)}</ul>",
+        "What to do next": f"<ul>{''.join(f'<li>{_with_code(line)}</li>' for line in report.advice)}</ul>",
         "Training": f'<p class="legend">{legend}</p>{charts}',
         "Time lost": _table(("to", "time, and share of the run"), report.lost),
         "Incidents": f'<div class="side">{tallies}</div>' if tallies else "",
-        "Culprit cuts": _table(("cut", "times", "reason"), report.culprits),
+        culprits: _table(("cut", "times", "reason"), report.culprits),
         "Restarts, rollbacks and stops, newest first": log(history.rare) if total > len(history.recent) else "",
         f"Events, newest first ({total:,} in events.jsonl)": log(history.recent),
         "For a bug report": f"<pre>{_text(report.paste)}</pre>",
@@ -104,7 +112,8 @@ def _chart(report: Report, column: str) -> str:
         parts.append(f'<path class="grid" d="M{_LEFT} {y(value):.1f}H{_WIDTH - _RIGHT}"/>')
         parts.append(f'<text x="{_LEFT - 6}" y="{y(value) + 4:.1f}" text-anchor="end">{value:.3g}</text>')
     for step in _round_steps(first, last):
-        parts.append(f'<text x="{x(np.float64(step)):.1f}" y="{_HEIGHT - 6}" text-anchor="middle">{step:,}</text>')
+        middle = min(float(x(np.float64(step))), _WIDTH - _HALF_DIGIT * len(f"{step:,}"))
+        parts.append(f'<text x="{middle:.1f}" y="{_HEIGHT - 6}" text-anchor="middle">{step:,}</text>')
     parts += _marks(marks, lambda step: round(float(x(np.float64(step)))))
     for name, curve in series.items():
         parts += _lines(name, curve, x, y, gap=3 * max(1, (last - first) / len(curve.count)))
@@ -120,9 +129,12 @@ def _round_steps(first: float, last: float) -> Iterable[int]:
 def _marks(marks: dict[str, dict[int, tuple[int, dict[str, Any]]]], place: Callable[[int], int]) -> list[str]:
     """Those of single batches are ticks, each kind in a lane of its own. The rarer kinds are full lines."""
     parts = []
-    for lane, (kind, own) in enumerate(each for each in marks.items() if each[1]):
-        is_tick = kind in ("skip", "salvage", "split") or len(own) > _FULL_LINES
-        span = f"{_LANE * lane}v{_LANE - 1}" if is_tick else f"{_LANE * lane}V{_HEIGHT - _BOTTOM}"
+    lanes = [kind for kind, own in marks.items() if len(own) > (0 if kind in _TICKS else _FULL_LINES)]
+    height = min(_LANE, (_TOP - _MARKS_TOP) // max(1, len(lanes)))
+    for kind, own in marks.items():
+        span = f"{_MARKS_TOP}V{_HEIGHT - _BOTTOM}"
+        if kind in lanes:
+            span = f"{_MARKS_TOP + height * lanes.index(kind)}v{height - 1}"
         for number, event in own.values():
             more = f" (and {number - 1} more)" * (number > 1)
             title = _text(f"{kind} at step {event['step']}{more}: {one_line(event['message'], 100)}")

@@ -1,5 +1,6 @@
 """`safetrain report`: what happened in a run, from its events and metrics. It needs no torch."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,8 +46,10 @@ def build(exp_dir: Path) -> Report:
     curves = Curves(folder.metrics, history)
     headline = [("State", _STATES.get(run["state"], run["state"]))]
     if curves.rows:
+        # A live run's status file lags behind the rows that the charts show.
+        step, epoch = curves.reached if run["state"] == "running" else (run["step"], run["epoch"])
         headline += [
-            ("Reached", f"step {run['step']}, epoch {run['epoch']}"),
+            ("Reached", f"step {step}, epoch {epoch}"),
             ("Loss", "not known" if run["loss"] is None else f"{run['loss']:.4g} a frame"),
             ("Useful training", f"{curves.useful / max(curves.spent, 1e-9):.1%} of {duration(curves.spent)}"),
         ]
@@ -71,8 +74,11 @@ def _on_the_state(run: dict[str, Any]) -> list[str]:
         return [f"The run has {run['state']}, as far as can be told: {run['message']}."] * (
             run["state"] == "finished" and not run["host"]
         )
-    goes_on = run["state"] != "gave_up" and run["host"]
-    return [f"{opening}: {one_line(run['message'], 600).rstrip('.')}." + f" To go on: {run['next']}" * bool(goes_on)]
+    message, goes_on = one_line(run["message"], 600), run["state"] != "gave_up" and run["host"]
+    if goes_on:  # the message may say how to go on too
+        message = re.split(r"; the same command|\. To go on", message)[0]
+    text = f"The run was {message}" if message.startswith("stopped ") and goes_on else f"{opening}: {message}"
+    return [f"{text.rstrip('.')}." + f" To go on: {run['next']}" * bool(goes_on)]
 
 
 def _advice(folder: Folder, history: History) -> list[str]:
@@ -85,7 +91,9 @@ def _advice(folder: Folder, history: History) -> list[str]:
         rest = "To find the rest, run `safetrain check --read` on the recipe or its manifests."
         number = "Thousands of cuts" if history.culprits.is_cut else count(len(history.culprits), "cut")
         advice.append(f"{number} made steps fail. {remedy} {rest}")
-    advice += [f"For {count(times, 'failed step')}: {remedy}" for remedy, times in history.remedies.most_common(5)]
+    for remedy, times in history.remedies.most_common(5):
+        cuts = f", on cuts like {history.examples[remedy]}" if remedy in history.examples else ""
+        advice.append(f"{count(times, 'step')} failed{cuts}. {remedy}")
     if history.ooms:
         remedy = "Lower --max-duration, or set guard.on_oom: split, to keep those batches."
         advice.append(f"Memory ran out {count(history.ooms, 'time')}. {remedy}")
