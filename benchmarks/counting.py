@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _NO_KERNEL = ("_unsafe_view", "empty", "new_empty", "lift_fresh", "set_", "resize_")
 
 
-class _Operators(TorchDispatchMode):
+class Operators(TorchDispatchMode):
     def __init__(self, counted):
         super().__init__()
         self._counted = counted
@@ -31,7 +31,7 @@ def counting():
     with (
         warnings.catch_warnings(record=True) as warned,
         mock.patch.object(torch.cuda, "synchronize", wraps=torch.cuda.synchronize) as synchronize,
-        _Operators(counts.operators),
+        Operators(counts.operators),
     ):
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")

@@ -1,6 +1,7 @@
 """Taking back an optimizer's step, such as a discriminator's when the generator's pass then fails."""
 
 import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ from safetrain.backend import devices
 
 
 class Update:
-    """An optimizer's parameters and state, from before its step."""
+    """An optimizer's parameters, state and learning rates, and the loop's schedulers, from before its step."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, schedulers: Iterable[object] = ()) -> None:
         self._optimizer = optimizer
+        settings = [*optimizer.param_groups, *(getattr(each, "__dict__", {}) for each in schedulers)]
+        self._settings = [(each, dict(each)) for each in settings]
         self._state = {key: dict(state) for key, state in optimizer.state.items()}
         stepped = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
         values: list[Any] = [*stepped, *(each for state in self._state.values() for each in state.values())]
@@ -25,6 +28,8 @@ class Update:
     def take_back(self) -> None:
         for tensor, before in zip(self._tensors, self._copies, strict=True):
             tensor.copy_(before)
+        for settings, values in self._settings:
+            settings.update(values)
         self._optimizer.state.clear()
         self._optimizer.state.update(self._state)
 

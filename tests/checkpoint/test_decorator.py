@@ -9,7 +9,7 @@ import safetrain
 from safetrain.backend import elastic
 from safetrain.errors import UsageError
 from tests import interpreters, toy
-from tests.helpers import cli, contents, differences, events, final, flags, reference, train_toy
+from tests.helpers import TOY, cli, contents, differences, events, final, flags, reference, train_toy
 
 SCRIPT = """
 import os
@@ -102,7 +102,7 @@ def test_the_launcher_obeys_the_decorators_file(tmp_path):
     train_toy(0, 1, tmp_path / "old")
     source = str(tmp_path / "old/epoch-1.pt")
     decorator = f"import safetrain\n@safetrain.guard(resume_from={source!r})\ndef train_one_epoch("
-    (tmp_path / "train.py").write_text(toy.Path(toy.__file__).read_text().replace("def train_one_epoch(", decorator))
+    (tmp_path / "train.py").write_text(TOY.read_text().replace("def train_one_epoch(", decorator))
     cli("run", tmp_path / "train.py", *flags(exp_dir=tmp_path / "exp", num_epochs=2))
     assert [event["file"] for event in events(tmp_path / "exp")] == [source]
 

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,16 @@ import numpy as np
 import sentencepiece
 import soundfile
 import yaml
-from lhotse import CutSet, Fbank, FbankConfig, NumpyFilesWriter, Recording
+from lhotse import (
+    CutSet,
+    Fbank,
+    FbankConfig,
+    NumpyFilesWriter,
+    Recording,
+    Spectrogram,
+    SpectrogramConfig,
+    SupervisionSegment,
+)
 
 from safetrain.backend import elastic
 from safetrain.demo import corpus
@@ -22,6 +32,7 @@ FSDD = Path(os.environ.get("FSDD", "fsdd")).absolute()
 TESTS = Path(__file__).parents[1]
 RECIPES = TESTS.parent / "recipes"
 LIBRISPEECH = ROOT / "egs/librispeech/ASR"
+VITS = "egs/ljspeech/TTS/vits/train.py"
 DEADLINE = 900
 
 DATA_FLAGS = {"max_duration": 20, "num_buckets": 2, "enable_musan": 0, "enable_spec_aug": 0, "num_workers": 0}
@@ -78,6 +89,36 @@ def musan_like(folder):
             cut = Recording.from_file(folder / f"noise-{number}.wav").to_cut()
             cuts.append(cut.compute_and_store_features(extractor, storage).drop_recording())
     CutSet.from_cuts(cuts).to_file(folder / "musan_cuts.jsonl.gz")
+
+
+def recorded_cuts(folder, name, number, rate):
+    folder.mkdir(parents=True, exist_ok=True)
+    rng, say = random.Random(name), voice()
+    for index in range(number):
+        audio = np.concatenate([say(rng.randrange(10), rng) for _ in range(12)])[: 8000 + 160 * rng.randrange(20)]
+        path = folder / f"{name}-{index}.wav"
+        soundfile.write(path, np.interp(np.arange(0, len(audio), 8000 / rate), np.arange(len(audio)), audio), rate)
+        cut = Recording.from_file(path).to_cut()
+        cut.supervisions = [SupervisionSegment(cut.id, cut.recording_id, 0, cut.duration, text="DIGITS")]
+        yield cut
+
+
+def ljspeech_like(folder):
+    """Returns the flags that give it to VITS. With a worker, loading draws none of the model's random numbers."""
+    extractor = Spectrogram(SpectrogramConfig(22050, 1024 / 22050, 256 / 22050, use_fft_mag=True))
+    for name, number in (("train", 10), ("valid", 10)):
+        writer = NumpyFilesWriter(folder / "data/features")
+        cuts = [
+            cut.compute_and_store_features(extractor, writer)
+            for cut in recorded_cuts(folder / "data", name, number, 22050)
+        ]
+        for cut in cuts:
+            cut.tokens = list("ab ba")
+            cut.supervisions[0].normalized_text = "digits"
+        CutSet.from_cuts(cuts).to_file(folder / f"data/ljspeech_cuts_{name}.jsonl.gz")
+    (folder / "tokens.txt").write_text("_ 0\n^ 1\n$ 2\n  3\na 4\nb 5\n")
+    values = {"manifest_dir": folder / "data", "tokens": folder / "tokens.txt"}
+    return {**values, "tensorboard": 0, "num_buckets": 2, "num_workers": 1}
 
 
 def data_flags(data):

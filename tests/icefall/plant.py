@@ -2,6 +2,7 @@
 
 plain     swap NCCL for Gloo, for a run without safetrain
 drop      the training loader never holds these batches of its first epoch
+discard   the training loaders load these batches, counted over all of them, and hand over the next instead
 rank      the one that meets `oom`, `nan`, `dead` and `kill`; by default the last
 oom       after this many optimizer steps, that rank's next backward runs out of memory
 poison    this optimizer step leaves a NaN in the weights
@@ -9,6 +10,7 @@ diverge   [first, last]: the learning rate is 100 times too high in these optimi
 nan       after this many optimizer steps, that rank's next training batch holds a NaN
 dead      after this many optimizer steps, a device assert kills that rank's CUDA context
 kill      after this many optimizer steps, that rank is killed
+flow2gan  make Flow2GAN's model tiny, and stand in for the sox effect that torchaudio has dropped
 log       note in trained.jsonl the rows of each backward pass that ends, and its peak of GPU memory
 
 Each of `oom`, `nan`, `dead` and `kill` fires once in the life of the folder `notes`.
@@ -18,6 +20,7 @@ import json
 import os
 import signal
 import traceback
+import types
 from pathlib import Path
 
 import torch
@@ -65,6 +68,37 @@ def drop_batch():
         return next_index(self)
 
     iterator._next_index = without_one
+
+
+def discard_batch():
+    iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+    take, taken = iterator.__next__, []
+
+    def without_one(self):
+        batch = take(self)
+        if getattr(self._index_sampler, "shuffle", False) or getattr(self._dataset, "train", False):
+            taken.append(None)
+            if len(taken) - 1 in PLANT["discard"]:
+                note("discard")
+                return without_one(self)
+        return batch
+
+    iterator.__next__ = without_one
+
+
+def fit_flow2gan():
+    import torchaudio
+    from flow2gan.models import config, discriminators
+
+    def normalise(audio, rate, effects):
+        ((_, decibels),) = effects
+        return audio * 10 ** (float(decibels) / 20) / audio.abs().max(), rate
+
+    torchaudio.sox_effects = types.SimpleNamespace(apply_effects_tensor=normalise)
+    config.mel_24k_base.update(channels=(16, 16, 16), num_layers=(1, 1, 1), time_embed_channels=16)
+    config.mel_24k_base.update(cond_enc_channels=16, cond_enc_num_layers=1)
+    discriminators.MultiPeriodDiscriminator.__init__.__defaults__ = ((3,), None)
+    discriminators.MultiResolutionDiscriminator.__init__.__defaults__ = ((512,), None)
 
 
 def run_out_of_memory(gradient):
@@ -141,3 +175,7 @@ def install():
         use_gloo()
     if "drop" in PLANT:
         drop_batch()
+    if "discard" in PLANT:
+        discard_batch()
+    if "flow2gan" in PLANT:
+        fit_flow2gan()

@@ -7,17 +7,14 @@ import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pytest
-import soundfile
 import torch
-from lhotse import CutSet, Recording, Spectrogram, SpectrogramConfig, SupervisionSegment
-from lhotse.features.io import NumpyFilesWriter
+from lhotse import CutSet
 
 from safetrain.demo import corpus
 from safetrain.state import health
 from tests import toy
-from tests.helpers import cli, events, load, train_toy
+from tests.helpers import cli, differences, events, load, train_toy
 from tests.icefall import kit, survey
 
 pytestmark = pytest.mark.icefall
@@ -116,21 +113,9 @@ def test_language_model(tmp_path):
     check_trained("lm", tmp_path / "exp", {"oom"}, epoch=0)
 
 
-def recorded_cuts(folder, name, number, rate):
-    folder.mkdir(parents=True, exist_ok=True)
-    rng, voice = random.Random(name), kit.voice()
-    for index in range(number):
-        audio = np.concatenate([voice(rng.randrange(10), rng) for _ in range(12)])[: 8000 + 160 * rng.randrange(20)]
-        path = folder / f"{name}-{index}.wav"
-        soundfile.write(path, np.interp(np.arange(0, len(audio), 8000 / rate), np.arange(len(audio)), audio), rate)
-        cut = Recording.from_file(path).to_cut()
-        cut.supervisions = [SupervisionSegment(cut.id, cut.recording_id, 0, cut.duration, text="DIGITS")]
-        yield cut
-
-
 def test_gradient_accumulation(tmp_path):
     for name, number in (("train-clean-100", 80), ("dev-clean", 12)):
-        cuts = list(recorded_cuts(tmp_path / "data", name, number, 16000))
+        cuts = list(kit.recorded_cuts(tmp_path / "data", name, number, 16000))
         for cut in cuts:
             cut.custom = {"kmeans": " ".join(str(frame // 5 % 20) for frame in range(int(cut.duration * 50)))}
         CutSet.from_cuts(cuts).to_file(tmp_path / f"data/librispeech_cuts_{name}.jsonl.gz")
@@ -154,28 +139,14 @@ def test_gan(tmp_path):
     needed = ("numba", "tacotron_cleaner", "piper_phonemize", "librosa", "matplotlib")
     if missing := [name for name in needed if not importlib.util.find_spec(name)]:
         pytest.skip(f"icefall's VITS needs {', '.join(missing)}")
-    extractor = Spectrogram(SpectrogramConfig(22050, 1024 / 22050, 256 / 22050, use_fft_mag=True))
-    for name, number in (("train", 10), ("valid", 10)):
-        writer = NumpyFilesWriter(tmp_path / "data/features")
-        cuts = [
-            cut.compute_and_store_features(extractor, writer)
-            for cut in recorded_cuts(tmp_path / "data", name, number, 22050)
-        ]
-        for cut in cuts:
-            cut.tokens = list("ab ba")
-            cut.supervisions[0].normalized_text = "digits"
-        CutSet.from_cuts(cuts).to_file(tmp_path / f"data/ljspeech_cuts_{name}.jsonl.gz")
-    (tmp_path / "tokens.txt").write_text("_ 0\n^ 1\n$ 2\n  3\na 4\nb 5\n")
-    values = {
-        "manifest_dir": tmp_path / "data",
-        "tokens": tmp_path / "tokens.txt",
-        "model_type": "low",
-        "tensorboard": 0,
-    }
-    values.update(max_duration=2, num_buckets=2, num_workers=0, world_size=2, num_epochs=1)
-    output = kit.guarded("egs/ljspeech/TTS/vits/train.py", tmp_path / "exp", plant={"oom": 3}, **values)
-    assert "not on: exact skip" in output
+    values = {**kit.ljspeech_like(tmp_path), "model_type": "low", "max_duration": 2, "world_size": 2, "num_epochs": 1}
+    kit.plain(kit.VITS, tmp_path / "plain", {"discard": [1]}, **values)
+    output = kit.guarded(
+        kit.VITS, tmp_path / "exp", "guard.contiguous=false", plant={"oom": 3}, **values
+    )  # the generator's
+    assert "not on" not in output
     check_trained("gan", tmp_path / "exp", {"oom"})
+    assert not differences(*(dict(load(tmp_path / name / "epoch-1.pt")["model"]) for name in ("plain", "exp")))
 
 
 def test_every_script_is_recognised():

@@ -130,3 +130,23 @@ def test_icefall_2034_fine_tuning_with_another_number_of_tokens_and_its_healthy_
     assert not train(data, name="tuned", do_finetune=1, use_mux=1, base_lr=1e-4, num_epochs=2, **tuning)[1]
     (data / "bpe.model").write_bytes(kit.word_model([" ".join(corpus.WORDS)], 12))
     assert "it has 15 tokens, and this run has 12" in train(data, 3, name="other", do_finetune=1, **tuning)[0]
+
+
+def test_icefall_396_a_transcript_too_long_for_a_loss_that_masks_inf(data, tmp_path):
+    def lengthen(cuts):
+        """This recipe drops transcripts of over 450 characters."""
+        shortest = min((cut for cut in cuts if cut.duration > 0.5), key=lambda cut: cut.duration)
+        shortest.supervisions[0].text = " ".join(["ONE", "TWO"] * 50)
+
+    victim = max(rewrite(data, lengthen), key=lambda cut: len(cut.supervisions[0].text))
+    given = {**kit.DATA_FLAGS, **kit.data_flags(data), **CONFORMER, "joiner_dim": 32, "num_epochs": 1}
+    script = "egs/mgb2/ASR/pruned_transducer_stateless5/train.py"
+    shutil.copy(data / "librispeech_cuts_dev-clean.jsonl.gz", data / "cuts_dev.jsonl.gz")
+    shutil.copy(data / TRAIN, data / "cuts_train_shuf.jsonl.gz")
+    output = kit.guarded(script, tmp_path / "exp", **{**given, "max_duration": 10, "use_fp16": 0})
+    assert f"ut {victim.id} has" in output and "frames after subsampling" in output
+
+
+def test_icefall_1353_a_corpus_that_is_smaller_than_one_batch(data):
+    output = train(data, 3, max_duration=200)[0]
+    assert "the loader gave no batch" in output and "--drop-last" in output

@@ -1,5 +1,6 @@
 """What loops outside icefall's main line need: a loss function of any name, a limit on steps, and clear refusals."""
 
+import copy
 import logging
 import re
 import types
@@ -82,21 +83,26 @@ def test_a_loop_that_left_at_its_limit_goes_on_from_the_next_batch_when_that_is_
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.SGD])
 @pytest.mark.parametrize("steps", [0, 2])
 def test_an_update_is_taken_back_whole(kind, steps):
+    def state():
+        return copy.deepcopy([dict(each.state_dict()) for each in (model, optimizer, scheduler)])
+
     def step():
         model(torch.ones(1, 2)).sum().backward()
-        update = Update(optimizer)
+        update = Update(optimizer, [scheduler])
         optimizer.step()
+        scheduler.step()
         return update
 
     model = torch.nn.Linear(2, 2)
     optimizer = kind(model.parameters(), lr=0.1, **{"momentum": 0.9} if kind is torch.optim.SGD else {})
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     for _ in range(steps):
         step()
-    before = toy.copy.deepcopy([dict(model.state_dict()), optimizer.state_dict()])
+    before = state()
     update = step()
-    assert differences(before, [dict(model.state_dict()), optimizer.state_dict()])
+    assert differences(before, state())
     update.take_back()
-    assert not differences(before, [dict(model.state_dict()), optimizer.state_dict()])
+    assert not differences(before, state())
 
 
 def generator_loop(params, model, train_dl):
