@@ -19,7 +19,7 @@ from safetrain.state.updates import Update
 from tests import helpers
 from tests.icefall import kit
 
-ROUNDS = 5
+ROUNDS = 3
 
 
 def seconds(function):
@@ -36,7 +36,7 @@ def operators(function):
 
 def measure(rank, ranks, folder):
     with rebuilt(
-        load_recipe(kit.recipe(kit.VITS, folder / "exp", **kit.ljspeech_like(folder), max_duration=8))
+        load_recipe(kit.recipe(kit.VITS, folder / "exp", **kit.ljspeech_like(folder), max_duration=3))
     ) as loop:
         namespace, optimizer = loop.source.namespace, loop.arguments["optimizer_d"]
         namespace["compute_validation_loss"] = lambda **_: (namespace["MetricsTracker"](), (None, None))

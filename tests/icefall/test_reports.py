@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from lhotse import CutSet, load_manifest
 
 from safetrain.demo import corpus
-from tests.helpers import cli, events
+from tests import toy
+from tests.helpers import cli, events, train_toy
 from tests.icefall import kit
 from tests.icefall.test_families import CONFORMER
 from tests.icefall.test_zipformer import SCRIPT
@@ -132,19 +134,42 @@ def test_icefall_2034_fine_tuning_with_another_number_of_tokens_and_its_healthy_
     assert "it has 15 tokens, and this run has 12" in train(data, 3, name="other", do_finetune=1, **tuning)[0]
 
 
-def test_icefall_396_a_transcript_too_long_for_a_loss_that_masks_inf(data, tmp_path):
+def test_a_long_transcript_that_k2_still_aligns_raises_no_warning(data, tmp_path):
+    """This recipe masks an infinite loss. It meets none, since k2 widens its pruning range."""
+
     def lengthen(cuts):
         """This recipe drops transcripts of over 450 characters."""
         shortest = min((cut for cut in cuts if cut.duration > 0.5), key=lambda cut: cut.duration)
         shortest.supervisions[0].text = " ".join(["ONE", "TWO"] * 50)
 
-    victim = max(rewrite(data, lengthen), key=lambda cut: len(cut.supervisions[0].text))
+    rewrite(data, lengthen)
     given = {**kit.DATA_FLAGS, **kit.data_flags(data), **CONFORMER, "joiner_dim": 32, "num_epochs": 1}
     script = "egs/mgb2/ASR/pruned_transducer_stateless5/train.py"
     shutil.copy(data / "librispeech_cuts_dev-clean.jsonl.gz", data / "cuts_dev.jsonl.gz")
     shutil.copy(data / TRAIN, data / "cuts_train_shuf.jsonl.gz")
     output = kit.guarded(script, tmp_path / "exp", **{**given, "max_duration": 10, "use_fp16": 0})
-    assert f"ut {victim.id} has" in output and "frames after subsampling" in output
+    assert "get_rnnt_prune_ranges" in output and not events(tmp_path / "exp")
+
+
+def test_an_infinite_loss_of_k2s_that_the_recipe_masks(tmp_path, monkeypatch):
+    import k2
+
+    toy_loss = toy.compute_loss
+
+    def compute_loss(params, model, batch, is_training):
+        frames = 2 if toy.planted(params, batch["ids"], "short") else 5
+        segments = torch.tensor([[0, 0, 5], [1, 0, frames]], dtype=torch.int32)
+        scores = k2.DenseFsaVec(torch.zeros(2, 5, 4).log_softmax(-1), segments)
+        losses = k2.ctc_loss(k2.ctc_graph([[1, 2, 3]] * 2), scores, reduction="none")
+        loss, info = toy_loss(params, model, batch, is_training)
+        return loss + losses[losses.isfinite()].sum(), info
+
+    monkeypatch.setattr(toy, "compute_loss", compute_loss)
+    train_toy(0, 1, tmp_path / "healthy", {})
+    train_toy(0, 1, tmp_path, {}, faults=[{"kind": "short", "batch": 2}])
+    (warning,) = events(tmp_path)
+    assert warning["cause"] == "unaligned" and "has an infinite loss" in warning["message"]
+    assert toy.fired(tmp_path) and not events(tmp_path / "healthy")
 
 
 def test_icefall_1353_a_corpus_that_is_smaller_than_one_batch(data):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from lhotse import CutSet, Fbank, FbankConfig
+from lhotse import CutSet, Fbank, FbankConfig, LilcomChunkyWriter
 from lhotse.dataset import (
     DynamicCutSampler,
     IterableDatasetWrapper,
@@ -30,6 +30,20 @@ def test_icefall_319_cuts_that_were_mixed_and_then_given_features(tmp_path, cuts
     bad = [replace(cut, features=replace(cut.features, recording_id=None)) for cut in cuts]
     result = run(tmp_path, loader(bad), cuts[0])
     assert "has a mismatched recording_id" in result.error and "hardware" not in result.error
+
+
+def test_icefall_487_an_archive_that_a_second_extraction_wrote_over(tmp_path, cuts):
+    def extract(recordings):
+        with LilcomChunkyWriter(tmp_path / "features") as archive:
+            return [
+                cut.compute_and_store_features(Fbank(FbankConfig(8000, num_mel_bins=23)), archive) for cut in recordings
+            ]
+
+    recordings = list(recorded(tmp_path, [8000] * 8))
+    stored = extract(recordings)
+    extract(recordings[:7])
+    result = run(tmp_path, loader(stored), cuts[0])
+    assert list(result.named) == ["cut-7"] and "does not load" in result.named["cut-7"]
 
 
 def test_lhotse_660_a_repeated_cut_twice_in_one_batch(tmp_path, cuts):
