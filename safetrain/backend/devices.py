@@ -125,6 +125,11 @@ def memory_limit(device: torch.device) -> int:
     return int(min(free + torch.cuda.memory_reserved(device), fraction * total))
 
 
+def has_room(device: torch.device, size: int) -> bool:
+    """Whether the largest step so far would fit beside `size` more bytes, with as many again and a tenth to spare."""
+    return is_gpu(device) and 1.1 * peak_memory(device) + 2 * size < memory_limit(device)
+
+
 def discount_memory(patches: Patches, excess: int) -> None:
     """Hide from the model that a few more or fewer single numbers are on the GPU than in a run without the fault.
 

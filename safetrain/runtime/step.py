@@ -177,7 +177,8 @@ class Step:
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
         """One of several optimizers is about to step. If a later loss of this batch fails, that is taken back."""
         if self._open is not None and len(self._open.calls) < (self._most_calls or math.inf):
-            self._open.updates.append(Update(optimizer, self.loop.schedulers.values()))
+            device = self.loop.device if self._most_calls else None  # only a whole step shows how much room is left
+            self._open.updates.append(Update(optimizer, self.loop.schedulers.values(), device))
 
     def close(self) -> None:
         """The loop has returned."""

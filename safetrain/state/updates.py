@@ -10,9 +10,14 @@ from safetrain.backend import devices
 
 
 class Update:
-    """An optimizer's parameters, state and learning rates, and the loop's schedulers, from before its step."""
+    """An optimizer's parameters, state and learning rates, and the loop's schedulers, from before its step.
 
-    def __init__(self, optimizer: torch.optim.Optimizer, schedulers: Iterable[object] = ()) -> None:
+    The copy must not be why the next pass runs out of memory. So it goes to the host, unless `device` has room.
+    """
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, schedulers: Iterable[object] = (), device: torch.device | None = None
+    ) -> None:
         self._optimizer = optimizer
         settings = [*optimizer.param_groups, *(getattr(each, "__dict__", {}) for each in schedulers)]
         self._settings = [(each, dict(each)) for each in settings]
@@ -21,9 +26,10 @@ class Update:
         values: list[Any] = [*stepped, *(each for state in self._state.values() for each in state.values())]
         self._tensors = [each.detach() for each in values if isinstance(each, torch.Tensor)]
         self._copies: list[torch.Tensor] = []
-        with devices.unless_memory_is_short():
-            self._copies = [each.clone() for each in self._tensors]
-        self._copies = self._copies or [each.to("cpu", copy=True) for each in self._tensors]
+        if device is not None and devices.has_room(device, sum(each.nbytes for each in self._tensors)):
+            with devices.unless_memory_is_short():
+                self._copies = [each.clone() for each in self._tensors]
+        self._copies = self._copies or [devices.stash(each) for each in self._tensors]
 
     def take_back(self) -> None:
         for tensor, before in zip(self._tensors, self._copies, strict=True):

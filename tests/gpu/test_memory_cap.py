@@ -4,9 +4,11 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from safetrain.demo import corpus, train
-from tests.helpers import cli, contents, events, flags, load
+from safetrain.state.updates import Update
+from tests.helpers import cli, contents, events, flags, load, on_ranks
 
 SCRIPT = Path(train.__file__)
 CAP = 12_000_000
@@ -45,6 +47,27 @@ def test_the_doctors_max_duration_fits_and_a_much_larger_one_is_split(tmp_path, 
     assert {event["kind"] for event in happened} - {"scan_skip"} == {"split"} and not events(tmp_path / "whole")
     assert not any(event["cut_ids"] for event in happened if event["kind"] == "split")
     assert len({load(tmp_path / name / "epoch-1.pt")["batch_idx_train"] for name in ("split", "whole")}) == 1
+
+
+def bytes_held_by_an_update(rank, world_size):
+    device = torch.device("cuda", rank)
+    model = torch.nn.Linear(500, 500, bias=False).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    model(torch.ones(1, 500, device=device)).sum().backward()
+    held, before = [], model.weight.detach().cpu()
+    for peak in (0, CAP - 3_000_000):
+        torch.empty(peak, dtype=torch.uint8, device=device)
+        in_use, update = torch.cuda.memory_allocated(), Update(optimizer, device=device)
+        held.append(round((torch.cuda.memory_allocated() - in_use) / 1e6))
+        optimizer.step()
+        update.take_back()
+        assert torch.equal(model.weight.cpu(), before)
+        del update
+    return held
+
+
+def test_the_copy_of_a_discriminator_leaves_a_gpu_that_a_step_has_nearly_filled(simulated):
+    assert on_ranks(1, bytes_held_by_an_update, gpus={**simulated.env, "SIMULATED_CAP": str(CAP)}) == [[1, 0]]
 
 
 def test_the_doctor_says_when_nothing_fits_or_there_is_no_gpu(tmp_path, data, simulated):
