@@ -40,7 +40,8 @@ def measure(rank, ranks, folder):
                 function(**{**loop.arguments, "train_dl": [batch] * steps})
             return counts
 
-        epoch(loop.function, 1)
+        for function in (loop.function, safetrain.guard(loop.function)):  # a first epoch does more than the others
+            epoch(function, 1)
         plain, guarded = (
             per_step(epoch(function, 1), epoch(function, 1 + STEPS), STEPS)
             for function in (loop.function, safetrain.guard(loop.function))

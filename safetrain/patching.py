@@ -64,6 +64,7 @@ TABLE = (
     Patch("os", "environ", "CALL LAUNCHER SCRIPT", "The recipe's `env`, and the network interface of the votes"),
     Patch("signal", "signal", "CALL", "Keep elastic's handlers from replacing the launcher's"),
     Patch("The script", "save_checkpoint", "PROCESS", "Safe saves after the guarded call has returned"),
+    Patch("torch", "save", "PROCESS", "The same for any save of the model's weights, with `resume=True` or a trainer"),
     Patch("torch", "set_num_interop_threads", "PROCESS", "Make a second call harmless"),
     Patch("sys", "stdout stderr", "PROCESS", "Outlive a closed terminal, under `safetrain run`"),
 )

@@ -30,7 +30,7 @@ def test_the_docs_have_the_table():
 
 
 def test_a_patch_that_is_not_listed_is_refused():
-    for lifetime, name in ((Lifetime.EPOCH, "load"), (Lifetime.PROCESS, "save")):
+    for lifetime, name in ((Lifetime.EPOCH, "load"), (Lifetime.PASS, "save")):
         with pytest.raises(AssertionError), Patches(lifetime) as patches:
             patches.set(torch, name, None)
 
@@ -40,10 +40,10 @@ def left_behind(rank, world_size, folder):
     before = {}
 
     def recorded(change, holder_of):
-        def record(patches, owner, name, value):
+        def record(patches, owner, name, value, **named):
             holder = holder_of(owner)
             before.setdefault((id(owner), name), (owner, holder_of, holder.get(name, ABSENT), patches.lifetime))
-            change(patches, owner, name, value)
+            change(patches, owner, name, value, **named)
 
         return record
 

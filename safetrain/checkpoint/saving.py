@@ -62,14 +62,20 @@ class SafeSaves:
         """`namespace` is a script's globals, which may hold `copyfile` under its own name."""
         if os.remove != self._prune:
             patches.wrap(
-                torch, "save", lambda save: lambda obj, f, *more, **named: self._save(save, obj, f, more, named)
+                torch, "save", lambda save: lambda obj, f, *more, **named: self.save(save, obj, f, more, named)
             )
             patches.set(shutil, "copyfile", self._copy)
             patches.set(os, "remove", self._prune)
         if namespace is not None and namespace.get("copyfile") is _copyfile:
             patches.put(namespace, "copyfile", self._copy)
 
-    def _save(self, save: Callable[..., None], obj: Any, f: Any, args: Any, kwargs: Any) -> None:
+    def is_concerned(self, target: Any) -> bool:
+        """Whether a save goes into the experiment's folder, or would be held wherever it went."""
+        if (path := _regular_path(target)) is None:
+            return False
+        return bool(self.hold and self.hold.other_files) or (self.line is not None and self.line.covers(path))
+
+    def save(self, save: Callable[..., None], obj: Any, f: Any, args: Any, kwargs: Any) -> None:
         path = _regular_path(f)
         if path is None:
             return save(obj, f, *args, **kwargs)

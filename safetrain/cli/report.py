@@ -18,6 +18,12 @@ def command(exp_dir: Path, page_path: Path | None) -> None:
     from safetrain.diagnose.report.summary import build
 
     report = build(exp_dir)
+    if page_path is not None:
+        try:
+            with files.replacing(page_path) as file:
+                file.write(page.render(report).encode())
+        except OSError as error:
+            raise UsageError(f"cannot write {page_path}: {error.strerror}") from None
     more = len(report.culprits) - _CULPRITS
     sections = {
         str(report.exp_dir): [f"{name}: {value}" for name, value in report.headline],
@@ -29,7 +35,7 @@ def command(exp_dir: Path, page_path: Path | None) -> None:
             if tally
         ],
         "Culprit cuts": [f"{name} {reason} ({times}x)" for name, times, reason in report.culprits[:_CULPRITS]]
-        + ([f"and {more} more"] if more > 0 else []),
+        + ([f"and {'thousands' if report.history.culprits.is_cut else more} more"] if more > 0 else []),
         "For a bug report": report.paste.splitlines(),
     }
     for title, lines in sections.items():
@@ -37,9 +43,4 @@ def command(exp_dir: Path, page_path: Path | None) -> None:
             click.secho(one_line(title), bold=True)
             click.echo("".join(f"  {one_line(line, 4000)}\n" for line in lines))
     if page_path is not None:
-        try:
-            with files.replacing(page_path) as file:
-                file.write(page.render(report).encode())
-        except OSError as error:
-            raise UsageError(f"cannot write {page_path}: {error.strerror}") from None
         click.echo(f"Wrote {page_path}")

@@ -12,9 +12,9 @@ from safetrain.checkpoint.planning import Start
 from safetrain.config import Settings, parse_settings
 from safetrain.errors import GaveUp, Preempted, UsageError
 from safetrain.patching import Lifetime, Patches
-from safetrain.recipe.loop import SAVE_FUNCTION, Loop
+from safetrain.recipe.loop import Loop
 from safetrain.records import locks, notify
-from safetrain.runtime import resume
+from safetrain.runtime import epoch_saves, resume
 from safetrain.runtime.epoch import Epoch
 from safetrain.runtime.launched import Launch
 from safetrain.runtime.session import Session
@@ -22,7 +22,6 @@ from safetrain.runtime.session import Session
 F = TypeVar("F", bound=Callable[..., Any])
 
 _GUARD = "_safetrain_guard"
-_UNSAFE_SAVE = "_safetrain_unsafe_save"
 
 
 @overload
@@ -122,21 +121,21 @@ def _epoch(session: Session, loop: Loop, settings: Settings) -> Any:
     progress.calls += 1
     number = session.reporter.epoch = progress.calls if loop.epoch is None else loop.epoch
     session.saves.hold, session.before_epoch_save = None, None
-    _make_epoch_saves_safe(loop)
-    session.held_saves.close()
+    epoch_saves.make_safe(session, loop)
     if resume.passes_through(session, loop, number):
-        return session.saves.install(session.held_saves, loop.source.namespace)
+        return None
     with Patches(Lifetime.EPOCH) as patches:
         if session.launch is None:
             _claim(session, patches)
         session.showing.begin(loop, settings.notify, number, first=number - progress.calls + 1)
         epoch = Epoch(session, loop, settings, number, patches)
         is_finished = resume.restore(session, loop, epoch)
+        session.showing.tell(loop, None, now=True)
         if not (is_finished or progress.epochs):
             resume.prepare_first_step(session, loop, number)
         result = None if is_finished else epoch.train()
     if is_finished:
-        return session.saves.install(session.held_saves, loop.source.namespace)
+        return None
     progress.epochs += 1
     session.showing.epoch_ended(loop, epoch.step.index)
     if session.launch is not None:
@@ -155,24 +154,3 @@ def _claim(session: Session, patches: Patches) -> None:
         refusal = error
     if refusal := session.votes.gather(refusal)[0]:
         raise refusal
-
-
-def _make_epoch_saves_safe(loop: Loop) -> None:
-    """The script saves `epoch-N.pt` after the guarded call has returned. Saves of other models are left alone."""
-    namespace = loop.source.namespace
-    if (save := namespace.get(SAVE_FUNCTION)) is None or hasattr(save, _UNSAFE_SAVE):
-        return
-
-    @functools.wraps(save)
-    def save_safely(*args: Any, **kwargs: Any) -> Any:
-        session = next(filter(None, map(Session.guarding, (*args, *kwargs.values()))), None)
-        if session is None:
-            return save(*args, **kwargs)
-        if session.before_epoch_save is not None:
-            session.before_epoch_save()
-        with Patches(Lifetime.CALL) as patches:
-            session.saves.install(patches, namespace)
-            return None if session.saves.holds_checkpoints else save(*args, **kwargs)
-
-    setattr(save_safely, _UNSAFE_SAVE, save)
-    Patches(Lifetime.PROCESS).put(namespace, SAVE_FUNCTION, save_safely)

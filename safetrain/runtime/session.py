@@ -24,7 +24,6 @@ from safetrain.commands import Decorated
 from safetrain.data.feed import Feeds
 from safetrain.data.quarantine import Quarantine
 from safetrain.errors import UsageError
-from safetrain.patching import Lifetime, Patches
 from safetrain.policy.budget import SkipBudget
 from safetrain.policy.crashes import CrashHistory
 from safetrain.policy.rollbacks import RollbackHistory
@@ -70,7 +69,6 @@ class Session:
         self.progress = Progress(folder, self.heartbeat, votes.rank, loop.device)
 
         self.saves = launch.saves if launch else SafeSaves(self.heartbeat)
-        self.held_saves = Patches(Lifetime.SCRIPT)  # keeps an epoch that was not trained here from being saved
         self.line = self.saves.line = lineage.Line(
             folder, plan.origin, plan.source, lineage.not_from_training(loop.params)
         )

@@ -49,7 +49,6 @@ class Showing:
         epochs = loop.params.get("num_epochs")
         self._facts.update(epoch=epoch, last_epoch=epochs - (first == 0) if isinstance(epochs, int) else None)
         self._facts["batches"] = self._facts.get("batches") or _batches(loop)
-        self.tell(loop, None, now=True)
 
     def tell(self, loop: Loop, done: int | None, *, now: bool = False) -> None:
         """`done` are the batches of this epoch so far."""

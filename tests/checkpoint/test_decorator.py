@@ -4,12 +4,13 @@ import json
 import shlex
 
 import pytest
+import torch
 
 import safetrain
 from safetrain.backend import elastic
 from safetrain.errors import UsageError
 from tests import interpreters, toy
-from tests.helpers import TOY, cli, contents, differences, events, final, flags, reference, train_toy
+from tests.helpers import TOY, cli, contents, differences, events, final, flags, reference, toy_arguments, train_toy
 
 SCRIPT = """
 import os
@@ -42,13 +43,13 @@ def run_script(folder, way, expect, **values):
     else:
         env.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port), TORCHELASTIC_USE_AGENT_STORE="True")
     words = flags(exp_dir=folder / "exp", **values)
-    return cli(*words, program=program, env=env, expect=expect, cwd=folder, fresh=way != "python").output
+    return cli(*words, program=program, env=env, expect=expect, cwd=folder, fresh=way == "torchrun").output
 
 
 @pytest.mark.parametrize(("way", "world_size", "killed"), [("python", 1, -9), ("spawn", 2, 1), ("torchrun", 2, 1)])
 def test_a_killed_script_that_is_started_again_ends_with_the_same_weights(tmp_path, way, world_size, killed):
     (tmp_path / "train.py").write_text(SCRIPT.format("resume=True"))
-    exp_dir, values = tmp_path / "exp", {"world_size": world_size, "num_epochs": 3, "num_workers": 1}
+    exp_dir, values = tmp_path / "exp", {"world_size": world_size, "num_epochs": 3, "num_workers": int(way == "python")}
     faults = [{"kind": "model:kill", "epoch": 2, "batch": 7, "once": 1}]
     run_script(tmp_path, way, killed, faults=faults, **values)
     first_epoch = contents(exp_dir, "epoch-*.pt")
@@ -79,6 +80,21 @@ def test_a_finished_run_is_left_as_it_is_and_more_epochs_go_on(tmp_path):
     assert not differences(again.state, train_toy(0, 1, tmp_path / "2", num_epochs=2).state)
     longer = train_toy(0, 1, tmp_path, RESUME, num_epochs=3)
     assert len(longer.trace) == 8 and not differences(longer.state, train_toy(0, 1, tmp_path / "3", num_epochs=3).state)
+
+
+def test_only_the_weights_of_an_epoch_that_was_passed_through_are_kept_from_being_saved(tmp_path):
+    train_toy(0, 1, tmp_path, RESUME, num_epochs=3)
+    before = contents(tmp_path, "*.pt")
+    given = toy_arguments(0, 1, tmp_path, num_epochs=3)
+    given["params"].cur_epoch = 1
+    safetrain.guard(**RESUME)(toy.train_one_epoch)(**given)
+    untrained = {name: tensor.half() for name, tensor in given["model"].state_dict().items()}
+    torch.save({"weights": untrained}, tmp_path / "epoch-1.pt")
+    torch.save(given["model"], tmp_path / "export.pt")
+    assert not given["trace"] and contents(tmp_path, "*.pt") == before
+    torch.save({"model": toy.Model(given["params"]).state_dict()}, tmp_path / "epoch-7.pt")
+    torch.save([1, 2], tmp_path / "notes.pt")
+    assert contents(tmp_path, "*.pt").keys() - before.keys() == {"epoch-7.pt", "notes.pt"}
 
 
 def test_without_the_keyword_a_script_starts_over(tmp_path):

@@ -19,7 +19,9 @@ from tests.checkpoint.test_resume import launched
 def test_a_stored_experiment_opens_whole(tmp_path, stored):
     exp_dir, culprit = shutil.copytree(stored, tmp_path / "exp"), toy.cut_id(0, 1, 1)
     report = summary.build(exp_dir)
-    assert report.rows["step"].tolist() == [1, 2, 3, 4, 5] and report.culprits[0][0] == culprit
+    assert (report.curves.rows, report.curves.first, report.curves.last) == (5, 1, 5) and report.culprits[0][
+        0
+    ] == culprit
     assert quarantine.read(exp_dir / "safetrain/quarantine.txt") == {culprit}
     incident = exp_dir / "safetrain/incidents/step-2-rank-0"
     assert incidents.read_facts(incident)["cause"] == "input"

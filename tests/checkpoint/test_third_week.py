@@ -92,7 +92,7 @@ def test_the_same_command_still_resumes_exactly_and_moves_nothing(tmp_path, cras
     assert not differences(crashed[1], launched(0, 1, exp_dir, **FLAGS).state)
     assert contents(exp_dir, "epoch-*.pt").keys() == {*before, "epoch-3.pt"}
     assert not list(exp_dir.glob("safetrain/set-aside/[ar][fe][tp]*")), "after-step-N or replaced"
-    assert summary.build(exp_dir).headline[0] == ("Reached", "step 24, epoch 3")
+    assert summary.build(exp_dir).headline[:2] == [("State", "finished"), ("Reached", "step 24, epoch 3")]
 
 
 @pytest.mark.parametrize("lose", [os.remove, zero_a_block])

@@ -118,7 +118,7 @@ def test_a_diagnostics_run_leaves_the_records_as_they_were(tmp_path):
     assert "skipped step" in cli(*toy_command(tmp_path, print_diagnostics=1, faults=faults)).output
     train_toy(0, 1, tmp_path, {"on_bad_batch": "salvage"}, print_diagnostics=1, faults=faults)
     assert contents(tmp_path, "safetrain/**/*") == before and names(tmp_path, "epoch-*") == ["epoch-1.pt", "epoch-2.pt"]
-    assert summary.build(tmp_path).headline[0] == ("Reached", "step 16, epoch 2")
+    assert summary.build(tmp_path).headline[:2] == [("State", "finished"), ("Reached", "step 16, epoch 2")]
 
 
 @pytest.fixture

@@ -25,6 +25,18 @@ pytestmark = pytest.mark.icefall
 SCRIPT = "egs/librispeech/ASR/zipformer/train.py"
 EXACT = "guard.contiguous=false"
 SAVED = ("model", "model_avg", "optimizer", "scheduler", "batch_idx_train", "train_loss", "best_train_loss")
+DECORATED = """
+import sys
+import safetrain
+
+sys.path.insert(0, {folder!r})
+import train
+
+guard = safetrain.guard(resume=True, contiguous=False, checkpoint={{"every_steps": 3}})
+train.train_one_epoch = guard(train.train_one_epoch)
+if __name__ == "__main__":
+    train.main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -153,6 +165,15 @@ def test_the_default_data_settings_through_a_kill_and_a_stop_between_epochs(smal
     for epoch in (1, 2):
         assert not differences(saved(tmp_path / "plain", epoch), saved(exp_dir, epoch))
     print("\nzipformer: default data settings, a kill and a stop equal the plain run, bit for bit, with train_loss")
+
+    (tmp_path / "decorated.py").write_text(DECORATED.format(folder=str((kit.ROOT / SCRIPT).parent)))
+    exp_dir = tmp_path / "decorated"
+    codes = [kit.plain(tmp_path / "decorated.py", exp_dir, {"kill": 13}, **values).returncode for _ in range(2)]
+    assert codes == [1, 0] and toy.fired(exp_dir) == ["kill"]
+    assert [event["kind"] for event in events(exp_dir)] == ["resume"]
+    for epoch in (1, 2):
+        assert not differences(saved(tmp_path / "plain", epoch), saved(exp_dir, epoch))
+    print("zipformer: so does the decorated script, killed and started again")
 
 
 def key_of_the_recording(rank, world_size, recipe, scanned):

@@ -107,7 +107,11 @@ def test_all_five_states_and_a_stop_from_another_machine(tmp_path):
     code, output = ask("status", "--json", exp_dir, tmp_path / "done", tmp_path / "bug")
     assert code == 1 and [run["state"] for run in json.loads(output)] == ["dead", "finished", "gave_up"]
     table = ask("status", exp_dir, tmp_path / "done", tmp_path / "bug", tmp_path / "absent")[1]
-    assert table.startswith("RUN ") and "too many bad steps" in table and "absent holds no safetrain run" in table
+    assert (
+        table.startswith("RUN ")
+        and "no batch of epoch 1 could be trained" in table
+        and "absent holds no safetrain run" in table
+    )
     assert ask("status", tmp_path / "done")[0] == 0 and status(tmp_path / "done")["step"] == 8
 
 

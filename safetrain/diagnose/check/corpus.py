@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -127,6 +128,8 @@ def _record_manifests(patches: Patches, opened: list[Path]) -> None:
 
         return load_shar
 
+    patches.enter_context(warnings.catch_warnings())
+    warnings.filterwarnings("ignore", ".* with an eagerly read CutSet")  # it is this sample, and not the user's
     patches.wrap(lhotse.CutSet, "from_shar", lambda load: staticmethod(recording_shar(load)))
     for name in ("load_manifest", "load_manifest_lazy"):
         patches.wrap(lhotse, name, recording)
