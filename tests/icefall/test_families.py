@@ -6,6 +6,7 @@ import random
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -36,7 +37,7 @@ TRANSDUCERS = {
 def check_trained(family, exp_dir, causes, epoch=1):
     assert "oom" in toy.fired(exp_dir)
     found = {event["cause"] for event in events(exp_dir, "skip", "scan_skip")}
-    assert found == causes
+    assert found == causes and not events(exp_dir, "warning")
     checkpoint = load(exp_dir / f"epoch-{epoch}.pt")
     assert not health.non_finite(checkpoint["model"]) and checkpoint["batch_idx_train"] > 1
     print(f"\n{family}: {checkpoint['batch_idx_train']} steps on 2 ranks, through {', '.join(sorted(found))}")
@@ -48,8 +49,9 @@ def test_transducers(tmp_path, family):
     data = tmp_path / "data"
     kit.librispeech_like(data, 90, ["nan"] * 4)
     train = data / "librispeech_cuts_train-clean-100.jsonl.gz"
-    for name in ("gigaspeech_cuts_S_raw", "cuts_train_shuf"):
-        shutil.copy(train, data / f"{name}.jsonl.gz")
+    shutil.copy(train, data / "cuts_train_shuf.jsonl.gz")
+    giga = CutSet.from_file(train).map_supervisions(lambda each: replace(each, custom={"origin": "giga"}))
+    giga.to_file(data / "gigaspeech_cuts_S_raw.jsonl.gz")
     shutil.copy(data / "librispeech_cuts_dev-clean.jsonl.gz", data / "cuts_dev.jsonl.gz")
     values = {**kit.DATA_FLAGS, **kit.data_flags(data), **model, "joiner_dim": 32, "max_duration": 6}
     kit.guarded(script, tmp_path / "exp", plant={"oom": 7}, **values, world_size=2, num_epochs=2)
@@ -92,7 +94,7 @@ def test_yesno_through_k2_ctc_loss(tmp_path):
     assert not health.non_finite(load(exp_dir / "epoch-3.pt")["model"])
     losses = kit.losses(exp_dir)
     first, last = kit.mean(losses[:3]), kit.mean(losses[-10:])
-    assert last < first / 3
+    assert last < first / 3 and not events(exp_dir, "warning")
     print(f"\nyesno: {len(losses)} steps on 2 ranks, {len(skips)} skipped, loss {first:.3f} -> {last:.3f}")
 
 
