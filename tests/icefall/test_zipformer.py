@@ -111,7 +111,7 @@ def test_under_a_cap_that_a_fifth_of_the_batches_exceed_every_cut_is_trained(sma
         return {row for each in passes for row in each["rows"]}, sorted(each["peak"] for each in passes)
 
     rows, peaks = train("free")
-    cap = peaks[len(peaks) // 3]  # the higher half of the peaks are Balancers', which catch their own OOM and go on
+    cap = peaks[len(peaks) // 6]  # the higher half of the peaks are Balancers', which catch their own OOM and go on
     assert train("capped", SIMULATED_CAP=str(cap))[0] == rows and len(rows) == 120
     splits = events(tmp_path / "capped", "split")
     assert {event["kind"] for event in events(tmp_path / "capped")} - {"scan_skip"} == {"split"}
