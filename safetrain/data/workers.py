@@ -48,6 +48,8 @@ class LoaderWorkers:
         gc.freeze()  # the garbage that it has inherited may hold an iterator that would try to stop other workers
         if self._launched:
             _outlive_preemption()
+        else:  # after a kill of its rank, it would wait for ever to send its last batches
+            processes.watch_parent(os.getppid())
         if init is not None:
             init(worker)
         vars(self).pop("generators", None)

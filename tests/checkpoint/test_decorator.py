@@ -1,6 +1,7 @@
 """`@safetrain.guard(resume=True)` and `resume_from`: a script that resumes with no launcher."""
 
 import json
+import os
 import shlex
 
 import pytest
@@ -9,8 +10,22 @@ import torch
 import safetrain
 from safetrain.backend import elastic
 from safetrain.errors import UsageError
+from safetrain.records import presence
 from tests import interpreters, toy
-from tests.helpers import TOY, cli, contents, differences, events, final, flags, reference, toy_arguments, train_toy
+from tests.helpers import (
+    TOY,
+    cli,
+    contents,
+    differences,
+    events,
+    final,
+    flags,
+    outcomes_on_ranks,
+    reference,
+    toy_arguments,
+    train_toy,
+    wait_for,
+)
 
 SCRIPT = """
 import os
@@ -66,6 +81,27 @@ def test_a_killed_script_that_is_started_again_ends_with_the_same_weights(tmp_pa
     del values["world_size"]
     for rank, plain in enumerate(reference(world_size, **values)):
         assert not differences(plain.state, final(exp_dir, rank))
+
+
+def killed_with_full_pipes(rank, world_size, exp_dir):
+    def note_workers(batch):
+        (exp_dir / f"worker-{os.getpid()}").touch()
+        return {**batch, "more than a pipe holds": "x" * 200_000}
+
+    given = toy_arguments(0, 1, exp_dir, num_workers=2, faults=[{"kind": "model:kill", "batch": 2}])
+    given["train_dl"].collate_fn = note_workers
+    toy.epochs(given, safetrain.guard(toy.train_one_epoch))
+
+
+def test_a_killed_script_leaves_no_loader_worker_behind(tmp_path):
+    """One that stayed would also keep `| tee log` from ending."""
+
+    def is_alive(path):
+        return presence.start_of(int(path.name.partition("-")[2])) is not None
+
+    assert outcomes_on_ranks(1, killed_with_full_pipes, tmp_path) == [(False, "no result")] and toy.fired(tmp_path)
+    assert len(workers := list(tmp_path.glob("worker-*"))) == 2
+    wait_for(lambda: not any(map(is_alive, workers)), 30)
 
 
 def dies(epoch, batch):
