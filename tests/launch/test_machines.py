@@ -80,6 +80,9 @@ def namespaces():
             ip(f"-n {name} address add 198.51.100.{node + 1}/24 dev fabric")
             for link in ("lo", "blind0", "blind1", "fabric"):
                 ip(f"-n {name} link set {link} up")
+        for name in names:  # a link counts as running up to a second later
+            show = ["ip", "-n", name, "link", "show", "fabric"]
+            wait_for(lambda show=show: b"state UP" in subprocess.check_output(show), 30)
         yield names
     finally:
         for name in names:
