@@ -45,7 +45,8 @@ def shows_work(before: Usage, after: Usage, seconds: float) -> bool:
     """A rank that waits for CUDA or NCCL spins in native code. So its use of the CPU counts only if Python runs too."""
     if after.children_cpu - before.children_cpu > _BUSY * seconds:
         return True
-    if abs(after.io - before.io) >= _MUCH_IO or abs(after.memory - before.memory) >= _MUCH_MEMORY:
+    # Memory that shrinks is no sign of life, since the kernel takes pages from a process that only waits.
+    if abs(after.io - before.io) >= _MUCH_IO or after.memory - before.memory >= _MUCH_MEMORY:
         return True
     return after.pulses != before.pulses and (after.own_cpu - before.own_cpu > _BUSY * seconds or after.io != before.io)
 

@@ -67,3 +67,8 @@ def test_a_rank_is_named_only_on_evidence(reports, rank):
         assert "rank 0" not in result.message and not result.fields["device"] and not result.fields["cut_ids"]
     else:
         assert f"rank {rank} is" in result.message and result.fields["device"] == f"a/cuda:{rank}"
+
+
+def test_memory_that_the_kernel_takes_back_is_no_progress():
+    small, large = Usage(memory=1 << 28), Usage(memory=1 << 29)
+    assert shows_work(small, large, 0.5) and not shows_work(large, small, 0.5)
