@@ -208,6 +208,7 @@ def test_a_fork_that_is_killed_while_it_draws_the_progress_bar_blocks_nothing(tm
 
 
 def test_an_idle_process_shares_no_file_and_is_no_sign_of_progress(tmp_path):
+    wait_for(lambda: not recorders())  # on a busy machine, those of earlier tests take long to die
     (tmp_path / "text").write_text("0123456789")
     child, before = processes.IdleProcess(), hangs.measure(os.getpid(), 0)
     with open(tmp_path / "text", "rb", buffering=0) as file:
