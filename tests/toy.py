@@ -6,9 +6,11 @@ and `gpu` only on that GPU.
 With `--gpu 1` it trains on a GPU if there is one, and else on the CPU, as icefall's scripts do.
 """
 
+import _thread
 import argparse
 import copy
 import ctypes
+import hashlib
 import itertools
 import json
 import logging
@@ -18,6 +20,7 @@ import signal
 import time
 import warnings
 from collections import defaultdict
+from concurrent import futures
 from datetime import timedelta
 from pathlib import Path
 from shutil import copyfile
@@ -101,6 +104,19 @@ def compute_for_a_while():
         sum(range(1000))
 
 
+def wait_for_a_thread_that_computes():
+    job = futures.ThreadPoolExecutor().submit(compute_for_a_while)
+    while not job.done():
+        time.sleep(0.1)
+
+
+def poll_beside_a_native_thread():
+    """As a rank waits for a stuck loader worker, while the threads of gloo or NCCL use the CPU."""
+    _thread.start_new_thread(hashlib.pbkdf2_hmac, ("sha512", b"", b"", 2**31 - 1))
+    while True:
+        time.sleep(0.2)
+
+
 def suspend_the_job():
     """As a scheduler does: the launcher and all ranks stop for longer than the tests' hang timeout, and go on."""
     launcher = psutil.Process(os.getppid())
@@ -142,6 +158,8 @@ def strike(kind):
         "sighup": lambda: (os.kill(os.getppid(), signal.SIGHUP), time.sleep(0.5)),
         "suspend": suspend_the_job,
         "compute": compute_for_a_while,
+        "delegate": wait_for_a_thread_that_computes,
+        "poll": poll_beside_a_native_thread,
         "spin": lambda: sum(itertools.repeat(0)),  # in native code, as CUDA and NCCL do while they wait
         "debug": breakpoint,
         "pause": lambda: time.sleep(2.5),

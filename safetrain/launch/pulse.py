@@ -17,6 +17,7 @@ from safetrain.launch.mailbox import Mailbox
 from safetrain.records.heartbeat import WITHOUT_BEATS, Heartbeat
 
 PERIOD = 0.1
+_NAME = "safetrain-pulse"
 _SIGNAL = signal.SIGURG  # it is never sent. Only its Python handler is used.
 # The functions in which pdb and its kin, `code.interact` and debugpy wait.
 _PROMPTS = {("pdb", "interaction"), ("code", "interact"), ("pydevd", "do_wait_suspend")}
@@ -24,7 +25,7 @@ _PROMPTS = {("pdb", "interaction"), ("code", "interact"), ("pydevd", "do_wait_su
 
 def start(mailbox: Mailbox, local_rank: int, heartbeat: Heartbeat) -> None:
     """Call it on the main thread."""
-    signal.signal(_SIGNAL, lambda *_: heartbeat.pulse())
+    signal.signal(_SIGNAL, lambda *_: heartbeat.pulse(_python_cpu()))
 
     def run() -> None:
         while not mailbox.path(local_rank, "question").exists():
@@ -37,7 +38,18 @@ def start(mailbox: Mailbox, local_rank: int, heartbeat: Heartbeat) -> None:
         with contextlib.suppress(Exception):  # the launcher takes silence as "not known"
             mail.post(mailbox.path(local_rank, "answer"), {"gpu": "busy" if devices.has_unfinished_work() else "idle"})
 
-    threading.Thread(target=run, name="safetrain-pulse", daemon=True).start()
+    threading.Thread(target=run, name=_NAME, daemon=True).start()
+
+
+def _python_cpu() -> float:
+    """The CPU seconds of the main thread, which calls this, and of the script's other threads."""
+    seconds = time.thread_time()
+    for thread in threading.enumerate():
+        if thread.native_id and thread.name != _NAME and thread is not threading.main_thread():
+            # Linux's number for a thread's CPU clock. `pthread_getcpuclockid` may crash if the thread has ended.
+            with contextlib.suppress(OSError):
+                seconds += time.clock_gettime(~thread.native_id << 3 | 6)
+    return seconds
 
 
 def _waits_at_a_prompt() -> bool:

@@ -46,7 +46,7 @@ class Workers:
             advanced |= _status(process.pid) == psutil.STATUS_TRACING_STOP  # held by gdb
             before = self._usage.pop(local, None)
             patient = record.activity in heartbeat.WITHOUT_BEATS and not record.waiting
-            if patient and (usage := hangs.measure(process.pid, record.pulses)):
+            if patient and (usage := hangs.measure(process.pid, record.python_cpu)):
                 self._usage[local] = usage
                 advanced |= before is not None and hangs.shows_work(before, usage, now - self._looked)
         self._looked = now

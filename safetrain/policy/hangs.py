@@ -19,36 +19,36 @@ _MUCH_IO, _MUCH_MEMORY = 1 << 16, 1 << 20  # bytes. Logging and NCCL's own threa
 class Usage:
     """A worker's totals so far."""
 
-    own_cpu: float = 0
+    python_cpu: float = 0  # of its Python threads. It changes only while the main one runs Python code.
     children_cpu: float = 0
     io: int = 0  # bytes that it and its children have read and written
     memory: int = 0
-    pulses: int = 0  # rises while its main thread runs Python code
 
 
-def measure(pid: int, pulses: int) -> Usage | None:
+def measure(pid: int, python_cpu: float) -> Usage | None:
     try:
         parent = psutil.Process(pid)
         # The sampler's recorder works ahead whether or not the training hangs.
         idle = IDLE_NICENESS if parent.nice() < IDLE_NICENESS else None
-        family = [parent, *(child for child in parent.children(recursive=True) if child.nice() != idle)]
-        own, *others = (sum(process.cpu_times()[:2]) for process in family)
+        children = [child for child in parent.children(recursive=True) if child.nice() != idle]
+        family, children_cpu = [parent, *children], sum(sum(child.cpu_times()[:2]) for child in children)
         moved = 0
         with contextlib.suppress(AttributeError, ValueError, psutil.AccessDenied):  # not every system counts them
             moved = sum(each.read_chars + each.write_chars for each in (process.io_counters() for process in family))
-        return Usage(own, sum(others), moved, parent.memory_info().rss, pulses)
+        return Usage(python_cpu, children_cpu, moved, parent.memory_info().rss)
     except psutil.Error:
         return None
 
 
 def shows_work(before: Usage, after: Usage, seconds: float) -> bool:
-    """A rank that waits for CUDA or NCCL spins in native code. So its use of the CPU counts only if Python runs too."""
+    """A rank that waits still uses the CPU: it spins in CUDA, and the threads of gloo and NCCL poll."""
     if after.children_cpu - before.children_cpu > _BUSY * seconds:
         return True
     # Memory that shrinks is no sign of life, since the kernel takes pages from a process that only waits.
     if abs(after.io - before.io) >= _MUCH_IO or after.memory - before.memory >= _MUCH_MEMORY:
         return True
-    return after.pulses != before.pulses and (after.own_cpu - before.own_cpu > _BUSY * seconds or after.io != before.io)
+    used = after.python_cpu - before.python_cpu
+    return used > _BUSY * seconds or (used != 0 and after.io != before.io)
 
 
 class AwakeClock:

@@ -19,8 +19,9 @@ _ACTIVITIES: tuple[Activity, ...] = get_args(Activity)
 WITHOUT_BEATS: tuple[Activity, ...] = ("start-up", "outside", "sampling", "saving")
 
 _BEAT = struct.Struct("<QBB")  # count, activity, waiting for the other ranks
-_NUMBER = struct.Struct("<I")  # the pulses follow the beat, and the batch starts with its length
-_BATCH_AT, _SIZE = 16, 1 << 18
+_SECONDS = struct.Struct("<d")
+_NUMBER = struct.Struct("<I")  # the batch starts with its length
+_PULSE_AT, _BATCH_AT, _SIZE = 16, 24, 1 << 18
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Record:
     activity: Activity = "start-up"
     waiting: bool = False
     batch_info: dict[str, Any] = field(default_factory=dict)
-    pulses: int = 0
+    python_cpu: float = 0
 
 
 class Heartbeat:
@@ -38,7 +39,7 @@ class Heartbeat:
     def __init__(self, path: Path | None = None) -> None:
         self.activity: Activity = "start-up"
         self.is_on = path is not None
-        self._beats = self._pulses = 0
+        self._beats = 0
         self._batch_info: dict[str, Any] = {}
         if path is not None:
             path.write_bytes(bytes(_SIZE))
@@ -51,10 +52,9 @@ class Heartbeat:
             self._beats, self.activity = self._beats + 1, activity or self.activity
             _BEAT.pack_into(self._memory, 0, self._beats, _ACTIVITIES.index(self.activity), waiting)
 
-    def pulse(self) -> None:
-        """Record that the main thread is running Python code, which is no proof of progress."""
-        self._pulses += 1
-        _NUMBER.pack_into(self._memory, _BEAT.size, self._pulses)
+    def pulse(self, python_cpu: float) -> None:
+        """Record the CPU seconds of the script's threads. Call it only while the main thread runs Python code."""
+        _SECONDS.pack_into(self._memory, _PULSE_AT, python_cpu)
 
     @contextlib.contextmanager
     def during(self, activity: Activity) -> Iterator[None]:
@@ -91,4 +91,4 @@ def read(path: Path) -> Record:
     batch_info = {}
     with contextlib.suppress(ValueError):
         batch_info = json.loads(data)
-    return Record(beats, _ACTIVITIES[activity], bool(waiting), batch_info, _NUMBER.unpack_from(head, _BEAT.size)[0])
+    return Record(beats, _ACTIVITIES[activity], bool(waiting), batch_info, _SECONDS.unpack_from(head, _PULSE_AT)[0])

@@ -73,7 +73,7 @@ def test_restarts_that_make_no_progress_end_quickly(tmp_path):
 
 def test_hangs_name_the_rank_that_the_others_wait_for(tmp_path):
     faults = [once("backward:sleep", 1, rank=1), once("model:native_hang", 3, rank=0), once("before:stop", 6, rank=1)]
-    faults.append(once("between:spin", 0, rank=0))
+    faults += [once("load:poll", 0, rank=1), once("between:spin", 0, rank=0)]
     cli(
         *toy_command(
             tmp_path / "exp", "restart.hang_timeout=1", "checkpoint.every_steps=2", world_size=2, faults=faults
@@ -82,12 +82,13 @@ def test_hangs_name_the_rank_that_the_others_wait_for(tmp_path):
     assert_same_as_plain(tmp_path)
     restarts = events(tmp_path / "exp", "restart")
     assert [(event["cause"], event["rank"], event["step"]) for event in restarts] == [
+        ("hang", 1, 1),
         ("hang", 1, 2),
         ("hang", 0, 4),
         ("hang", 1, 7),
         ("hang", 0, 9),
     ]
-    assert "stopped" in restarts[2]["message"]
+    assert "stopped" in restarts[3]["message"]
     for event in restarts:
         with open(event["incident"]) as file:
             stacks = file.read()
@@ -96,10 +97,10 @@ def test_hangs_name_the_rank_that_the_others_wait_for(tmp_path):
 
 def test_a_slow_start_a_long_validation_and_work_between_epochs_are_no_hangs(tmp_path):
     """Each takes longer than the timeout. The start shows no sign of life at all, as with a disk that is slow."""
-    faults = [once("start:pause", 0), once("between:compute", 0)]
+    faults = [once("start:pause", 0), once("load:delegate", 0), once("between:compute", 0)]
     values = {"world_size": 2, "batches": 2, "valid_batches": 6, "valid_sleep": 0.3, "faults": faults}
     cli(*toy_command(tmp_path, "restart.hang_timeout=1", **values))
-    assert len(toy.fired(tmp_path)) == 2 and not events(tmp_path)
+    assert len(toy.fired(tmp_path)) == 3 and not events(tmp_path)
 
 
 def test_signals_stop_all_ranks_at_one_step_and_lose_nothing(tmp_path):

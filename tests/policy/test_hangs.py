@@ -28,16 +28,17 @@ def test_a_silent_start_or_save_gets_a_minute_and_not_for_ever():
 @pytest.mark.parametrize(
     ("after", "works"),
     [
-        (Usage(own_cpu=1), False),  # spinning in CUDA or NCCL
-        (Usage(own_cpu=1, io=900), False),  # with NCCL's own threads talking
-        (Usage(pulses=9), False),  # a Python loop that sleeps
-        (Usage(own_cpu=1, pulses=9), True),
+        (Usage(), False),  # spinning in CUDA or NCCL
+        (Usage(io=900), False),  # with NCCL's own threads talking
+        (Usage(python_cpu=0.001), False),  # a Python loop that sleeps
+        (Usage(python_cpu=0.001, io=900), True),  # reading from a slow disk
+        (Usage(python_cpu=1), True),
         (Usage(io=1 << 20), True),  # a slow save
         (Usage(memory=1 << 24), True),  # a large manifest that native code parses
         (Usage(children_cpu=1), True),
     ],
 )
-def test_a_busy_core_alone_is_no_progress(after, works):
+def test_what_counts_as_work(after, works):
     assert shows_work(Usage(), after, 1.0) == works
 
 
