@@ -155,7 +155,7 @@ def _become_python(arguments, env, cwd, output, errors, *, new_session, netns=No
         for source, target in ((output, 1), (errors, 2)):
             if source != -1:
                 os.dup2(source, target)
-        os.closerange(3, 4096)
+        _drop_descriptors()
         _reset(env, cwd)
         try:
             _run(arguments)
@@ -174,6 +174,14 @@ def _become_python(arguments, env, cwd, output, errors, *, new_session, netns=No
         traceback.print_exc()
     finally:
         os._exit(code)
+
+
+def _drop_descriptors():
+    """Their numbers stay taken, since the parent's libraries may still close them: libuv does so at every fork."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, null}:
+        os.dup2(null, descriptor, inheritable=False)
+    os.close(null)
 
 
 def _reset(env, cwd):
