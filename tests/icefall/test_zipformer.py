@@ -286,7 +286,7 @@ def test_it_trains_through_bad_cuts(dirty):
     named = {culprit["id"]: culprit["reason"] for event in skips for culprit in event["culprits"]}
     assert named.keys() == victims.keys()
     assert {event["cause"] for event in skips} == {"input", "load", "loss"}
-    assert not events(folder / "exp", "rollback")
+    assert not events(folder / "exp", "rollback", "restart")
     assert not health.non_finite(saved(folder / "exp", 5)["model"])
     losses = kit.losses(folder / "exp")
     first, last = kit.mean(losses[:5]), kit.mean(losses[-20:])
