@@ -38,7 +38,7 @@ def measure(rank, ranks, folder):
     with rebuilt(
         load_recipe(kit.recipe(kit.VITS, folder / "exp", **kit.ljspeech_like(folder), max_duration=3))
     ) as loop:
-        namespace, optimizer = loop.source.namespace, loop.arguments["optimizer_d"]
+        namespace, optimizer = loop.namespace, loop.arguments["optimizer_d"]
         namespace["compute_validation_loss"] = lambda **_: (namespace["MetricsTracker"](), (None, None))
         batch = next(iter(loop.train_dl))
 

@@ -25,7 +25,7 @@ STEPS = 2
 
 def measure(rank, ranks, folder):
     with default_zipformer(folder, rank, use_fp16=1, use_ctc=0, max_duration=12) as loop:
-        namespace, params = loop.source.namespace, loop.params
+        namespace, params = loop.namespace, loop.params
         namespace["compute_validation_loss"] = lambda **_: namespace["MetricsTracker"]()
         batch = layouts.select_rows(next(iter(loop.arguments["train_dl"])), [0, 1])
         start = ModelState(loop.module)
@@ -36,7 +36,7 @@ def measure(rank, ranks, folder):
             params.update(batch_idx_train=5000, exp_dir=folder)
             start.load(exported, loop.device)
             loop.arguments["optimizer"].state.clear()  # ScaledAdam does more on some of its steps
-            with mock.patch("safetrain.runtime.epoch.Epoch._save_point"), counting() as counts:
+            with mock.patch("safetrain.run.epoch.Epoch._save_point"), counting() as counts:
                 function(**{**loop.arguments, "train_dl": [batch] * steps})
             return counts
 

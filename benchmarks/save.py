@@ -44,7 +44,7 @@ def lost_to_the_thread(checkpointer):
 def measure(rank, ranks, folder, rounds):
     with default_zipformer(folder, rank) as loop, memory_slots() as slots:
         loop.params.update(exp_dir=folder)
-        loop.source.namespace["compute_validation_loss"] = lambda **_: loop.source.namespace["MetricsTracker"]()
+        loop.namespace["compute_validation_loss"] = lambda **_: loop.namespace["MetricsTracker"]()
         with mock.patch.object(Checkpointer, "save", autospec=True, return_value=Written(0)) as save:
             safetrain.guard(loop.function)(**{**loop.arguments, "train_dl": [next(iter(loop.arguments["train_dl"]))]})
         checkpointer, *arguments, keep = save.call_args.args
@@ -53,7 +53,7 @@ def measure(rank, ranks, folder, rounds):
         times = defaultdict(list)
 
         def icefall():
-            save = loop.source.namespace["save_checkpoint_impl"]
+            save = loop.namespace["save_checkpoint_impl"]
             times["icefall"].append(seconds(save, folder / f"epoch-{len(times['icefall'])}.pt", **state))
 
         def point(name="disk", keep=keep):

@@ -22,17 +22,17 @@ from torch.nn.parallel import DistributedDataParallel
 import safetrain
 from benchmarks.common import counting_reads, default_zipformer
 from benchmarks.figures import spread
+from safetrain.adapt.decorator import Guard
 from safetrain.backend import internals
 from safetrain.records.heartbeat import Heartbeat
-from safetrain.runtime.decorator import Guard
-from safetrain.runtime.launched import Launch
+from safetrain.run.launched import Launch
 from tests import helpers
 from tests.icefall import kit
 
 
 class Bench:
     def __init__(self, loop, rank, ranks, folder):
-        self.loop, self.namespace = loop, loop.source.namespace
+        self.loop, self.namespace = loop, loop.namespace
         self.model = DistributedDataParallel(loop.model, find_unused_parameters=True) if ranks > 1 else loop.model
         loop.params.update(exp_dir=folder, world_size=ranks, batch_idx_train=5000)
         self.arguments = {**loop.arguments, "model": self.model, "world_size": ranks, "rank": rank}
@@ -56,7 +56,7 @@ class Bench:
             self.stamps = [time.perf_counter()]
             yield from batches
 
-        with mock.patch("safetrain.runtime.epoch.Epoch._save_point"):
+        with mock.patch("safetrain.run.epoch.Epoch._save_point"):
             function(**{**self.arguments, "train_dl": timed(), **replaced})
         return [after - before for before, after in itertools.pairwise(self.stamps)]
 
@@ -144,7 +144,7 @@ class Bench:
             "a CTC-infeasible cut, with its blame": infeasible,
             "an OOM at the end of backward": {**good, "oom": 1},
         }
-        with mock.patch.dict(self.namespace, compute_loss=faulty), mock.patch("safetrain.runtime.triage.Triage._save"):
+        with mock.patch.dict(self.namespace, compute_loss=faulty), mock.patch("safetrain.run.triage.Triage._save"):
             for name, bad in cases.items():
                 pairs = [[self.epoch(self.guarded, each)[0] for each in ([bad, good], [good])] for _ in range(2)]
                 yield f"skipping {name}: {spread([both / alone - 1 for both, alone in pairs])} of a step"

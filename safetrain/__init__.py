@@ -1,6 +1,6 @@
 """Keeps icefall speech training runs alive and correct.
 
-The public names are `guard`, `setup_threads` and `SafetrainError`. Every submodule is private.
+The public names are `guard`, `Run`, `setup_threads` and `SafetrainError`. Every submodule is private.
 """
 
 from importlib import import_module
@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 from safetrain.errors import SafetrainError
 
 if TYPE_CHECKING:
+    from safetrain.adapt.decorator import guard
     from safetrain.launch.threads import setup_threads
-    from safetrain.runtime.decorator import guard
+    from safetrain.run.api import Run
 
 __version__ = "0.1.0"
-__all__ = ["SafetrainError", "guard", "setup_threads"]
+__all__ = ["Run", "SafetrainError", "guard", "setup_threads"]
 
 # Loaded on first use, so that the command line starts without torch.
-_LAZY = {"guard": "safetrain.runtime.decorator", "setup_threads": "safetrain.launch.threads"}
+_LAZY = {"Run": "safetrain.run.api", "guard": "safetrain.adapt.decorator", "setup_threads": "safetrain.launch.threads"}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,13 +4,13 @@ import enum
 import os
 from collections.abc import Callable, MutableMapping
 from contextlib import ExitStack
+from types import FunctionType
 from typing import Any, NamedTuple
 
 
 class Lifetime(enum.Enum):
     CALL = "one call"
     PASS = "a pass"
-    HELD = "a step that is held or left"
     EPOCH = "an epoch or the OOM scan"
     LAUNCHER = "the launcher"
     SCRIPT = "a script that `run`, `check` or `replay` runs"
@@ -25,31 +25,37 @@ class Patch(NamedTuple):
 
 
 MATRIX_PRODUCTS = "matmul mm bmm mv addmm addbmm baddbmm addmv"
-_SAVES = "display_and_save_batch save_checkpoint_impl save_checkpoint save_checkpoint_with_global_batch_idx"
+COLLECTIVES = (
+    "allreduce allreduce_coalesced broadcast barrier reduce gather scatter allgather allgather_coalesced "
+    "_allgather_base all_gather_single reduce_scatter _reduce_scatter_base reduce_scatter_single alltoall "
+    "alltoall_base all_to_all_single"
+)
 
 # fmt: off
 TABLE = (
+    Patch("The loop, and its helpers that call backward", "__code__ __kwdefaults__", "EPOCH",
+          "Run the rewritten function, beneath any other decorators"),
     Patch("The script, its model or its trainer", "compute_loss forward get_losses", "EPOCH",
           "Run the loss function, of whatever name, as a guarded pass"),
     Patch("The script", "compute_validation_loss", "EPOCH", "Validate again without a bad batch"),
     Patch("A trainer, or its data module", "train_dl", "CALL", "Give a loop that is a method its guarded loaders"),
-    Patch("The script", "enumerate", "EPOCH", "Go on counting after a resume or a rollback"),
-    Patch("torch.autograd", "backward", "EPOCH", "Run the real backward pass after the loop's call"),
+    Patch("torch.autograd", "backward", "EPOCH", "Guard the loop's backward pass, and vote after it"),
+    Patch("DDP", "_pre_forward", "EPOCH", "Announce a forward pass that communicates"),
+    Patch("ProcessGroup", COLLECTIVES, "EPOCH", "Vote before a collective of the loop's own"),
+    Patch("Parameter", "data", "EPOCH", "Copy a weight that the loop may change before its backward pass"),
     Patch("torch, Tensor, linalg", f"{MATRIX_PRODUCTS} einsum tensordot __matmul__ __rmatmul__", "EPOCH",
           "`guard.contiguous`"),
     Patch("k2, DenseFsaVec", "__init__ rnnt_loss rnnt_loss_simple rnnt_loss_smoothed rnnt_loss_pruned", "EPOCH",
           "Keep NaN out of kernels that assert"),
     Patch("Module", "__setattr__ __delattr__", "EPOCH", "Journal attributes, for a rewind"),
-    Patch("lhotse.dataset", "find_pessimistic_batches", "EPOCH", "Give a re-entered scan the same batches"),
     Patch("torch, shutil, os, the script", "save copyfile remove", "EPOCH CALL SCRIPT", "Safe saves"),
-    Patch("The model", "forward", "PASS", "Vote before DDP communicates, check the output, or bypass DDP in a trial"),
+    Patch("The model", "forward", "PASS", "Check the output, or bypass DDP in a trial"),
     Patch("torch's CUDA module", "memory_allocated", "PASS", "Show a redone or resumed step the usual bytes in use"),
     Patch("torch, k2, Fsa", "ctc_loss rnnt_loss rnnt_loss_simple rnnt_loss_smoothed rnnt_loss_pruned get_tot_scores "
           "get_rnnt_prune_ranges", "PASS", "See the lengths that a loss gets, and the utterances that it fails on"),
     Patch("The loop's tokenizer", "encode texts_to_ids compile", "PASS", "See the tokens that the recipe trains on"),
-    Patch("Optimizers, schedulers, the scaler, an engine", "step step_batch step_epoch update unscale_ backward",
-          "HELD", "Let a void step change nothing"),
-    Patch("The script", f"{_SAVES} update_averaged_model remove_checkpoints", "HELD", "Save nothing of such a step"),
+    Patch("The script", "display_and_save_batch save_checkpoint_impl save_checkpoint compute_loss "
+          "compute_validation_loss", "CALL", "Cut a step short for `check`, `doctor` or `replay`, and save nothing"),
     Patch("The script", "train_one_epoch scan_pessimistic_batches_for_oom load_checkpoint_if_available get_params",
           "SCRIPT", "Apply the guard and resume, or stop at the first epoch"),
     Patch("sys, ArgumentParser", "argv parse_args error", "SCRIPT CALL", "Supply the recipe's arguments"),
@@ -88,6 +94,8 @@ class Patches(ExitStack):
         assert (listed_as or name, self.lifetime) in _LISTED, name
         if name in vars(owner):
             self.callback(setattr, owner, name, vars(owner)[name])
+        elif isinstance(owner, FunctionType):
+            self.callback(setattr, owner, name, getattr(owner, name))
         else:
             self.callback(delattr, owner, name)
         setattr(owner, name, value)

@@ -33,7 +33,7 @@ SIMULATED = "SIMULATED_GPUS"  # with this variable, tests/site/sitecustomize.py 
 
 _PRELOADED = (
     *("torch._dynamo", "torch.utils.tensorboard", "lhotse", "lhotse.dataset", "pytest", "hypothesis.strategies"),
-    *("safetrain.launch.launcher", "safetrain.launch.agent", "safetrain.runtime.decorator", "tests.helpers"),
+    *("safetrain.launch.launcher", "safetrain.launch.agent", "safetrain.adapt.decorator", "tests.helpers"),
 )
 _CLONE_NEWNET = 0x40000000
 _set_handler, _execute_child = signal.signal, subprocess.Popen._execute_child

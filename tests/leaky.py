@@ -11,7 +11,6 @@ Only the last rank leaks. The limit on memory is a control group's files, which 
 """
 
 import contextlib
-import itertools
 import json
 import mmap
 import os
@@ -26,7 +25,8 @@ from safetrain import resources
 
 LEAK = json.loads(os.environ["LEAK"])
 EACH = 8 << 20
-HELD, STEPS = [], itertools.count()
+HELD, STEPS = toy.Record(), toy.Record()
+KEPT = []  # which safetrain can reach, and would save if it stayed small
 
 
 def limit(kind, value):
@@ -69,7 +69,7 @@ KINDS = {
         ),
         lambda: HELD.append(torch.empty(EACH, dtype=torch.uint8, device="cuda")),
     ),
-    "memory": (None, lambda: HELD.append(b"x" * EACH)),
+    "memory": (None, lambda: HELD.append(KEPT.append(bytes([len(HELD)]) * EACH))),
     "threads": (None, lambda: HELD.append(idle_thread())),
 }
 
@@ -81,7 +81,9 @@ def leak(params, where):
     resources.CGROUPS = params.exp_dir / "cgroup"
     if where != LEAK["where"]:
         return
-    if not (step := next(STEPS)) and set_limit:
+    step = len(STEPS)
+    STEPS.append(None)
+    if not step and set_limit:
         set_limit(LEAK["room"])
     if LEAK.get("burst"):
         if step == LEAK["first"] and not toy.fired(params.exp_dir):

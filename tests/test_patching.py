@@ -9,7 +9,7 @@ from safetrain import patching
 from safetrain.patching import Lifetime, Patches
 from tests import families
 from tests.helpers import on_ranks, train_toy
-from tests.runtime.test_families import GUARD
+from tests.run.test_families import GUARD
 
 ABSENT = object()
 ARCHITECTURE = Path(__file__).parents[1] / "docs/architecture.md"
@@ -70,7 +70,17 @@ def left_behind(rank, world_size, folder):
 
 def test_every_patch_is_undone(tmp_path):
     for patched, left in on_ranks(2, left_behind, tmp_path):
-        assert {"compute_loss", "get_losses", "forward", "matmul", "save", "step", "ctc_loss", "__setattr__"} <= patched
+        assert {
+            "compute_loss",
+            "get_losses",
+            "forward",
+            "matmul",
+            "save",
+            "__code__",
+            "allreduce",
+            "ctc_loss",
+            "__setattr__",
+        } <= patched
         assert left == {("save_checkpoint", Lifetime.PROCESS)}
 
 

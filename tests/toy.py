@@ -39,7 +39,13 @@ warnings.filterwarnings("ignore", "`torch.cuda.amp.GradScaler")  # the only spel
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 OOM = "CUDA out of memory. Tried to allocate 2.00 GiB"
 ILLEGAL = "CUDA error: an illegal memory access was encountered"
-MEMORY = []  # the bytes in use on the GPU in each training forward pass, which is what a Balancer sees
+
+
+class Record(list, torch.utils.data.Dataset):
+    """A test's own list. safetrain takes it for data, so no skip, rollback or resume changes it."""
+
+
+MEMORY = Record()  # the bytes in use on the GPU in each training forward pass, which is what a Balancer sees
 
 
 class Params(dict):
@@ -528,7 +534,7 @@ def build(rank, world_size, args):
         "tb_writer": None,
         "world_size": world_size,
         "rank": rank,
-        "trace": [],
+        "trace": Record(),
     }
 
 

@@ -2,19 +2,25 @@
 
 import contextlib
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from safetrain.backend import groups
+from safetrain.backend import groups, internals
 from safetrain.backend.internals import TORCH
-from safetrain.errors import NeedsRestart, UsageError
+from safetrain.errors import UsageError
 from safetrain.patching import Lifetime, Patches
 
-_NEEDED = ("require_forward_param_sync", "_check_sync_bufs_pre_fwd", "_sync_buffers", "_has_rebuilt_buckets")
+_NEEDED = (
+    "require_forward_param_sync",
+    "_check_sync_bufs_pre_fwd",
+    "_sync_buffers",
+    "_has_rebuilt_buckets",
+    "_pre_forward",
+)
 _NEEDED_FOR_BACKWARD = ("_reset_state", "_get_zeros_like_grad_buckets", "_run_comm_hook", "_get_local_used_map")
 
 
@@ -22,8 +28,12 @@ class Replica:
     """One rank's model. Without DDP, every method does nothing."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._ddp: Any = model if isinstance(model, DistributedDataParallel) else None
-        self._expected = False  # a forward has told DDP to reduce the next backward
+        self._model = model
+        self._ddp: Any = _ddp_in(model)
+        self._expected = False  # a forward has told DDP to reduce the next backward that reaches its parameters
+        self.has_unreduced = False  # gradients from backward passes under `no_sync`
+        self._is_accumulating = False  # the last forward pass was under `no_sync`
+        self.another_expects = False  # a second DDP model is going to reduce the next backward
         self._launched_before = 0
         self.backward_gap: str | None = None  # why a failed backward cannot be skipped
         self.resume_gap: str | None = None  # why a resume is not exact
@@ -47,24 +57,45 @@ class Replica:
         if self._ddp.process_group.size() > 2 and not self._ddp.find_unused_parameters:
             self.resume_gap = "with find_unused_parameters=False, a new DDP sums its first step in another order"
 
-    @property
-    def reduces(self) -> bool:
-        """Whether the coming backward pass is all-reduced."""
-        return self._expected
+    def watch_forward(self, patches: Patches, before: Callable[[bool], None]) -> None:
+        """Have `before` called ahead of any DDP forward that may communicate, with whether it can be shadowed."""
+
+        def wrap(pre_forward: Callable[..., Any]) -> Callable[..., Any]:
+            def watched(ddp: Any, *args: Any, **kwargs: Any) -> Any:
+                if _communicates(ddp):
+                    before(ddp is self._ddp and not ddp.static_graph)
+                if torch.is_grad_enabled() and ddp is self._ddp:
+                    self._is_accumulating = not ddp.require_backward_grad_sync
+                if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
+                    if ddp is self._ddp:
+                        self._expected = True
+                    else:
+                        self.another_expects = True
+                return pre_forward(ddp, *args, **kwargs)
+
+            return internals.never_compiled(watched)
+
+        patches.wrap(DistributedDataParallel, "_pre_forward", wrap)
 
     @property
     def syncs_buffers(self) -> bool:
         """Whether the next forward pass starts with a broadcast of the buffers."""
         return self._ddp is not None and bool(self._ddp._check_sync_bufs_pre_fwd())
 
-    def forward_communicates(self) -> bool:
-        """Whether the next forward pass may block on the other ranks. All ranks give the same answer."""
-        ddp = self._ddp
-        return ddp is not None and (self.syncs_buffers or not (ddp.find_unused_parameters or ddp._has_rebuilt_buckets))
+    def shadow_forward(self, *, syncs_buffers: bool, with_grad: bool) -> None:
+        """Send what the other ranks' forward passes send, without running the model."""
+        if with_grad and self._ddp.reducer._rebuild_buckets():
+            self._ddp._has_rebuilt_buckets = True
+        if syncs_buffers:
+            self._ddp._sync_buffers()
 
-    def forward_done(self) -> None:
-        if self._ddp is not None and torch.is_grad_enabled():
-            self._expected = self._ddp.require_backward_grad_sync
+    @property
+    def expects_backward(self) -> bool:
+        return self._expected
+
+    def note_collective_in_backward(self) -> None:
+        if self._ddp is not None and not getattr(self._ddp, "_comm_hooks", None):
+            self.backward_gap = self.backward_gap or "the model's backward pass has collectives of its own"
 
     @property
     def buffers_due(self) -> bool:
@@ -76,27 +107,22 @@ class Replica:
         if self._ddp is not None:
             self._ddp.require_forward_param_sync = value
 
-    def match_buffer_sync(self) -> None:
-        """Take part in the broadcast that the other ranks make in a validation batch which this rank never ran."""
-        if self.syncs_buffers:
-            self._ddp._sync_buffers()
-            self.buffers_due = False
+    def before_reduction(self) -> None:
+        """Before a backward pass that DDP reduces, or its shadow."""
+        self._launched_before = self._ddp.process_group._get_sequence_number_for_group()
 
-    def before_backward(self) -> None:
-        if self._expected and not self.backward_gap:
-            self._launched_before = self._ddp.process_group._get_sequence_number_for_group()
+    def backward_done(self, *, reduced: bool) -> None:
+        """After a backward pass that reached DDP's parameters, and passed the vote."""
+        self._expected = False
+        self.has_unreduced = self._is_accumulating and not reduced
 
     def require_reduced(self) -> None:
         """After backward, raise the error for unused parameters that DDP would keep for the next forward pass."""
-        if self._expected and not self.backward_gap and hasattr(self._ddp.reducer, "_check_reducer_finalized"):
+        if not self.backward_gap and hasattr(self._ddp.reducer, "_check_reducer_finalized"):
             self._ddp.reducer._check_reducer_finalized()
 
     def finish_reduction(self) -> None:
-        """After a failed backward, send zeros for every collective that the other ranks still wait on."""
-        if not self._expected:
-            return
-        if self.backward_gap:
-            raise NeedsRestart(f"a backward pass failed under DDP and cannot be skipped, because {self.backward_gap}")
+        """Send zeros for every collective of the reduction that the other ranks still wait on."""
         ddp = self._ddp
         launched = ddp.process_group._get_sequence_number_for_group() - self._launched_before
         buckets = ddp.reducer._get_zeros_like_grad_buckets()
@@ -107,16 +133,24 @@ class Replica:
         for work in pending:
             work.wait()
 
-    def reset(self) -> None:
-        """Forget a backward pass that some rank failed. Every rank must call it, after `finish_reduction`."""
+    def reset(self, *, reduced: bool) -> None:
+        """Forget the backward passes of a failed step. Every rank must call it, after `finish_reduction`."""
         ddp = self._ddp
-        if self._expected and not self.backward_gap:
-            # Buckets that were launched before the failure may still be in use.
+        self._expected = False
+        self.another_expects = False
+        if ddp is None or not hasattr(ddp.reducer, "_reset_state") or ddp.static_graph:
+            return
+        if reduced:  # buckets that were launched before the failure may still be in use
             dist.barrier(ddp.process_group, device_ids=ddp.device_ids if groups.is_nccl(ddp.process_group) else None)
+        self.forget_forward()
+        if TORCH < (2, 4) and ddp.find_unused_parameters:
+            self._clear_used_map()
+
+    def note_restored_gradients(self) -> None:
+        """A reset also forgets which parameters the earlier passes under `no_sync` used, so use them once more."""
+        if self.has_unreduced and self._ddp.find_unused_parameters:
             self.forget_forward()
-            if TORCH < (2, 4) and ddp.find_unused_parameters:
-                self._clear_used_map()
-        self.step_done()
+            internals.backward(_nothing_of(each for each in self._ddp.parameters() if each.grad is not None))
 
     def forget_forward(self) -> None:
         """Keep the next backward pass from being reduced by itself.
@@ -130,17 +164,13 @@ class Replica:
 
     def reduce_now(self) -> None:
         """After `forget_forward`, reduce the gradients that there are, as the other ranks' backward passes expect."""
-        if self._expected:
-            every = not self._ddp.find_unused_parameters
-            self._reduce(
-                [each for each in self._ddp.parameters() if each.requires_grad and (every or each.grad is not None)]
-            )
+        every = not self._ddp.find_unused_parameters
+        self._reduce(each for each in self._ddp.parameters() if each.requires_grad and (every or each.grad is not None))
 
-    def _reduce(self, parameters: list[torch.nn.Parameter]) -> None:
-        with torch.enable_grad():
-            nothing = [parameter.flatten()[:0].sum() for parameter in parameters]
+    def _reduce(self, parameters: Iterable[torch.nn.Parameter]) -> None:
+        nothing = _nothing_of(parameters)
         self._ddp.reducer.prepare_for_backward(nothing)
-        torch.autograd.backward(nothing)
+        internals.backward(nothing)
 
     def _clear_used_map(self) -> None:
         """These versions forget which parameters were used only at the end of a reduction, so run one, of zeros."""
@@ -152,16 +182,31 @@ class Replica:
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
 
-    def step_done(self) -> None:
-        self._expected = False
-
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         """Make calls of the model reach the module directly, so that they start no collective."""
         with Patches(Lifetime.PASS) as patches:
             if self._ddp is not None:
-                patches.set(self._ddp, "forward", self._ddp.module.__call__)
+                for wrapper in {self._model, self._ddp}:
+                    patches.set(wrapper, "forward", self._ddp.module.__call__)
             yield
+
+
+def _communicates(ddp: Any) -> bool:
+    """Whether its next forward pass may block on the other ranks. All ranks give the same answer."""
+    may_rebuild = torch.is_grad_enabled() and not (ddp.find_unused_parameters or ddp._has_rebuilt_buckets)
+    return may_rebuild or bool(ddp._check_sync_bufs_pre_fwd())
+
+
+def _nothing_of(parameters: Iterable[torch.nn.Parameter]) -> list[torch.Tensor]:
+    """For each parameter, a loss whose gradient is zero."""
+    with torch.enable_grad():
+        return [parameter.flatten()[:0].sum() for parameter in parameters]
+
+
+def _ddp_in(model: torch.nn.Module) -> DistributedDataParallel | None:
+    inner = getattr(model, "_orig_mod", model)  # what `torch.compile` was given
+    return inner if isinstance(inner, DistributedDataParallel) else None
 
 
 def finds_unused(model: torch.nn.Module) -> bool:
@@ -178,4 +223,5 @@ def unreduced(model: torch.nn.Module, trace: str) -> list[str] | None:
 
 
 def unwrap(model: torch.nn.Module) -> torch.nn.Module:
-    return model.module if isinstance(model, DistributedDataParallel) else model
+    ddp = _ddp_in(model)
+    return model if ddp is None else ddp.module

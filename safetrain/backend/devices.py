@@ -1,7 +1,7 @@
 """The device interface. Each function does the right thing on the CPU too, so callers need not ask where they run."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent import futures
 
 import torch
@@ -91,8 +91,8 @@ def autocast(state: Autocast) -> Iterator[None]:
         yield
 
 
-# Memory. The guard keeps nothing on a GPU: a batch that fits must still fit, and the zipformer's Balancer changes
-# what it does with the number of bytes in use.
+# Memory. During a forward pass the guard keeps nothing on a GPU: a batch that fits must still fit, and the zipformer's
+# Balancer changes what it does with the number of bytes in use.
 
 
 def free_cached_memory(device: torch.device) -> None:
@@ -147,6 +147,15 @@ def stash(tensor: torch.Tensor) -> torch.Tensor:
     It can be copied back to that device at once. The host may read it only after the next sync.
     """
     return (tensor.detach() if tensor.requires_grad else tensor).to("cpu", non_blocking=True, copy=True)
+
+
+def copies(tensors: Sequence[torch.Tensor], device: torch.device | None) -> list[torch.Tensor]:
+    """On `device` if that has room for them, which is quicker, and else in host memory."""
+    is_dense = all(each.layout is torch.strided for each in tensors)
+    if device is not None and tensors and is_dense and has_room(device, sum(each.nbytes for each in tensors)):
+        with unless_memory_is_short():
+            return [each.detach().clone() for each in tensors]
+    return [stash(each) for each in tensors]
 
 
 class Readings:

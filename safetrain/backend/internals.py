@@ -1,6 +1,8 @@
 """Torch's private and version-dependent API, apart from DDP's and elastic's."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +11,51 @@ from torch.utils.data import IterableDataset, dataloader
 TORCH = tuple(int(part) for part in torch.__version__.split("+")[0].split(".")[:2])
 
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
+_DEEPEST_SUM = 10
+_LINEAR = ("AddBackward", "MulBackward", "DivBackward", "ToCopyBackward", "CloneBackward")
+
+backward = torch.autograd.backward  # as it is while no step watches it
+
+
+def leaves_of(roots: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """The tensors that a backward pass from `roots` would give a gradient to, nearest first."""
+    pending = deque(root.grad_fn for root in roots)
+    seen = set(pending)
+    while pending:
+        node: Any = pending.popleft()
+        if hasattr(node, "variable"):
+            yield node.variable
+        for following, _ in getattr(node, "next_functions", ()):
+            if following not in seen:
+                seen.add(following)
+                pending.append(following)
+
+
+def is_made_of(root: torch.Tensor, sources: Sequence[object]) -> bool:
+    """Whether `root` is a weighted sum of the results of those autograd nodes."""
+
+    def is_sum(node: Any, depth: int) -> bool:
+        if any(node is each for each in sources):
+            return True
+        inputs = [following for following, _ in node.next_functions if following is not None]
+        return (
+            depth < _DEEPEST_SUM and node.name().startswith(_LINEAR) and all(is_sum(each, depth + 1) for each in inputs)
+        )
+
+    return root.grad_fn is not None and is_sum(root.grad_fn, 0)
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep `torch.compile` from tracing `function`. Asking for that would import the compiler, which is slow."""
+    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+
+
+def script_as(function: Callable[..., Any], original: Callable[..., Any]) -> None:
+    """Have TorchScript take `function` for the operator `original`. It goes by ids, so both must live for ever."""
+    from torch.jit import _builtins
+
+    if (operator := _builtins._find_builtin(original)) is not None:
+        _builtins._register_builtin(function, operator)
 
 
 def total_norm(tensors: Sequence[torch.Tensor]) -> float:
@@ -59,9 +106,20 @@ def buffer_slots(module: torch.nn.Module) -> list[tuple[str, dict[str, Any], str
     ]
 
 
+def is_running_loader(value: object) -> bool:
+    """Whether it is what `iter` gives for a DataLoader."""
+    return isinstance(value, dataloader._BaseDataLoaderIter)
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    return [
+        hook for each in module.modules() for hook in (*each._forward_pre_hooks.values(), *each._forward_hooks.values())
+    ]
+
+
 def is_dataset_error(iterator: Any, error: BaseException) -> bool:
     """Whether a DataLoader's own iterator got `error` from a map-style dataset, and so can go on after it."""
-    if not isinstance(iterator, dataloader._BaseDataLoaderIter) or isinstance(iterator._dataset, IterableDataset):
+    if not is_running_loader(iterator) or isinstance(iterator._dataset, IterableDataset):
         return False
     frame = error.__traceback__
     while frame is not None and frame.tb_frame.f_code.co_name not in ("fetch", "reraise"):

@@ -29,23 +29,40 @@ class VoteGroup:
         self.rank = dist.get_rank() if together else 0
         self.world_size = dist.get_world_size() if together else 1
         self._group: Any = groups.new_cpu_group() if self.world_size > 1 else None
-        ballots = torch.zeros(self.world_size, len(Ballot._fields), dtype=torch.float64, device="cpu")
-        self._ballots = ballots.numpy()
-        self._rows = list(ballots)
         self._others = [rank for rank in range(self.world_size) if rank != self.rank]
+        self._spare: list[_Round] = []
+        self._unread: list[_Round] = []  # announcements, oldest first
+
+    def announce(self, ballot: Ballot) -> None:
+        """Send a ballot without waiting. The next vote checks that all ranks' announcements belonged together."""
+        if self.world_size > 1:
+            self._unread.append(self._send(ballot))
 
     def vote(self, ballot: Ballot) -> Ballot:
         """The tally of all ranks' ballots."""
         return ballot if self.world_size == 1 else count(self._collect(ballot))
 
     def _collect(self, ballot: Ballot) -> list[Ballot]:
+        own = self._send(ballot)
+        while self._unread:
+            count(self._read(self._unread.pop(0)))
+        return self._read(own)
+
+    def _send(self, ballot: Ballot) -> "_Round":
         """Each rank sends its ballot to every other, in one hop.
 
         Gloo's all-reduce goes twice round a ring and through a worker thread, which takes several times as long.
         """
-        self._ballots[self.rank] = ballot
-        self._swap(self._rows)
-        return list(map(Ballot._make, self._ballots.tolist()))
+        round = self._spare.pop() if self._spare else _Round(self.world_size)
+        round.ballots[self.rank] = ballot
+        round.transfers = self._start(round.rows)
+        return round
+
+    def _read(self, round: "_Round") -> list[Ballot]:
+        self._wait(round.transfers)
+        round.transfers = []
+        self._spare.append(round)
+        return list(map(Ballot._make, round.ballots.tolist()))
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, in rank order.
@@ -59,16 +76,23 @@ class VoteGroup:
         ballots = self._collect(Ballot(VotePhase.GATHER, size=len(data)))
         count(ballots)  # which raises unless every rank is in a gather
         buffers = [bytearray(data if rank == self.rank else int(each.size)) for rank, each in enumerate(ballots)]
-        self._swap([torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers])
+        self._wait(self._start([torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers]))
         return [pickle.loads(buffer) for buffer in buffers]
 
-    def _swap(self, tensors: list[torch.Tensor]) -> None:
-        """Send this rank's entry to every other rank, and fill in theirs."""
-        with self._waiting():
-            pending = [self._group.recv([tensors[other]], other, 0) for other in self._others]
-            pending += [self._group.send([tensors[self.rank]], other, 0) for other in self._others]
-            for work in pending:
-                work.wait()
+    def _start(self, tensors: list[torch.Tensor]) -> list[Any]:
+        """Begin to send this rank's entry to every other rank, and to fill in theirs."""
+        with self._naming_lost_peers():
+            transfers = [self._group.recv([tensors[other]], other, 0) for other in self._others]
+            return transfers + [self._group.send([tensors[self.rank]], other, 0) for other in self._others]
+
+    def _wait(self, transfers: list[Any]) -> None:
+        self._heartbeat.beat(waiting=True)
+        began = time.monotonic()
+        with self._naming_lost_peers():
+            for transfer in transfers:
+                transfer.wait()
+        self.waited += time.monotonic() - began
+        self._heartbeat.beat()
 
     def linger(self) -> None:
         """Wait a moment for the others, which are about to stop too. Rank 0 may have a notification to send."""
@@ -80,18 +104,25 @@ class VoteGroup:
         """Close this rank's connections, so that the others' votes fail at once instead of waiting for it."""
         if self._group is not None:
             group, self._group = self._group, None
+            self._unread.clear()
             with contextlib.suppress(RuntimeError, ValueError, AssertionError):
                 dist.destroy_process_group(group)
 
     @contextlib.contextmanager
-    def _waiting(self) -> Iterator[None]:
-        self._heartbeat.beat(waiting=True)
-        began = time.monotonic()
+    def _naming_lost_peers(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
             if errors.kind_of(error) in (Kind.LOADER_WORKER, Kind.SHARED_MEMORY, Kind.DEAD_CONTEXT):
                 raise  # torch reports a dead loader worker from a signal handler, wherever the process is
             raise PeerLost(f"rank {self.rank} lost contact with another rank: {classify.describe(error)}") from None
-        self.waited += time.monotonic() - began
-        self._heartbeat.beat()
+
+
+class _Round:
+    """The memory for one ballot from each rank, and the transfers that fill it."""
+
+    def __init__(self, world_size: int) -> None:
+        table = torch.zeros(world_size, len(Ballot._fields), dtype=torch.float64, device="cpu")
+        self.ballots = table.numpy()
+        self.rows = list(table)
+        self.transfers: list[Any] = []

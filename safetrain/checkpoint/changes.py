@@ -5,8 +5,9 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from safetrain.recipe.loop import COUNTERS, Loop
+from safetrain.recipe.names import COUNTERS
 from safetrain.state import health
+from safetrain.state.training import Training
 from safetrain.text import one_line, some
 
 _NO_FLAGS = ("exp_dir", "start_epoch", "start_batch", "cur_epoch", "master_port")
@@ -25,7 +26,7 @@ def flags_of(params: Mapping[str, Any], names: Collection[str] = ()) -> dict[str
     }
 
 
-def settings_of(loop: Loop) -> dict[str, Any]:
+def settings_of(loop: Training) -> dict[str, Any]:
     """The numbers in the optimizers and the schedulers that loading a checkpoint overwrites."""
     found = {name: each.state_dict() for name, each in loop.schedulers.items() if hasattr(each, "state_dict")}
     for name, each in loop.optimizers.items():

@@ -22,10 +22,10 @@ from safetrain.checkpoint.memory import Memory
 from safetrain.checkpoint.points import KEY, Entry, Points, Written
 from safetrain.config import CheckpointConfig
 from safetrain.policy.pacing import Pace
-from safetrain.recipe.loop import Loop
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.records.reporter import Reporter
 from safetrain.state import health
+from safetrain.state.training import Training
 
 MEMORY_SHARE = 0.005  # of the training time, for points in memory
 SHORTEST, PROMISED = 2.0, 30.0  # seconds between two of them
@@ -69,16 +69,20 @@ class Checkpointer:
         """By this rank's clock. One rank's request is enough."""
         return bool(
             self._requested
-            or (config.every_steps and step // config.every_steps > self._saved_step // config.every_steps)
+            or self.is_due_by_steps(config, step)
             or (config.every_minutes and time.monotonic() - self._saved_at >= 60 * config.every_minutes)
         )
+
+    def is_due_by_steps(self, config: CheckpointConfig, step: int) -> bool:
+        """All ranks give the same answer."""
+        return bool(config.every_steps and step // config.every_steps > self._saved_step // config.every_steps)
 
     def is_due_in_memory(self) -> bool:
         possible = self.votes.rank == 0 and self.memory.lasts and self.points_are_ours and self._job is None
         return possible and self.pace.is_due()
 
     def save(
-        self, loop: Loop, place: dict[str, Any], own: Callable[[], dict[str, Any]], keep: int | None, *, wait: bool
+        self, loop: Training, place: dict[str, Any], own: Callable[[], dict[str, Any]], keep: int | None, *, wait: bool
     ) -> Written:
         """A collective call. It returns any poison in this point or the one before, and the path once it is on disk.
 
@@ -86,8 +90,10 @@ class Checkpointer:
         """
         began = time.perf_counter()
         with self.heartbeat.during("saving"):
-            ranks = self.votes.gather({**own(), "model": self.state.model_state.export()})
+            ranks = self.state.gather(loop, own(), self.votes)
             written = self.settle()
+            if poison := [name for part in ranks for name in part.pop("poison")]:
+                written = Written(loop.step, poison=poison)
             if self.votes.rank == 0 and not written.poison:
                 wait = wait or self._must_wait or not self.points_are_ours  # a crash must not undo a new line's start
                 self._job = self._start(self.state.point(loop, place, ranks), keep, wait=wait and keep is not None)

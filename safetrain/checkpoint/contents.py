@@ -1,18 +1,24 @@
 """What a resume point holds, and putting it back into a live run."""
 
+import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
-from safetrain.checkpoint import icefall_files, misfits, points
+from safetrain.backend.ddp import Replica
+from safetrain.backend.votes import VoteGroup
+from safetrain.checkpoint import icefall_files, misfits, points, sharing
 from safetrain.checkpoint.points import KEY
 from safetrain.errors import UsageError
 from safetrain.recipe import rates, tokens
-from safetrain.recipe.loop import Loop
 from safetrain.state import health, snapshot
-from safetrain.text import one_line
+from safetrain.state.entries import Entries
+from safetrain.state.registry import Registry
+from safetrain.state.training import Training, is_stateful
+from safetrain.text import one_line, some
 
 
 class Stateful(Protocol):
@@ -25,11 +31,24 @@ class Stateful(Protocol):
 @dataclass
 class TrainingState:
     rank: int
-    model_state: snapshot.ModelState
+    registry: Registry
+    replica: Replica
     facts: dict[str, Any]  # that do not change in this process: `setup`, `origin`, `flags`, `exempt`, `tokens`
     parts: list[Stateful]  # that are the same on every rank
 
-    def point(self, loop: Loop, place: dict[str, Any], ranks: list[dict[str, Any]]) -> dict[str, Any]:
+    def gather(self, loop: Training, own: dict[str, Any], votes: VoteGroup) -> list[dict[str, Any]]:
+        """A collective call. On rank 0 it gives each rank's own part, which is `own` and all that differs by rank."""
+        own = {**own, "model": self.registry.model_state.export(), "poison": self.registry.poisoned()}
+        own["other_gradients"] = {
+            name: each.grad for name, each in self.registry.named_tensors() if each.is_leaf and each.grad is not None
+        }
+        if self.replica.has_unreduced:
+            own["unreduced"] = [parameter.grad for parameter in loop.parameters] if self.rank else True
+        if self.rank:
+            own["optimizers"] = {name: loop.optimizers[name].state_dict() for name in _with_own_weights(loop)}
+        return sharing.gather(own, votes)
+
+    def point(self, loop: Training, place: dict[str, Any], ranks: list[dict[str, Any]]) -> dict[str, Any]:
         """`place` has the `epoch`, the `index` in it, and whether it is `done`. `ranks` has each rank's own part."""
         gradients, counters = [parameter.grad for parameter in loop.parameters], loop.counters()
         meta = {"version": points.VERSION, **place, "step": loop.step, "counters": counters, **self.facts}
@@ -39,17 +58,33 @@ class TrainingState:
         point = {name: value.state_dict() for name, value in {"model": loop.module, **loop.stateful()}.items()}
         return {**point, **counters, "cur_epoch": place["epoch"], KEY: meta}
 
-    def restore(self, loop: Loop, checkpoint: dict[str, Any], path: Path) -> list[str]:
+    def restore(
+        self, loop: Training, checkpoint: dict[str, Any], path: Path, *, rolling_back: bool = False
+    ) -> list[str]:
         """Load all but the data position and the generators. Returns notes on what was lacking or has changed."""
-        meta, notes, name = checkpoint[KEY], [], "model"
+        meta = checkpoint[KEY]
         source, ours = checkpoint.get("bpe_model"), self.facts["tokens"]
         theirs = meta.get("tokens") or (source and tokens.token_set_in(source, loop.arguments))
         if theirs and ours and theirs != ours:
             raise UsageError(f"{path} {misfits.differing_tokens(theirs, ours, source, loop)}. {misfits.SAME_TOKENS}")
+        for part in self.parts:
+            part.load_state_dict(meta)
+        notes = self.load(loop, checkpoint, path, rolling_back=rolling_back)
+        if self._has_new_seed(meta):
+            notes.append(f"--seed is now {self.facts['flags']['seed']}, so the saved random states are not used")
+        return notes
+
+    def load(self, loop: Training, checkpoint: dict[str, Any], path: Path, *, rolling_back: bool = False) -> list[str]:
+        """Load the user's objects, but for the loop's local variables. It can be done again."""
+        meta, own, notes, name = checkpoint[KEY], self.own_part(checkpoint), [], "model"
+        stateful = loop.stateful()
+        if meta.get("version", 1) == 1:  # these files hold every argument that has a `state_dict` by its name
+            others = {key: value for key, value in loop.arguments.items() if key != "model" and is_stateful(value)}
+            stateful |= {key: value for key, value in others.items() if isinstance(checkpoint.get(key), Mapping)}
         try:
             loop.module.load_state_dict(icefall_files.weights_of(checkpoint))
-            for name, live in loop.stateful().items():
-                state = checkpoint.get(name)
+            for name, live in stateful.items():
+                state = own.get("optimizers", {}).get(name, checkpoint.get(name))
                 if name == "model_avg" and state is None:
                     state = icefall_files.weights_of(checkpoint)
                     notes.append("repaired: model_avg was missing, and starts again from the model")
@@ -57,7 +92,7 @@ class TrainingState:
                     # The recipe's first save turns it from float64 into float32 for good.
                     live.to(next(tensor.dtype for _, tensor in health.float_tensors(state)))
                 if state:
-                    live.load_state_dict(state)
+                    live.load_state_dict(copy.deepcopy(state) if name in loop.schedulers else state)
                 elif name in loop.optimizers:
                     notes.append(f"the file has no {name} state, so that starts afresh")
         except (RuntimeError, ValueError, KeyError) as error:
@@ -67,33 +102,54 @@ class TrainingState:
                 f"the {name} in {path} does not fit this script's: {one_line(error, 400)} "
                 "Use the flags that it was trained with, or another --exp-dir."
             ) from None
+        if "state" in own:
+            lost = self.registry.load(own["state"]["changed"], rolling_back=rolling_back)
+            notes += [f"{some(lost)} could not be restored, so this is not exact"] if lost else []
         loop.params.update(meta["counters"])
         if loop.scaling and loop.step:  # a scaler makes its tensors when it is first used
             loop.scaler.scale(torch.zeros((), device=loop.device))
-        if "model" in (own := self.own_part(checkpoint)):
-            self.model_state.load(own["model"], loop.device)
-        snapshot.set_gradients(loop.parameters, meta.get("gradients"))
-        for part in self.parts:
-            part.load_state_dict(meta)
+        if "model" in own:
+            self.registry.model_state.load(own["model"], loop.device)
+        self._load_gradients(loop, meta, own)
         rates.set_factor(loop, rates.factor(loop))
         if any(checkpoint.get(name) for name in loop.optimizers):
             notes += rates.follow_changed_flag(loop, meta.get("flags", {}), self.facts["flags"])
-        if self._has_new_seed(meta):
-            notes.append(f"--seed is now {self.facts['flags']['seed']}, so the saved random states are not used")
         return notes
+
+    def _load_gradients(self, loop: Training, meta: dict[str, Any], own: dict[str, Any]) -> None:
+        unreduced = own.get("unreduced")
+        snapshot.set_gradients(loop.parameters, unreduced if isinstance(unreduced, list) else meta.get("gradients"))
+        others = {name: each for name, each in self.registry.named_tensors() if each.is_leaf and each.requires_grad}
+        snapshot.set_gradients(list(others.values()), [own.get("other_gradients", {}).get(name) for name in others])
+        self.replica.has_unreduced = unreduced is not None
+        self.replica.note_restored_gradients()
 
     def own_part(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """This rank's part. A rank that the saved run did not have takes rank 0's, without its generators."""
         ranks = checkpoint[KEY]["ranks"]
-        own: dict[str, Any] = ranks[self.rank] if self.rank < len(ranks) else {**ranks[0], "rng": None}
+        own: dict[str, Any] = sharing.resolve(ranks, self.rank) if self.rank < len(ranks) else {**ranks[0], "rng": None}
         if not self._has_new_seed(checkpoint[KEY]):
             return own
         feeds = {name: _without_generators(feed) for name, feed in own["feeds"].items()}
-        return {**own, "rng": None, "loop_rng": {}, "feeds": feeds}
+        state = {"state": {key: _without_random(each) for key, each in own["state"].items()}} if "state" in own else {}
+        return {**own, "rng": None, "loop_rng": {}, "feeds": feeds, **state}
 
     def _has_new_seed(self, meta: dict[str, Any]) -> bool:
         seeds = meta.get("flags", {}).get("seed"), self.facts["flags"].get("seed")
         return None not in seeds and seeds[0] != seeds[1]
+
+
+def _with_own_weights(loop: Training) -> list[str]:
+    """The optimizers that also train something outside the model, which DDP does not keep equal on all ranks."""
+    shared = set(map(id, loop.parameters))
+    groups = {name: getattr(optimizer, "param_groups", ()) for name, optimizer in loop.optimizers.items()}
+    return [
+        name for name in groups if any(id(each) not in shared for group in groups[name] for each in group["params"])
+    ]
+
+
+def _without_random(saved: Entries) -> Entries:
+    return {path: entry for path, entry in saved.items() if entry[0] != "random"}
 
 
 def _without_generators(feed: dict[str, Any]) -> dict[str, Any]:

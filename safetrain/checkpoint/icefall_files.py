@@ -11,7 +11,7 @@ import torch
 from safetrain.checkpoint import loading
 from safetrain.errors import UsageError
 from safetrain.recipe import rates
-from safetrain.recipe.loop import COUNTERS
+from safetrain.recipe.names import COUNTERS
 from safetrain.state import health
 
 _COLLAPSED_SCALE = 2.0**-6
@@ -23,8 +23,10 @@ _PREFETCH = 2  # batches that a DataLoader draws ahead, for each worker
 def weights_of(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """The model's state, without the prefix that some recipes leave on it."""
     state = dict(checkpoint["model"])
-    prefixed = state and all(str(key).startswith("module.") for key in state)
-    return {key.removeprefix("module."): value for key, value in state.items()} if prefixed else state
+    for prefix in ("module.", "_orig_mod.module."):
+        if state and all(str(key).startswith(prefix) for key in state):
+            return {key.removeprefix(prefix): value for key, value in state.items()}
+    return state
 
 
 def grad_scale(checkpoint: Mapping[str, Any]) -> float | None:

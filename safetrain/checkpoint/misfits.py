@@ -14,7 +14,7 @@ from safetrain.errors import BadSetUp
 from safetrain.patching import Patches
 from safetrain.policy.alarms import Alarm
 from safetrain.recipe import tokens
-from safetrain.recipe.loop import Loop
+from safetrain.state.training import Training
 from safetrain.text import in_bytes, some
 
 _MISMATCH = re.compile(
@@ -42,7 +42,7 @@ def other_tokens(message: str, tokens: int | None = None) -> str | None:
     )
 
 
-def differing_tokens(theirs: Sequence[int], ours: Sequence[int], source: object, loop: Loop) -> str:
+def differing_tokens(theirs: Sequence[int], ours: Sequence[int], source: object, loop: Training) -> str:
     own = loop.params.get("bpe_model") or loop.params.get("lang_dir") or "its tokenizer"
     return (
         "was made with another token set: "
@@ -94,7 +94,7 @@ class ScriptLoads:
 
         patches.wrap(torch, "load", wrap)
 
-    def misfits(self, loop: Loop) -> list[Alarm]:
+    def misfits(self, loop: Training) -> list[Alarm]:
         """Call it before any step. Going on from another token set's run is refused, and fine-tuning is warned of."""
         theirs, ours = tokens.token_set_in(self.bpe_model, loop.arguments), tokens.token_set(loop.arguments)
         if not (theirs and ours and theirs != ours and self._sums.items() & _sums(loop.module.state_dict()).items()):

@@ -46,6 +46,11 @@ class Plan:
         assert self.checkpoint is not None
         return self.checkpoint[KEY]
 
+    @property
+    def first_epoch(self) -> int | None:
+        """The one that the run resumes in."""
+        return None if self.checkpoint is None else self.meta["epoch"]
+
 
 def setup_of(params: Mapping[str, Any]) -> dict[str, Any]:
     """What decides how the data is cut into steps."""

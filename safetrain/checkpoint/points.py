@@ -9,7 +9,7 @@ from safetrain.checkpoint import lineage, loading, saving
 from safetrain.errors import UsageError
 from safetrain.records.folder import Folder
 
-VERSION = 1
+VERSION = 2
 KEY = "safetrain"  # our entry in a checkpoint; the others are icefall's own
 
 _NAME = re.compile(r"epoch-(\d+)-(end-)?step-(-?\d+)\.pt")

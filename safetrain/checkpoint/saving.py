@@ -50,14 +50,6 @@ class SafeSaves:
     def holds_checkpoints(self) -> bool:
         return self.hold is not None and self.hold.since == -math.inf
 
-    @contextlib.contextmanager
-    def holding(self) -> Iterator[None]:
-        before, self.hold = self.hold, Hold()
-        try:
-            yield
-        finally:
-            self.hold = before
-
     def install(self, patches: Patches, namespace: MutableMapping[str, Any] | None = None) -> None:
         """`namespace` is a script's globals, which may hold `copyfile` under its own name."""
         if os.remove != self._prune:
@@ -173,7 +165,12 @@ def write(value: Any, path: Path, before_replacing: Callable[[], object] = lambd
 
 def find_poison(checkpoint: Mapping[str, Any], exempt: Container[str]) -> list[str]:
     keys = [key for key in checkpoint if isinstance(key, str) and key.startswith(("model", "optim"))]
+    keys += [key for key, value in checkpoint.items() if key not in keys and _is_optimizer_state(value)]
     return [name for key in keys for name in health.poisoned(checkpoint[key], key, exempt)]
+
+
+def _is_optimizer_state(value: object) -> bool:
+    return isinstance(value, Mapping) and "param_groups" in value
 
 
 @contextlib.contextmanager

@@ -9,12 +9,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from safetrain.data import transforms
+from safetrain.data import loaders, transforms
 from safetrain.data.parts import Made, Parts
 from safetrain.data.rules import BY_NAME, Rules, Utterance, Violation
 from safetrain.patching import do_nothing
 from safetrain.policy.faults import NUMERIC, Culprit, Fault
-from safetrain.state import health
 from safetrain.text import one_line, some
 
 _WHOLE_BATCH = 4  # when this many cuts are all that a batch has and none loads, the storage is the likelier fault
@@ -76,7 +75,7 @@ class Blame:
             return TrialResult()
         if fault is not None and fault.cause == "load":
             return TrialResult(fault, self._rules.judge(Utterance(load_error=fault.message)))
-        judged = (self._rules.judge(Utterance(values=values)) for _, values in health.float_tensors(batch))
+        judged = (self._rules.judge(Utterance(values=values)) for _, values in loaders.inputs_of(batch))
         violation = next(filter(None, judged), None)
         outcome = self._trial(batch) if self._trial and fault is None else TrialResult(fault)
         if outcome.fault is None or outcome.fault.cause == "oom":
@@ -223,6 +222,7 @@ class Blame:
         if not fault.culprits:
             fault.message += f". The same cuts pass without the transform {name}"
             fault.remedy = _FLAGS.get(name, f"Mend {name}, or train without it.")
+            fault.drawn = True
 
 
 def _halves(chosen: list[int]) -> list[list[int]]:

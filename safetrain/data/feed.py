@@ -1,9 +1,7 @@
 """One rank's stream of batches from one loader, with its position. Nothing here talks to other ranks."""
 
-import contextlib
-import copy
 import weakref
-from collections.abc import Collection, Iterator, MutableMapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -107,7 +105,7 @@ class Feed:
     ) -> None:
         self.name, self.loader, self.wanted = name, loader, Wanted(banned)
         self.reader = feeds.reader_of(loader, training=training)
-        self.outlasts_epoch = isinstance(loader, Iterator) and name.startswith("iter_")  # it comes already started
+        self.outlasts_epoch = isinstance(loader, Iterator)  # it comes already started
         self.position = self._cuts = 0
         self.cuts_met = 0  # in this process
         self.mark = Place()  # before the last fetch
@@ -127,10 +125,10 @@ class Feed:
     def _place(self) -> Place:
         return Place(self.position, self._cuts, self.reader.state())
 
-    def state_dict(self, *, before_last: bool) -> State:
+    def state_dict(self) -> State:
         if self.saved is not None:
             return self.saved
-        place, generators = self.mark if before_last or self._held else self._place(), self._at_start["rng"]
+        place, generators = self.mark if self._held else self._place(), self._at_start["rng"]
         return {
             "digest": 0,
             **self.reader.portable(place.reader),
@@ -198,7 +196,7 @@ class Feed:
 
     def repeat(self, positions: list[int]) -> None:
         """Make the next pass go over those positions of this one again."""
-        state = self.state_dict(before_last=False)
+        state = self.state_dict()
         self.saved = {key: state[key] for key in ("rng", "owned", "stretches") if key in state}
         self.saved.update(position=min(positions, default=0), only=positions)
         self.close()
@@ -220,6 +218,7 @@ class Feed:
         owned.restore(saved.get("owned") or {})
         self._at_start = {"rng": self._generators.capture(), "owned": owned.capture()}
         self.started, self.exhausted, self._fresh, reader.changed = True, False, True, False
+        self._held = None
         with self._heartbeat.during("sampling"):
             reached = reader.start(self.loader, saved, self.wanted)
         reader.passes += 1
@@ -285,7 +284,7 @@ class Feed:
             if (loaded := self.reader.next()) is None:
                 return Fetched(ended=True)
             if not self.wanted.is_passed_over(self.position):
-                return self._without_banned(Fetched(_own_copy(loaded.batch), loaded.fault, loaded.cuts))
+                return self._without_banned(Fetched(loaded.batch, loaded.fault, loaded.cuts))
             self.position += 1
             self._heartbeat.beat()
 
@@ -338,10 +337,3 @@ class Feed:
             if not self.loader.num_workers:
                 result.rng_after = self._generators.capture()
         return result
-
-
-def _own_copy(batch: Any) -> Any:
-    """A redo overwrites the loop's batch in place, which must not reach a loader that yields it again."""
-    with contextlib.suppress(TypeError):
-        return copy.copy(batch) if isinstance(batch, (MutableMapping, list)) else batch
-    return batch

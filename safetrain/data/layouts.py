@@ -13,6 +13,7 @@ _LENGTHS = {
     "feature": ("feature_lens",),
     "audio": ("audio_lens",),
 }
+INPUT_KEYS = frozenset(_LENGTHS)
 
 
 def _supervisions(batch: Any) -> Mapping[str, Any]:

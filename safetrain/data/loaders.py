@@ -1,16 +1,18 @@
 """A reader runs one kind of loader. Here is what all readers offer, and the one for loaders of an unknown kind."""
 
 import itertools
+import math
 import os
 import threading
 from collections.abc import Callable, Collection, Container, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from tqdm import tqdm
 
 from safetrain.backend import classify, internals
-from safetrain.data import transforms
+from safetrain.data import layouts, transforms
 from safetrain.data.quarantine import original_id
 from safetrain.policy.faults import Fault
 from safetrain.records.heartbeat import Heartbeat
@@ -111,8 +113,16 @@ class Reader:
 
 
 def check_inputs(batch: Any) -> Fault | None:
-    names = health.non_finite(batch)
+    names = [name for name, tensor in inputs_of(batch) if not health.is_finite(tensor)]
     return Fault("input", "fetch", f"the batch has NaN or inf in {names[0] or 'its tensor'}") if names else None
+
+
+def inputs_of(batch: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """The batch's tensors of floats, but for masks and log-probabilities, in which -inf is legal."""
+    for name, tensor in health.float_tensors(batch):
+        is_input = name in layouts.INPUT_KEYS or not name
+        if is_input or float(tensor.min()) != -math.inf or float(tensor.max()) == math.inf:
+            yield name, tensor
 
 
 def load_safely(load: Callable[[], Any]) -> tuple[Any, Fault | None]:

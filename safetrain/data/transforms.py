@@ -64,6 +64,7 @@ def explain(fault: Fault, dataset: Any, cuts: Any) -> None:
                 culprit = Culprit(source[0], f"{violation.reason}. It is noise that {source[1]} mixes in")
                 fault.culprits += [culprit] * (culprit.id not in {each.id for each in fault.culprits})
                 fault.remedy = "Take that cut out of the noise manifest. The speech is not to blame."
+                fault.drawn = True
 
 
 def _is_noise(cut: Any) -> bool:

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from safetrain.adapt.loop import Loop
 from safetrain.backend import devices, driver, placement
 from safetrain.backend.classify import describe
 from safetrain.errors import UsageError
 from safetrain.launch import script, threads
 from safetrain.launch.recipe_file import Recipe
 from safetrain.patching import Lifetime, Patches, do_nothing
-from safetrain.recipe.loop import EPOCH_FUNCTION, LOAD_FUNCTION, SCAN_FUNCTION, Loop
+from safetrain.recipe.names import EPOCH_FUNCTION, LOAD_FUNCTION, SCAN_FUNCTION
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 

@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import linecache
 import re
 import sys
 import traceback
@@ -14,7 +15,7 @@ from safetrain.errors import UsageError
 from safetrain.launch import arguments
 from safetrain.launch.arguments import Argument
 from safetrain.patching import Lifetime, Patches
-from safetrain.recipe.loop import EPOCH_FUNCTION
+from safetrain.recipe.names import EPOCH_FUNCTION
 from safetrain.text import one_line, suggest
 
 Namespace = MutableMapping[str, Any]
@@ -39,20 +40,26 @@ def run_script(script: Path, attach: Callable[[Namespace], None], name: str = "_
     imported_before = set(sys.modules)
 
     def hook(last: bool) -> None:
+        if "safetrain.run.api" in sys.modules or names_run:  # it guards its loop by hand
+            return
         own = callable(namespace.get(EPOCH_FUNCTION))
         holders = [namespace] if own else _imported_holders(imported_before) if last else []
         for holder in holders:
             attach(holder)
         if last and not holders:
-            raise UsageError(f"{script} has no {EPOCH_FUNCTION} function, so there is nothing to guard")
+            raise UsageError(
+                f"{script} has no {EPOCH_FUNCTION} function, and makes no safetrain.Run, so there is nothing to guard"
+            )
 
     namespace.update({"__file__": str(script), _HOOK: hook})
     sys.modules[name] = module
     sys.path.insert(0, str(script.resolve().parent))
     try:
         tree = ast.parse(script.read_bytes(), str(script))
+        linecache.getlines(str(script))  # its loop is rewritten from this text, even if the user then edits the file
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"{script}, line {getattr(error, 'lineno', 1)}: {getattr(error, 'msg', error)}") from None
+    names_run = _names_run(tree)
     try:
         exec(compile(_with_hooks(tree), str(script), "exec", dont_inherit=True), namespace)
     except ImportError as error:
@@ -70,6 +77,10 @@ def _with_hooks(tree: ast.Module) -> ast.Module:
             body.append(_hook_call(node is last, node))
         body.append(node)
     return ast.fix_missing_locations(ast.Module([*body, _hook_call(True, last)], []))
+
+
+def _names_run(tree: ast.Module) -> bool:
+    return any(isinstance(node, ast.Attribute) and ast.unparse(node) == "safetrain.Run" for node in ast.walk(tree))
 
 
 def _hook_call(last: bool, near: ast.stmt | None) -> ast.stmt:

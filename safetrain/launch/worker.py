@@ -89,7 +89,7 @@ def _run(config: WorkerConfig, mailbox: Mailbox, local_rank: int, heartbeat: Hea
 
         from safetrain.backend import devices, placement
         from safetrain.launch import pulse, script
-        from safetrain.runtime import launched
+        from safetrain.run import launched
 
     pulse.start(mailbox, local_rank, heartbeat)
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -112,6 +112,7 @@ def _run(config: WorkerConfig, mailbox: Mailbox, local_rank: int, heartbeat: Hea
             {"exp_dir": str(folder.exp_dir), "root": str(folder.root), "run": run, "rank": rank},
         ),
     )
+    launched.serve(launch)
     for number in stop_signals():
         signal.signal(number, lambda *_: setattr(launch, "stop_requested", True))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())  # the launcher started this process with them blocked
@@ -163,8 +164,9 @@ def _run(config: WorkerConfig, mailbox: Mailbox, local_rank: int, heartbeat: Hea
 
 
 def _guard_functions(patches: Patches, namespace: Any, launch: Any) -> None:
-    from safetrain.recipe.loop import EPOCH_FUNCTION, LOAD_FUNCTION, SCAN_FUNCTION, as_mapping
-    from safetrain.runtime import decorator, scan
+    from safetrain.adapt import decorator, scan
+    from safetrain.adapt.roles import as_mapping
+    from safetrain.recipe.names import EPOCH_FUNCTION, LOAD_FUNCTION, SCAN_FUNCTION
 
     def unless_resuming(load: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(load)
@@ -181,8 +183,7 @@ def _guard_functions(patches: Patches, namespace: Any, launch: Any) -> None:
         patches.put(namespace, EPOCH_FUNCTION, decorator.guard(namespace[EPOCH_FUNCTION]))
     for guard in filter(None, map(decorator.Guard.of, list(namespace.values()))):
         guard.launch = launch
-        if guard.start is not None and launch.resume_from is None:
-            launch.resume_from, launch.trust = guard.start.resume_from, launch.trust or guard.start.trust
+        launch.adopt(guard.own_settings, guard.start)
     wrappers = {LOAD_FUNCTION: unless_resuming, SCAN_FUNCTION: lambda function: scan.guard_scan(function, own_guard)}
     for name, wrap in wrappers.items():
         if callable(namespace.get(name)) and not hasattr(namespace[name], _WRAPPED):

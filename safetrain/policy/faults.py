@@ -39,6 +39,7 @@ class Fault:
     salvageable: bool = False  # there are culprits, and something is left without them
     poisoned: list[str] = field(default_factory=list)  # weights and buffers that are not finite
     emptied: bool = False  # the recipe itself has filtered out all of the batch's cuts
+    drawn: bool = False  # a transform has caused it, with what it drew
     set_up: bool = False  # every batch will meet it, so the run stops
     remedy: str = ""
     place: str = ""  # the error's type, and the line that raised it

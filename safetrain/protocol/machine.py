@@ -1,293 +1,278 @@
-"""The guarded step. The loop asks for a batch, a loss and a backward pass, and never sees one that failed.
+"""How the ranks get through a step together, with one vote.
 
-`advance` takes a state and an event, and returns the next state and the actions to carry out. The last action either
-leads to the next event, or answers the loop. A `Ballot` among the actions is a vote, whose event is `TALLY`.
-docs/architecture.md has the diagram, and tests/protocol checks every state that three ranks can reach.
+A healthy rank announces each of DDP's collectives without waiting, and votes after its backward pass. A rank that
+fails listens to those announcements and shadows each collective, until the others reach their vote. So it never has
+to predict what the loop will do. docs/architecture.md tells it step by step, and tests/protocol checks every way in
+which three ranks can fail.
 """
 
-import enum
-from enum import auto
-from typing import NamedTuple
+from typing import Protocol
 
-from safetrain.protocol.ballots import Ballot, VotePhase
+from safetrain.protocol.ballots import ANNOUNCEMENTS, Ballot, VotePhase
 
 
-class Stage(enum.Enum):
-    """How far the loop has come in its step."""
-
-    IDLE = auto()
-    FETCHED = auto()
-    FORWARDED = auto()  # DDP now expects a backward pass
-    DONE = auto()
-    VOID = auto()  # a bad last batch has no successor: the loop finishes the step with every update held
+class Skip(BaseException):
+    """Leaves the body of the loop. The `with` around that body swallows it."""
 
 
-class Event(enum.Enum):
-    # What the loop does.
-    ENTER = auto()
-    NEXT = auto()
-    LOSS = auto()
-    BACKWARD = auto()
-    RETURN = auto()
-    ERROR = auto()
-    OUT_OF_MEMORY = auto()
-    DIVERGED = auto()
-    # What an action leads to.
-    TALLY = auto()
-    FETCHED = auto()
-    AT_GATE = auto()
-    VETOED = auto()
-    FORWARDED = auto()
-    BACKWARD_DONE = auto()
-    BACKWARD_FAILED = auto()
-    TRACED = auto()
-    ASSESSED = auto()
-    SKIP = auto()
-    SALVAGE = auto()
-    SPLIT = auto()
-    RESTART = auto()  # the process is at fault, and not the batch
-    CLOSING = auto()
+class Effects(Protocol):
+    """What the machine has one rank do. Those marked as collective are called on all ranks together."""
+
+    def announce(self, ballot: Ballot) -> None:
+        """Send the ballot, and go on."""
+
+    def vote(self, ballot: Ballot) -> Ballot:
+        """Send the ballot, and wait for the tally."""
+
+    def requests(self) -> Ballot:
+        """What this rank asks for after the step."""
+
+    def meeting_is_due(self) -> bool:
+        """Whether the ranks must meet before the next step, for a reason that all of them know."""
+
+    def meet(self, tally: Ballot) -> None:
+        """Serve the requests, between two steps. Collective."""
+
+    def begin(self) -> None:
+        """Take the snapshot that `rewind` returns to."""
+
+    def commit(self, *, trained: bool) -> None:
+        """The step stands. It was not trained if the loop itself passed over it on all ranks."""
+
+    def shadow(self, tally: Ballot) -> None:
+        """Take part in the collective that the others have announced."""
+
+    def reset_reducer(self, *, reduced: bool) -> None:
+        """Have DDP forget the step's backward passes. Collective."""
+
+    def rewind(self) -> None:
+        """Take back all that the step has done."""
+
+    def respond(self, tally: Ballot) -> None:
+        """Report why the step was given up, and decide what becomes of its batches. Collective."""
+
+    def fatal_error(self) -> BaseException:
+        """The error that ends this rank's run. Collective."""
 
 
-class Action(enum.Enum):
-    """runtime/step.py carries out each of them in the method of its name, which says what it does."""
+class Machine:
+    def __init__(self, effects: Effects, world_size: int) -> None:
+        self._effects = effects
+        self._world_size = world_size
+        self._attempt = 0
+        self.enter()
 
-    CHECK_DIVERGENCE = auto()
-    FETCH = auto()
-    START_OVER = auto()
-    DISCARD_BATCH = auto()
-    DROP_CULPRITS = auto()
-    PREPARE_SPLIT = auto()
-    EXCHANGE_NEWS = auto()
-    SAVE = auto()
-    SAVE_FOR_RESTART = auto()
-    BEGIN_STEP = auto()
-    BEGIN_CALL = auto()
-    FORWARD = auto()
-    ACCEPT_FORWARD = auto()
-    BACKWARD = auto()
-    FINISH_REDUCTION = auto()
-    ABANDON_BACKWARD = auto()
-    RESET_REDUCER = auto()
-    RESTORE_GRADIENTS = auto()
-    FINISH_PASS = auto()
-    COMMIT = auto()
-    END_STEP = auto()
-    REWIND = auto()
-    BACK_OUT = auto()
-    TRACE_GRADIENT = auto()
-    BLAME_ALL = auto()
-    BLAME_LOOP = auto()
-    ASSESS_REDO = auto()
-    SWAP_BATCH = auto()
-    HOLD_UPDATES = auto()
-    PASS_OVER_BATCH = auto()
-    REPORT_LOAD_FAILURE = auto()
-    REPORT_STEP_FAILURE = auto()
-    REPORT_UNEVEN = auto()
-    REPORT_DROP = auto()
-    PREPARE_CLOSE = auto()
+    # Between steps
 
+    def enter(self) -> None:
+        """The loop begins, or goes on after a rollback."""
+        self.is_open = False  # a step has begun, and is neither committed nor rewound
+        self.is_complete = False  # its last backward pass has passed the vote, so it can no longer fail
+        self.another_has_closed = False
+        self.has_dropped = False  # the loop has passed over the step on this rank
+        self._has_passed = False  # some backward pass of the step has passed the vote
+        self._has_sent = False  # a ballot, in this step
+        self._began_backward = False
+        self._reduced = False  # a reduction has been announced since the last good vote
+        self._failure: Ballot | None = None  # this rank's, until the others have heard of it
+        self._bad_tally: Ballot | None = None  # until it has been responded to
+        self._must_meet = True
 
-class Answer(enum.Enum):
-    """How the call that the loop made ends."""
+    def next_step(self) -> bool:
+        """End the last step and begin the next. False if the loop has to end, because it has on another rank."""
+        if self.is_open and not self._has_passed and not self.has_failed:
+            self._drop()
+        self._end_step()
+        if self._must_meet and not self.another_has_closed:
+            self._meet()
+        if self.another_has_closed:
+            return False
+        self._begin_attempt()
+        self.is_open = True
+        self._effects.begin()
+        return True
 
-    GO_ON = auto()  # with the batch, the loss or the model's output
-    UNGUARDED = auto()  # the call is no part of a step, or the error is none that a skip cures
-    BLANK = auto()  # with a loss that weighs nothing
-    NO_BATCH = auto()
-    VETO = auto()  # leave the loss function without calling the model
-    # With these, all ranks leave the loop together.
-    REENTER = auto()
-    FINISH = auto()
-    ROLL_BACK = auto()
-    PREEMPT = auto()
-    STOP = auto()
+    def close(self) -> None:
+        """The loop has ended on this rank. Returns when it has on all."""
+        if self._has_passed or self.has_failed:
+            self._end_step()
+        while not self._all_have_closed(tally := self._leave(Ballot(closed=1))):
+            self._bad_tally = tally
+            self._end_step()
+        self._end_step()
+        self._effects.meet(tally._replace(save=0, copy=0, stop=0))
 
+    def _all_have_closed(self, tally: Ballot) -> bool:
+        return tally.closed == self._world_size
 
-class State(NamedTuple):
-    world_size: int
-    has_result: bool = False  # a good one, whose shape a blank loss can take
-    stage: Stage = Stage.IDLE
-    serving: Event = Event.ENTER  # the loop's call that is being answered
-    batches: int = 0  # given to the loop since it was entered, counted up to 2
-    sequence: int = 0
-    ballot: Ballot = Ballot()  # this rank's last
-    tally: Ballot = Ballot()
+    def _drop(self) -> None:
+        """A `continue` of the loop's own stands if all ranks have taken it."""
+        self.has_dropped = True
+        tally = self._leave(Ballot(dropped=1))
+        if tally.dropped < self._world_size:
+            self._bad_tally = tally
 
+    def _end_step(self) -> None:
+        self.settle()
+        if self._bad_tally is not None:
+            self._respond()
+        elif self.is_open:
+            self._commit()
 
-Result = tuple[State, tuple[Action | Ballot | Answer, ...]]
-A = Action
-_NEXT_BATCH = A.END_STEP, A.CHECK_DIVERGENCE, A.FETCH
-_BEFORE_A_RETRY = {
-    Event.SKIP: (A.DISCARD_BATCH,),
-    Event.SALVAGE: (A.DROP_CULPRITS,),
-    Event.SPLIT: (A.DROP_CULPRITS, A.PREPARE_SPLIT),
-}
-_VOTES = {
-    Event.FETCHED: VotePhase.FETCH,
-    Event.AT_GATE: VotePhase.GATE,
-    Event.FORWARDED: VotePhase.FORWARD,
-    Event.BACKWARD_DONE: VotePhase.BACKWARD,
-    Event.TRACED: VotePhase.TRACE,
-    Event.ASSESSED: VotePhase.REDO,
-}
+    def _commit(self) -> None:
+        self.is_open = False
+        self._effects.commit(trained=self._has_passed)
+        self._has_passed = False
+        self._must_meet = self._must_meet or self._world_size == 1 or self._effects.meeting_is_due()
 
+    def _meet(self) -> None:
+        self._began_backward = False
+        tally = self._vote(VotePhase.BETWEEN, Ballot())
+        self._must_meet = False
+        if tally.is_bad:
+            self._bad_tally = tally
+            self._end_step()
+        else:
+            self._effects.meet(tally)
 
-def advance(state: State, event: Event, ballot: Ballot = Ballot()) -> Result:  # noqa: B008
-    """`ballot` has what this rank has found, or with `TALLY` what all have."""
-    if event in _VOTES:
-        return _vote(state, _VOTES[event], ballot)
-    match event:
-        case Event.TALLY if state.ballot.phase == VotePhase.GATE:
-            return state._replace(tally=ballot), (Answer.VETO if ballot.bad else Answer.GO_ON,)
-        case Event.TALLY:
-            return _counted(state._replace(tally=ballot))
-        case Event.VETOED:
-            return _counted(state)
-        case Event.BACKWARD_FAILED:
-            return _vote(state, VotePhase.BACKWARD, ballot, A.FINISH_REDUCTION)
-        case Event.CLOSING:
-            return _vote(state, VotePhase.CLOSE, ballot._replace(closed=1))
-        case Event.SKIP | Event.SALVAGE | Event.SPLIT:
-            if state.tally.must_reenter:
-                return _leave(state, *_BEFORE_A_RETRY[event], A.BACK_OUT, Answer.REENTER)
-            return state, (*_BEFORE_A_RETRY[event], A.FETCH)
-        case Event.RESTART:
-            undo = A.EXCHANGE_NEWS if state.stage is Stage.IDLE else A.BACK_OUT
-            return _leave(state, undo, A.SAVE_FOR_RESTART, Answer.PREEMPT)
-    return _called(state._replace(serving=event), event, ballot)
+    def _begin_attempt(self) -> None:
+        self._attempt += 1
+        self.is_complete = False
+        self.has_dropped = False
+        self._has_sent = False
+        self._began_backward = False
 
+    # In a step. Each of these may raise `Skip`.
 
-def _called(state: State, event: Event, ballot: Ballot) -> Result:
-    stage = state.stage
-    abandon = (A.ABANDON_BACKWARD,) if stage is Stage.FORWARDED else ()
-    commit = (A.COMMIT,) if stage is Stage.DONE else ()
-    in_step = stage in (Stage.FETCHED, Stage.FORWARDED)
-    match event:
-        case Event.ENTER:
-            return state._replace(stage=Stage.IDLE, batches=0), (A.END_STEP, Answer.GO_ON)
-        case Event.NEXT if stage is Stage.VOID:
-            return _leave(state, A.END_STEP, Answer.NO_BATCH)
-        case Event.NEXT if in_step:  # the loop has a `continue` of its own
-            return _vote(state, VotePhase.DROP, Ballot(dropped=1), *abandon)
-        case Event.NEXT:
-            return _leave(state, *commit, *_NEXT_BATCH)
-        case Event.LOSS if stage is Stage.VOID:
-            return state, (Answer.BLANK,)
-        case Event.LOSS if stage is not Stage.IDLE:
-            return state, (A.BEGIN_CALL, A.FORWARD)
-        case Event.BACKWARD if stage is Stage.FORWARDED:
-            return state, (A.BACKWARD,)
-        case Event.RETURN if in_step:
-            return state, (*abandon, A.PREPARE_CLOSE)
-        case Event.RETURN:
-            return _leave(state, *commit, A.END_STEP, A.CHECK_DIVERGENCE, A.PREPARE_CLOSE)
-        case Event.ERROR | Event.OUT_OF_MEMORY if stage is Stage.FETCHED:
-            return _vote(state, VotePhase.ERROR, ballot)
-        case Event.OUT_OF_MEMORY if stage is Stage.FORWARDED:
-            return _vote(state, VotePhase.ERROR, ballot, *abandon)
-        case Event.DIVERGED:
-            return _vote(state, VotePhase.DIVERGE, Ballot(diverged=1), *abandon)
-    return state, (Answer.UNGUARDED,)
+    def announce_forward(self, *, syncs_buffers: bool, with_grad: bool) -> None:
+        self.require_health()
+        self._announce(VotePhase.FORWARD, Ballot(syncs_buffers=syncs_buffers, with_grad=with_grad))
 
+    def before_collective(self) -> None:
+        """No failed rank could shadow what comes next, so it may begin only if none has failed."""
+        self.require_health()
+        self._require_good(self._vote(VotePhase.COLLECTIVE, Ballot()))
 
-def _counted(state: State) -> Result:
-    tally, phase = state.tally, state.ballot.phase
-    # Once all ranks have passed the forward vote, all have sent their share of the reduction by the next vote.
-    reduced = state.stage is Stage.FORWARDED and (phase == VotePhase.BACKWARD or phase >= VotePhase.DROP)
-    reset = (A.RESET_REDUCER,) if reduced else ()
-    if tally.fatal:
-        return _leave(state, Answer.STOP)
-    if tally.diverged:
-        behind = phase >= VotePhase.DIVERGE and tally.phase == VotePhase.FETCH  # positions must stay equal
-        return _leave(state, *reset, *[A.PASS_OVER_BATCH] * behind, Answer.ROLL_BACK)
-    match phase:
-        case VotePhase.FETCH:
-            return _fetched(state)
-        case VotePhase.FORWARD if not tally.bad:
-            return _forwarded(state._replace(has_result=True))
-        case VotePhase.BACKWARD if not tally.bad:
-            return state._replace(stage=Stage.DONE), (A.FINISH_PASS, Answer.GO_ON)
-        case VotePhase.BACKWARD if not (tally.faults or tally.closed or tally.dropped):
-            return state, (*reset, A.RESTORE_GRADIENTS, A.TRACE_GRADIENT)
-        case VotePhase.BACKWARD:
-            return _failed(state, *reset, A.RESTORE_GRADIENTS)
-        case VotePhase.TRACE:
-            return _failed(state, *[A.BLAME_ALL] * (not tally.faults))
-        case VotePhase.REDO:
-            return state, (A.REPORT_STEP_FAILURE,)
-        case VotePhase.DROP if tally.dropped == state.world_size:  # the loop's own business
-            return _leave(state, *reset, A.REPORT_DROP, *_NEXT_BATCH)
-        case VotePhase.DROP:
-            return _failed(state, *reset, A.BLAME_LOOP)
-        case VotePhase.CLOSE:
-            return _closing(state, *reset)
-    return _failed(state, *reset)
+    def before_pass(self) -> None:
+        """The loop begins one more training pass, so the step is not complete after all."""
+        self.require_health()
+        self.is_complete = False
 
+    def before_backward(self, *, reduces: bool) -> None:
+        self.before_pass()
+        self._began_backward = True
+        if reduces:
+            self._reduced = True
+            self._announce(VotePhase.REDUCE, Ballot())
 
-def _fetched(state: State) -> Result:
-    tally, redoing = state.tally, state.stage is not Stage.IDLE
-    if tally.overshot:
-        return state, (A.START_OVER, A.FETCH)
-    if tally.ended or tally.closed or tally.passed:
-        discard = *_uneven(state), A.DISCARD_BATCH
-        if not (tally.ended or tally.closed):
-            return state, (*discard, A.FETCH)
-        if not redoing:  # a loop that has had no batch would divide by its total of zero frames
-            return state, (*discard, Answer.NO_BATCH if state.batches else Answer.FINISH)
-        if state.batches == 1 or not state.has_result:
-            return _leave(state, *discard, A.BACK_OUT, Answer.FINISH)
-        return state._replace(stage=Stage.VOID), (*discard, A.HOLD_UPDATES, Answer.BLANK)
-    if tally.faults:
-        return state, (A.REPORT_LOAD_FAILURE,)
-    if redoing:
-        return state, (A.SWAP_BATCH, A.FORWARD)
-    between = A.EXCHANGE_NEWS, *[A.SAVE] * bool(tally.save or tally.copy or tally.stop)
-    if tally.stop:
-        return state, (*between, Answer.PREEMPT)
-    return state._replace(stage=Stage.FETCHED, batches=min(2, state.batches + 1)), (
-        *between,
-        A.BEGIN_STEP,
-        Answer.GO_ON,
-    )
+    def after_backward(self, ballot: Ballot, *, is_last: bool) -> Ballot:
+        """The step's vote. Returns the tally if it is good."""
+        tally = self._require_good(self._vote(VotePhase.BACKWARD, ballot))
+        self._has_passed = True
+        self._reduced = False
+        self.is_complete = is_last
+        return tally
 
+    def without_batch(self, ballot: Ballot, *, can_retry: bool) -> bool:
+        """The fetch gave no batch. True if the data has ended on all ranks, and False if the rank is to fetch again.
 
-def _forwarded(state: State) -> Result:
-    if state.serving is Event.BACKWARD:  # a redo
-        return state, (A.ACCEPT_FORWARD, A.BACKWARD)
-    if state.ballot.needs_backward:
-        return state._replace(stage=Stage.FORWARDED), (A.ACCEPT_FORWARD, Answer.GO_ON)
-    if state.stage is Stage.FETCHED:
-        return state._replace(stage=Stage.DONE), (A.ACCEPT_FORWARD, A.FINISH_PASS, Answer.GO_ON)
-    return state, (A.ACCEPT_FORWARD, Answer.GO_ON)
+        A step that has done nothing yet needs no rewind, and so stays in its fetch while the other ranks begin again.
+        That spares the iterators between the loader and the loop, which an exception would end.
+        """
+        self.require_health()
+        can_retry = can_retry and not self._has_sent
+        tally = self._leave(ballot)
+        if tally.ended == self._world_size and not tally.overshot:
+            return True
+        self._bad_tally = tally
+        if tally.closed or tally.diverged or not can_retry:
+            raise Skip
+        self._clear_up(tally)
+        self._respond()
+        self._begin_attempt()
+        return False
 
+    def require_health(self) -> None:
+        """The loop may have swallowed the `Skip`, and must still not go on with the step."""
+        if self.has_failed:
+            raise Skip
 
-def _failed(state: State, *first: Action) -> Result:
-    if state.tally.closed:
-        return _leave(state, *first, A.REWIND, A.BACK_OUT, *_uneven(state), Answer.FINISH)
-    if state.serving in (Event.LOSS, Event.BACKWARD):
-        return state, (*first, A.REWIND, A.ASSESS_REDO)
-    # This rank's loop has left the step, so there is no call to redo it in.
-    return _vote(state, VotePhase.REDO, Ballot(must_reenter=1), *first, A.REWIND)
+    def _require_good(self, tally: Ballot) -> Ballot:
+        if tally.is_bad:
+            self._bad_tally = tally
+            raise Skip
+        return tally
 
+    # A step that fails
 
-def _closing(state: State, *first: Action) -> Result:
-    """The other ranks take a closed one as the end of the data, and it waits until they have closed too."""
-    if state.tally.closed == state.world_size:
-        return _leave(state, *first, A.END_STEP, A.EXCHANGE_NEWS, Answer.GO_ON)
-    undo = (A.REWIND, A.BACK_OUT) if state.stage is not Stage.IDLE else ()
-    return _leave(state, *first, *undo, *_uneven(state), A.PREPARE_CLOSE)
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None or self._bad_tally is not None
 
+    def fail(self, ballot: Ballot) -> None:
+        """Note this rank's failure. The others hear of it in `settle`, when the failed attempt's memory is free."""
+        self._failure = ballot
 
-def _uneven(state: State) -> tuple[Action, ...]:
-    return (A.REPORT_UNEVEN,) if state.tally.ended + state.tally.closed < state.world_size else ()
+    def settle(self) -> None:
+        """After the body of the loop. If the step has failed, come to the vote and rewind."""
+        if self._failure is not None:
+            failure, self._failure = self._failure, None
+            self._bad_tally = self._leave(failure)
+        tally = self._bad_tally
+        if tally is None:
+            return
+        self._clear_up(tally)
+        if self.is_open and self.is_complete:
+            self._commit()
+        elif self.is_open:
+            self.is_open = False
+            self._has_passed = False
+            self._effects.rewind()
 
+    def _clear_up(self, tally: Ballot) -> None:
+        if tally.fatal:
+            self.enter()
+            raise self._effects.fatal_error()
+        if tally.began_backward:
+            self._bad_tally = tally._replace(began_backward=0)  # so that this is done once
+            self._effects.reset_reducer(reduced=self._reduced)
+        self._reduced = False
+        self._began_backward = False
 
-def _vote(state: State, phase: VotePhase, ballot: Ballot, *first: Action) -> Result:
-    ballot = Ballot(phase, state.sequence, *ballot[2:])
-    return state._replace(sequence=state.sequence + 1, ballot=ballot), (*first, ballot)
+    def _respond(self) -> None:
+        assert self._bad_tally is not None
+        tally, self._bad_tally = self._bad_tally, None
+        self.another_has_closed = bool(tally.closed)
+        self._must_meet = False  # a rank that has stayed in its fetch could not come
+        self._effects.respond(tally)
 
+    def _leave(self, ballot: Ballot) -> Ballot:
+        """Shadow the other ranks until they wait for a count, and return that tally."""
+        while (tally := self._vote(VotePhase.LEFT, ballot)).phase in ANNOUNCEMENTS:
+            self._reduced = self._reduced or tally.phase == VotePhase.REDUCE
+            self._effects.shadow(tally)
+        return tally
 
-def _leave(state: State, *actions: Action | Answer) -> Result:
-    return state._replace(stage=Stage.IDLE), actions
+    # Ballots
+
+    def _announce(self, phase: VotePhase, ballot: Ballot) -> None:
+        self._has_sent = True
+        self._effects.announce(ballot._replace(phase=phase, attempt=self._attempt))
+
+    def _vote(self, phase: VotePhase, ballot: Ballot) -> Ballot:
+        self._has_sent = True
+        requests = self._effects.requests()
+        ballot = ballot._replace(
+            phase=phase,
+            attempt=self._attempt,
+            began_backward=self._began_backward and not self.is_complete,
+            news=requests.news,
+            save=requests.save,
+            copy=requests.copy,
+            stop=requests.stop,
+        )
+        tally = self._effects.vote(ballot)
+        if tally.phase not in ANNOUNCEMENTS:
+            self._attempt = tally.attempt
+            self._must_meet = self._must_meet or tally.has_requests
+        return tally

@@ -1,1 +1,1 @@
-"""All that knows the names and the habits of icefall's loops and of k2."""
+"""What is known of icefall, k2 and their tokenizers."""

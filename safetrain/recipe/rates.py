@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from safetrain.recipe.loop import Loop
+from safetrain.state.training import Training
 
 # Kept in the optimizer's groups, so that it travels in the recipe's own checkpoints too.
 _FACTOR = "safetrain_lr_factor"
@@ -16,12 +16,12 @@ def flags(params: Mapping[str, Any]) -> dict[str, float]:
     return {key: params[key] for key in ("seed", *_RATE_FLAGS) if type(params.get(key)) in (int, float)}
 
 
-def factor(loop: Loop) -> float:
+def factor(loop: Training) -> float:
     groups = (group for optimizer in loop.optimizers.values() for group in getattr(optimizer, "param_groups", ()))
     return next((group.get(_FACTOR, 1.0) for group in groups), 1.0)
 
 
-def set_factor(loop: Loop, wanted: float) -> None:
+def set_factor(loop: Training, wanted: float) -> None:
     """Make the learning rate `wanted` times what the recipe would use. Call it after loading state, too."""
     if (ratio := wanted / factor(loop)) != 1:
         _scale_loaded_state(loop, ratio)
@@ -36,7 +36,7 @@ def set_factor(loop: Loop, wanted: float) -> None:
             setattr(scheduler, _APPLIED, wanted)
 
 
-def follow_changed_flag(loop: Loop, saved: Mapping[str, float], given: Mapping[str, float]) -> list[str]:
+def follow_changed_flag(loop: Training, saved: Mapping[str, float], given: Mapping[str, float]) -> list[str]:
     """Call it after loading state that was saved with other `flags`. Returns a note if the rate has changed."""
     for key in _RATE_FLAGS:
         if saved.get(key) and given.get(key) and saved[key] != given[key]:
@@ -45,7 +45,7 @@ def follow_changed_flag(loop: Loop, saved: Mapping[str, float], given: Mapping[s
     return []
 
 
-def _scale_loaded_state(loop: Loop, ratio: float) -> None:
+def _scale_loaded_state(loop: Training, ratio: float) -> None:
     for optimizer in loop.optimizers.values():
         if hasattr(optimizer, "rate") and hasattr(optimizer, "factor"):  # Noam
             optimizer.factor *= ratio

@@ -39,7 +39,7 @@ KINDS = {
         "A resumed run found other data than it had, so cuts may be repeated or missed in this epoch."
     ),
     "save_failed": Kind("A resume point could not be written. The earlier ones are intact, and training goes on."),
-    "unguarded": Kind("The loop counted a step without calling its loss function, so only loading was guarded."),
+    "not_exact": Kind("The run has come upon something that a skip cannot take back, or a resume point cannot hold."),
 }
 
 

@@ -1,1 +1,1 @@
-"""Training state in memory, other than the weights: random generators, buffers and module attributes."""
+"""The registry of all that training changes, and how it is rewound, saved and restored."""

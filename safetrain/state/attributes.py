@@ -25,8 +25,11 @@ class _NotPlain(Exception):
     pass
 
 
-def describe(modules: dict[str, dict[str, Any]], skip: Container[int]) -> Entries:
-    """Every value in the attributes of `modules`, encoded. An object with several names is listed under the first."""
+def describe(modules: dict[str, dict[str, Any]], skip: Container[int], shallow: Container[str]) -> Entries:
+    """Every value in the attributes of `modules`, encoded. An object with several names is listed under the first.
+
+    Of the modules that `shallow` names, only numbers and texts are listed.
+    """
     entries: Entries = {}
     seen: set[int] = set()
 
@@ -44,7 +47,7 @@ def describe(modules: dict[str, dict[str, Any]], skip: Container[int]) -> Entrie
 
     for name, attributes in modules.items():
         for key, value in internals.own_attributes(attributes):
-            if isinstance(value, objects.SCALARS) or objects.reachable(value, skip):
+            if isinstance(value, objects.SCALARS) or (name not in shallow and objects.reachable(value, skip)):
                 visit((name, key), value)
     return entries
 

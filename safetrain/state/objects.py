@@ -26,12 +26,12 @@ MAX_BYTES = 64 << 20  # in one tensor or array
 SCALARS = (type(None), bool, int, float, str)
 _SCALAR_TYPES = frozenset(SCALARS)
 # Their objects are loggers, locks, files, graphs and the like, which must not be rewound.
-_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "k2", "_k2", "lhotse", "tensorboard", "safetrain"}
+LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "k2", "_k2", "lhotse", "tensorboard", "safetrain"}
 
 
 def is_from_library(definition: Any) -> bool:
     """Whether a class or a function is a library's, and not the recipe's own."""
-    return str(definition.__module__).partition(".")[0] in _LIBRARIES
+    return str(definition.__module__).partition(".")[0] in LIBRARIES
 
 
 def is_plain_object(value: Any) -> bool:
@@ -101,8 +101,8 @@ def member_ids(way: Access, copies: list[Any]) -> set[int]:
 
 def access(value: Any) -> Access | None:
     """None for what cannot change in place, for tensors, and for an object that keeps its state in its `__dict__`."""
-    known = next((way for kind, way in _ACCESS.items() if isinstance(value, kind)), None)
-    return known or (_SLOTS if is_plain_object(value) and _slot_names(value.__class__) else None)
+    known = next((way for kind, way in ACCESS.items() if isinstance(value, kind)), None)
+    return known or (_SLOTS if is_plain_object(value) and slot_names(value.__class__) else None)
 
 
 def _identical(first: Any, second: Any) -> bool:
@@ -128,13 +128,13 @@ def _write_array(live: Any, saved: Any) -> None:
 
 
 @functools.cache
-def _slot_names(kind: Any) -> list[str]:
+def slot_names(kind: Any) -> list[str]:
     members = (item for base in kind.__mro__ for item in vars(base).items() if "__slots__" in vars(base))
     return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
 def _read_slots(value: Any) -> dict[str, Any]:
-    return {name: getattr(value, name) for name in _slot_names(value.__class__) if hasattr(value, name)}
+    return {name: getattr(value, name) for name in slot_names(value.__class__) if hasattr(value, name)}
 
 
 def _write_slots(live: Any, saved: dict[str, Any]) -> None:
@@ -151,7 +151,7 @@ GENERATORS: dict[type, Access] = {
         lambda live: live.bit_generator.state, lambda live, saved: setattr(live.bit_generator, "state", saved)
     ),
 }
-_ACCESS: dict[type, Access] = {
+ACCESS: dict[type, Access] = {
     dict: Access(dict, _write_dict, dict.values),
     **dict.fromkeys((list, set, deque), Access(list, _write_items, iter)),
     np.ndarray: Access(np.copy, _write_array),

@@ -87,7 +87,7 @@ class Owned:
             if (value := members.get(key)) is None:
                 state[name] = None
             elif isinstance(value, _KINDS) and not isinstance(value, random.SystemRandom):
-                state[name] = names.get(id(value)) or _read(value)
+                state[name] = names.get(id(value)) or read_generator(value)
                 names.setdefault(id(value), name)
         return state
 
@@ -103,13 +103,13 @@ class Owned:
                 first, first_key = self._slots.get(saved, (members, key))
                 members[key] = first[first_key]
             else:
-                members[key] = saved and _write(live, saved)
+                members[key] = saved and write_generator(live, saved)
 
 
 _KINDS = tuple(objects.GENERATORS)
 
 
-def _read(generator: Any) -> Any:
+def read_generator(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, torch.Generator):
@@ -125,7 +125,7 @@ def _without_arrays(value: Any) -> Any:
     return value.tolist() if isinstance(value, (np.ndarray, np.generic)) else value
 
 
-def _write(generator: Any, saved: Any) -> Any:
+def write_generator(generator: Any, saved: Any) -> Any:
     """Returns `generator`, or a new one in place of None."""
     if isinstance(saved, tuple):
         generator = generator or random.Random()

@@ -80,6 +80,8 @@ def _id_generator() -> random.Random | None:
 
 def portable(state: State) -> State:
     """`state` in types that `torch.load(weights_only=True)` accepts."""
+    if torch.is_tensor(state["python"][1]):
+        return state
     name, keys, *rest = state["numpy"]
     version, words, gauss = state["python"]
     return {

@@ -3,7 +3,7 @@
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,7 +29,8 @@ class _Stashed(NamedTuple):
 
 @dataclass
 class Snapshot:
-    journal: list[tuple[dict[str, Any], str, Any]]  # each attribute assigned since, with its value before
+    journal: list[tuple[dict[str, Any], str, Any]]  # each attribute that has been assigned, with its value before
+    start: int  # the length that the journal had
     buffers: list[tuple[torch.Tensor | None, torch.Tensor | None]]  # each buffer, and a copy of its value
     contents: Contents
     tensors: list[tuple["weakref.ref[torch.Tensor]", _Stashed]]
@@ -45,13 +46,16 @@ class ModelState:
 
     def __init__(self, module: torch.nn.Module, foreign: Iterable[Any] = (), always_saved: Container[str] = ()) -> None:
         self._always_saved = always_saved  # attributes that may have changed before this saw the model
-        # torch's own layers keep all their state in buffers.
-        parts = module.named_modules()
-        self._modules = {name: vars(part) for name, part in parts if not type(part).__module__.startswith("torch.")}
+        self._parts = dict(module.named_modules())
+        self._modules = {name: vars(part) for name, part in self._parts.items()}
+        # Beside their buffers, torch's own layers have only single values that a loop may set, such as a dropout's `p`.
+        self._stock = {name for name, part in self._parts.items() if type(part).__module__.startswith("torch.")}
+        self._parameters = dict(module.named_parameters())
+        self._trained = {name: each.requires_grad for name, each in self._parameters.items()}
         self._members = {id(part) for part in module.modules()}
         self._slots = internals.buffer_slots(module)
         self._skip = objects.ids_of((*foreign, *module.parameters(), *module.buffers()))
-        self._initial = attributes.describe(self._modules, self._skip)
+        self._initial = self._describe()
         self._journal: list[tuple[dict[str, Any], str, Any]] | None = None
         self._found: dict[tuple[int, str], list[tuple[Access | None, Any]]] = {}  # in each attribute
         self._assigned: dict[tuple[int, str], dict[str, Any]] = {}  # attributes that have to be searched again
@@ -59,6 +63,9 @@ class ModelState:
         self._attribute_of: dict[int, tuple[dict[str, Any], str]] = {}  # for each object that was found, by its id
         self._members_seen: set[int] = set()
         self._stashes = WeakIdKeyDictionary()
+
+    def _describe(self) -> attributes.Entries:
+        return attributes.describe(self._modules, self._skip, self._stock)
 
     def install(self, patches: Patches) -> None:
         def journalled(change: Callable[..., None]) -> Callable[..., None]:
@@ -75,7 +82,7 @@ class ModelState:
 
     def _note(self, holder: dict[str, Any], name: str, value: Any) -> None:
         before = holder.get(name, _ABSENT)
-        if before is value:
+        if before is value or name == "forward":  # that is where a pass puts its own watch
             return
         if not (isinstance(before, objects.SCALARS) and isinstance(value, objects.SCALARS)):
             self._assigned[id(holder), name] = holder
@@ -87,7 +94,8 @@ class ModelState:
         self._found, self._by_kind, self._attribute_of = {}, {}, {}
         self._assigned = {
             (id(holder), name): holder
-            for holder in self._modules.values()
+            for module, holder in self._modules.items()
+            if module not in self._stock
             for name, value in internals.own_attributes(holder)
             if not isinstance(value, objects.SCALARS)
         }
@@ -130,17 +138,19 @@ class ModelState:
         return stashed
 
     def take(self) -> Snapshot:
-        """Only the newest snapshot can be restored, as often as needed, and only while `install` is in force."""
+        """It can be restored as often as needed until `release`, and only while `install` is in force."""
         contents = self._read_contents()
         self._note_new_members(contents)
         if self._assigned:
             self._search_assigned()
             contents = self._read_contents()
             self._members_seen = set().union(*(objects.member_ids(way, held) for way, _, held in contents))
-        self._journal = []
+        if self._journal is None:
+            self._journal = []
         buffers = [holder[key] for _, holder, key in self._slots]
         return Snapshot(
             self._journal,
+            len(self._journal),
             [(buffer, None if buffer is None else devices.stash(buffer)) for buffer in buffers],
             contents,
             [(each, self._stash(tensor)) for each in self._by_kind.get(None, ()) if (tensor := each()) is not None],
@@ -150,7 +160,7 @@ class ModelState:
         self._journal = None
 
     def restore(self, snapshot: Snapshot) -> None:
-        while snapshot.journal:
+        while len(snapshot.journal) > snapshot.start:
             holder, name, before = snapshot.journal.pop()
             self._assigned[id(holder), name] = holder
             if before is _ABSENT:
@@ -168,14 +178,22 @@ class ModelState:
             if (tensor := reference()) is not None and internals.version(tensor) != stashed.version:
                 tensor.data = stashed.copy.to(stashed.device, copy=True)
 
-    def export(self) -> dict[str, Any]:
-        """The buffers, and what training has changed in the attributes."""
-        buffers = {name: holder[key].detach().cpu() for name, holder, key in self._slots if holder[key] is not None}
-        now = attributes.describe(self._modules, self._skip)
-        return {**attributes.export(now, self._initial, self._always_saved), "buffers": buffers}
+    def export(self, *, copy: bool = False) -> dict[str, Any]:
+        """The buffers, the modes, and what training has changed in the attributes and in `requires_grad`."""
+        live = {name: holder[key] for name, holder, key in self._slots if holder[key] is not None}
+        buffers = {name: buffer.detach().to("cpu", copy=copy) for name, buffer in live.items()}
+        trained = {name: each.requires_grad for name, each in self._parameters.items()}
+        return {
+            **attributes.export(self._describe(), self._initial, self._always_saved),
+            "buffers": buffers,
+            "in_eval": [name for name, part in self._parts.items() if not part.training],
+            "requires_grad": dict(sorted(trained.items() - self._trained.items())),
+        }
 
     def load(self, exported: dict[str, Any], device: torch.device) -> None:
-        attributes.load(self._modules, exported, attributes.describe(self._modules, self._skip), self._initial, device)
+        attributes.load(self._modules, exported, self._describe(), self._initial, device)
+        if "in_eval" in exported:
+            self._load_switches(set(exported["in_eval"]), exported["requires_grad"])
         self._search_all()
         for name, holder, key in self._slots:
             saved = exported["buffers"].get(name)
@@ -183,6 +201,13 @@ class ModelState:
                 holder[key].data.copy_(saved)
             elif saved is not None:
                 holder[key] = saved.to(device)
+
+    def _load_switches(self, in_eval: set[str], requires_grad: dict[str, bool]) -> None:
+        """It does not call `train`, which in a LoRA layer also changes the weights."""
+        for name, part in self._parts.items():
+            part.training = name not in in_eval
+        for name, parameter in self._parameters.items():
+            parameter.requires_grad_(requires_grad.get(name, self._trained[name]))
 
 
 def _is_stashable(value: Any) -> bool:
@@ -193,21 +218,27 @@ def _is_stashable(value: Any) -> bool:
 
 
 class EarlierGradients:
-    """The gradients from before a backward pass. Unless the loop accumulates there are none, and nothing is copied."""
+    """The gradients from before a step's first backward pass. Unless the loop accumulates, there are none to copy."""
 
-    def __init__(self, parameters: list[torch.nn.Parameter]) -> None:
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         self._parameters = parameters
         self._copies: Gradients = None
         self._kept = False  # until they are, no backward pass has changed them
 
-    def keep(self) -> None:
-        """Before each backward pass of the step. Only the first call counts."""
+    def keep(self, device: torch.device | None = None) -> None:
+        """Only the first call counts. The copies stay on `device` if it has room for them."""
         if self._kept:
             return
         gradients = list(map(operator.attrgetter("grad"), self._parameters))
         if not set(map(type, gradients)) <= {type(None)}:
-            self._copies = [None if gradient is None else devices.stash(gradient) for gradient in gradients]
+            copies = iter(devices.copies([each for each in gradients if each is not None], device))
+            self._copies = [None if gradient is None else next(copies) for gradient in gradients]
         self._kept = True
+
+    def release(self) -> None:
+        """An optimizer is about to step, and needs the memory. A later backward pass of the step keeps them anew."""
+        self._copies = None
+        self._kept = False
 
     def free_later_ones(self) -> None:
         if self._kept:
@@ -218,8 +249,8 @@ class EarlierGradients:
             set_gradients(self._parameters, self._copies)
 
 
-def set_gradients(parameters: list[torch.nn.Parameter], gradients: Gradients) -> None:
+def set_gradients(parameters: Sequence[torch.Tensor], gradients: Gradients) -> None:
     for parameter, gradient in zip(parameters, gradients or [None] * len(parameters), strict=True):
         parameter.grad = None  # so that the device never holds both
         if gradient is not None:
-            parameter.grad = gradient.to(parameter.device)
+            parameter.grad = gradient.to(parameter.device, copy=True)

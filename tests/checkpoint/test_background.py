@@ -46,7 +46,7 @@ def test_training_goes_on_meanwhile_and_the_files_are_the_same(tmp_path, monkeyp
     assert order == [True] and not differences(train_toy(0, 1, tmp_path / "plain").state, result.state)
     monkeypatch.setattr(slots, "SMALL", 1 << 30)
     train_toy(0, 1, tmp_path / "direct", options)
-    assert len(point_names(tmp_path / "thread")) == 5
+    assert len(point_names(tmp_path / "thread")) == 6
     for name in point_names(tmp_path / "direct"):
         pair = [load(tmp_path / way / "safetrain/checkpoints" / name) for way in ("thread", "direct")]
         assert len({repr(point["safetrain"].pop("watch")) for point in pair}) == 1  # it holds NaN for "not yet"
@@ -66,7 +66,12 @@ def test_a_full_disk_is_reported_and_costs_no_earlier_point(tmp_path, monkeypatc
     monkeypatch.setattr(saving, "write", slowly(full))
     train_toy(0, 1, tmp_path, EVERY_2)
     assert [(event["kind"], event["step"]) for event in events(tmp_path)] == [("save_failed", 4), ("save_failed", 6)]
-    assert point_names(tmp_path) == ["epoch-1-step-0.pt", "epoch-1-step-2.pt", "epoch-1-end-step-8.pt"]
+    assert point_names(tmp_path) == [
+        "epoch-1-step-0.pt",
+        "epoch-1-step-2.pt",
+        "epoch-1-step-8.pt",
+        "epoch-1-end-step-8.pt",
+    ]
 
 
 def test_any_other_error_of_the_thread_is_raised(tmp_path, monkeypatch):

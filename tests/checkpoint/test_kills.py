@@ -27,7 +27,7 @@ from tests.helpers import (
 )
 
 EPOCHS, BATCHES = 4, 8
-CALLS = (110_000, 27_000)  # about as many as each rank makes in safetrain's code in a whole run
+CALLS = (400_000, 250_000)  # about as many as each rank makes in safetrain's code in a whole run
 MID_SAVE = "write_record" if sys.version_info >= (3, 11) else "persistent_id"  # 3.10's profiler sees no native method
 
 
@@ -37,7 +37,7 @@ def attempt(rank, world_size, exp_dir, moment, flags):
     With None for a name, safetrain's own calls count from the first backward on, which is alike on every torch.
     """
     victim, name, number = moment or (None, None, None)
-    pid, after_backward, training = os.getpid(), toy.after_backward, False
+    pid, after_backward, training = os.getpid(), toy.after_backward, toy.Record()
 
     def count(frame, event, callee):
         nonlocal number
@@ -52,8 +52,7 @@ def attempt(rank, world_size, exp_dir, moment, flags):
             os.kill(pid, signal.SIGKILL)
 
     def noting(params, model, optimizer, batch):
-        nonlocal training
-        training = True
+        training.append(None)
         with open(exp_dir / f"seen-{rank}.txt", "a") as file:
             file.write(f"{params.batch_idx_train} {batch['ids'][0]}\n")
         after_backward(params, model, optimizer, batch)

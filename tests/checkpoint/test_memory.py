@@ -177,8 +177,8 @@ def test_the_interval_follows_the_cost():
 
 def test_with_the_default_settings_a_crash_loses_seconds_and_a_stop_nothing_more(tmp_path):
     exp_dir, values = tmp_path / "exp", {"batches": 8, "valid_interval": 99, "world_size": 2}
-    faults = [once("optimizer:pause", 2, rank=0), once("model:kill", 3), once("optimizer:error", 6)]
-    faults.append(once("optimizer:pause", 5, rank=0))
+    faults = [once("model:pause", 2, rank=0), once("model:kill", 3), once("optimizer:error", 6)]
+    faults.append(once("model:pause", 5, rank=0))
     output = cli(*toy_command(exp_dir, faults=faults, **values), expect=3).output
     assert len(toy.fired(exp_dir)) == 4 and "saved the newest state from memory" in output
     assert point_names(exp_dir) == ["epoch-1-step-0.pt", "epoch-1-step-6.pt"]

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import safetrain
+from safetrain.adapt.decorator import Guard
 from safetrain.checkpoint import icefall_files, loading, points, saving
 from safetrain.patching import Lifetime, Patches
 from safetrain.records.heartbeat import Heartbeat
-from safetrain.runtime.decorator import Guard
-from safetrain.runtime.launched import Launch
+from safetrain.run.launched import Launch
 from tests import toy
 from tests.helpers import (
     cli,
@@ -127,7 +127,7 @@ def test_points_are_bounded_versioned_and_safe_to_load(tmp_path):
     assert point_names(tmp_path) == [
         "epoch-2-step-8.pt",
         "epoch-3-step-16.pt",
-        "epoch-3-step-23.pt",
+        "epoch-3-step-24.pt",
         "epoch-3-end-step-24.pt",
     ]
     point = (
@@ -135,12 +135,12 @@ def test_points_are_bounded_versioned_and_safe_to_load(tmp_path):
         if loading.TORCH >= (2, 6)
         else None
     )
-    assert point is None or point["safetrain"]["version"] == 1
+    assert point is None or point["safetrain"]["version"] == 2
 
 
 def test_points_by_the_clock(tmp_path):
     launched(0, 1, tmp_path, guard={"checkpoint": {"every_minutes": 1e-9, "keep": 99}}, batches=4)
-    assert len(point_names(tmp_path)) == 5
+    assert len(point_names(tmp_path)) == 6
 
 
 def test_a_damaged_or_poisoned_point_is_passed_over(tmp_path):
@@ -159,8 +159,8 @@ def test_a_damaged_or_poisoned_point_is_passed_over(tmp_path):
 def test_a_point_from_a_newer_release_is_refused(tmp_path):
     launched(0, 1, tmp_path, guard=EVERY_2, faults=dies(3), fails=True)
     path = tmp_path / "safetrain/checkpoints/epoch-1-step-2.pt"
-    torch.save({**load(path), "safetrain": {"version": 2}}, path)
-    assert "has version 2" in launched(0, 1, tmp_path, fails=True).error.text
+    torch.save({**load(path), "safetrain": {"version": 3}}, path)
+    assert "has version 3" in launched(0, 1, tmp_path, fails=True).error.text
 
 
 def test_changes_of_world_size_duration_and_data_win_and_are_explained(tmp_path):

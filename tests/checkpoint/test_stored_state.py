@@ -17,7 +17,7 @@ from safetrain.checkpoint import icefall_files, incidents
 from tests import toy
 from tests.checkpoint.test_resume import EVERY_2, dies, launched, resume_from
 from tests.helpers import cli, contents, differences, events, load, on_ranks, toy_command, train_toy, wait_for
-from tests.runtime.test_rollback import OPTIONS, on_all
+from tests.run.test_rollback import OPTIONS, on_all
 
 
 def zero_a_block(path):

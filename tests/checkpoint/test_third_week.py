@@ -15,7 +15,7 @@ from tests import toy
 from tests.checkpoint.test_resume import EVERY_2, dies, launched, point_names, resume_from
 from tests.checkpoint.test_stored_state import zero_a_block
 from tests.helpers import contents, differences, events, load, train_toy
-from tests.runtime.test_rollback import OPTIONS, on_all
+from tests.run.test_rollback import OPTIONS, on_all
 
 FLAGS = {"num_epochs": 3, "save_every_n": 3, "keep_last_k": 2}
 

@@ -161,17 +161,17 @@ def compute_loss(params, model, batch, is_training):
     return loss, info
 
 
-def train_one_epoch(params, model, optimizer, train_dl, trace, after_step, world_size):
+def train_one_epoch(params, model, optimizer, train_dl, trace, in_step, world_size):
     tot_loss = MetricsTracker()
     for batch_idx, batch in enumerate(train_dl):
         params.batch_idx_train += 1
         loss, loss_info = compute_loss(params=params, model=model, batch=batch, is_training=True)
         tot_loss = (tot_loss * (1 - 1 / 200)) + loss_info
+        in_step()
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         trace.append((params.cur_epoch, batch_idx, batch["ids"], zlib.crc32(batch["inputs"].numpy().tobytes())))
-        after_step()
         if batch_idx + 1 == params.steps_per_epoch:
             break
     params.train_loss = tot_loss["loss"] / tot_loss["frames"]
@@ -193,7 +193,7 @@ def ending_workers():
 
 
 @ending_workers()
-def train(rank, world_size, data, exp_dir, wrap=lambda loop: loop, after_step=lambda params: None, trace=None, **flags):
+def train(rank, world_size, data, exp_dir, wrap=lambda loop: loop, in_step=lambda params: None, trace=None, **flags):
     exp_dir.mkdir(parents=True, exist_ok=True)
     params = toy.Params(DEFAULTS, keep=long_enough, fails_in_backward=None, exp_dir=exp_dir, rank=rank)
     params.update(batch_idx_train=0, steps_per_epoch=9 if "endless" in flags.get("shape", "") else None)
@@ -205,7 +205,7 @@ def train(rank, world_size, data, exp_dir, wrap=lambda loop: loop, after_step=la
     if "shar" not in params.shape and not list(exp_dir.glob("safetrain/checkpoints/*")):
         # As the OOM scan does, which a resume leaves out.
         loader.dataset[load_manifest_lazy(data / "train.jsonl.gz").subset(first=3).to_eager()]
-    loop, trace, losses = wrap(train_one_epoch), [] if trace is None else trace, {}
+    loop, trace, losses = wrap(train_one_epoch), toy.Record() if trace is None else trace, {}
     for epoch in range(1, params.epochs + 1):
         fix_random_seed(epoch)
         if "shar" not in params.shape:
@@ -213,7 +213,7 @@ def train(rank, world_size, data, exp_dir, wrap=lambda loop: loop, after_step=la
         elif not params.persistent:
             loader.dataset.set_epoch(epoch)
         params.cur_epoch = epoch
-        loop(params, model, optimizer, loader, trace, lambda: after_step(params), world_size)
+        loop(params, model, optimizer, loader, trace, lambda: in_step(params), world_size)
         losses[epoch] = params.get("train_loss")
     counted = getattr(loader.sampler, "diagnostics", None)
     return SimpleNamespace(
@@ -226,15 +226,15 @@ def train(rank, world_size, data, exp_dir, wrap=lambda loop: loop, after_step=la
 
 def guarded(rank, world_size, data, exp_dir, stop=None, guard=None, before_stop=lambda: None, **flags):
     """A launcher's worker. With `stop`, it is told to stop after that step, and only its trace is returned."""
-    trace = []
+    trace = toy.Record()
 
-    def after_step(params):
+    def in_step(params):
         if params.batch_idx_train == stop:
             before_stop()
             wrap.launch.stop_requested = True
 
     with as_worker(rank) as wrap, pytest.raises(Preempted) if stop else contextlib.nullcontext():
-        return train(rank, world_size, data, exp_dir, partial(wrap, **guard or {}), after_step, trace, **flags)
+        return train(rank, world_size, data, exp_dir, partial(wrap, **guard or {}), in_step, trace, **flags)
     return SimpleNamespace(trace=trace)
 
 

@@ -138,7 +138,8 @@ def test_a_point_without_the_workers_states_resumes_and_says_what_it_lacks(data,
     path = tmp_path / "safetrain/checkpoints/epoch-1-step-3.pt"
     point = load(path)
     own = point["safetrain"]["ranks"][0]
-    del own["totals"], own["rng"]["uuid"]
+    own["totals"] = {"tot_loss": {"loss": 1.0, "frames": 1.0}}
+    del own["state"], own["rng"]["uuid"]
     own["feeds"]["train_dl"] = {key: own["feeds"]["train_dl"][key] for key in ("position", "digest", "rng")}
     torch.save(point, path)
     assert speech.cuts_of(speech.guarded(0, 1, data, tmp_path, workers=2, epochs=1)) == [
@@ -158,8 +159,8 @@ def test_another_number_of_workers_keeps_the_cuts_and_is_explained(data, tmp_pat
 @pytest.mark.parametrize(
     ("shape", "said"),
     [
-        ("default", "validation, exact resume, rollback\n  for train_dl, a resume seeks in a recording"),
-        ("shar", "exact resume, rollback\n  for train_dl, a resume replays each worker's sampler"),
+        ("default", "for train_dl, a resume seeks in a recording"),
+        ("shar", "for train_dl, a resume replays each worker's sampler"),
         ("stateful", "a resume uses the loader's own state"),
         ("global shuffle", "not on: exact resume: in train_dl, a lazy CutSet is shuffled with Python's global"),
         ("global shuffle", "a resume replays the sampler, because its batches cannot be foreseen"),
@@ -170,6 +171,7 @@ def test_the_start_up_line(data, tmp_path, caplog, shape, said):
     with caplog.at_level(logging.INFO):
         speech.guarded(0, 1, data, tmp_path, stop=1, shape=shape)
     assert said in caplog.text
+    assert ("exact skip, exact resume, rollback\n" in caplog.text) == (shape != "global shuffle")
 
 
 MAKERS = [

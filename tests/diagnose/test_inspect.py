@@ -50,7 +50,7 @@ def test_checkpoints_ours_and_icefalls(tmp_path):
         True,
         8,
         1,
-        "safetrain resume point, version 1",
+        "safetrain resume point, version 2",
     )
     checkpoint = load(tmp_path / "epoch-1.pt")
     checkpoint.update(

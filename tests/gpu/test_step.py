@@ -10,7 +10,7 @@ from benchmarks.counting import counting
 from tests import families, toy
 from tests.checkpoint.test_resume import EVERY_2, dies, launched
 from tests.helpers import differences, events, on_ranks, toy_arguments, train_toy
-from tests.runtime.test_skip import EXACT, GPU_CAUSES, check
+from tests.run.test_skip import EXACT, GPU_CAUSES, check
 
 
 @pytest.mark.parametrize(("dtype", "find_unused"), [("fp32", 0), ("fp16", 1), ("bf16", 1)])

@@ -154,7 +154,9 @@ def test_gan(tmp_path):
 def test_every_script_is_recognised():
     found = survey.survey(kit.ROOT)
     assert len(found) > 100
-    assert not {name: outcome for name, outcome in found.items() if not outcome.startswith(("all", "does not run"))}
+    assert not {
+        name: outcome for name, outcome in found.items() if not outcome.startswith(("rewritten", "does not run"))
+    }
 
 
 def test_nan_never_reaches_k2(tmp_path, monkeypatch):

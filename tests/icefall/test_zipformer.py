@@ -10,9 +10,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import sentencepiece
 import torch
 
 from safetrain.data import fingerprint
+from safetrain.demo import corpus
 from safetrain.diagnose.rebuild import rebuilt
 from safetrain.launch.recipe_file import load_recipe
 from safetrain.state import health
@@ -139,9 +141,8 @@ def test_a_kill_is_resumed_exactly(small, reference, tmp_path):
     print("\nzipformer: SIGKILL at step 11, restart and resume equal the plain run, bit for bit")
 
     # icefall's own tools read the files.
-    (tmp_path / "tokens.txt").write_text(
-        "".join(f"{name} {n}\n" for n, name in enumerate(["<blk>", "<sos/eos>", "<unk>", *"abcdefghij"]))
-    )
+    pieces = sentencepiece.SentencePieceProcessor(model_file=str(small["bpe_model"]))
+    (tmp_path / "tokens.txt").write_text("".join(f"{pieces.id_to_piece(n)} {n}\n" for n in range(len(pieces))))
     model = {key: value for key, value in small.items() if key.endswith(("_dim", "_layers", "_factor", "_kernel"))}
     words = flags(exp_dir=tmp_path / "exp", tokens=tmp_path / "tokens.txt", epoch=2, avg=1, use_ctc=1, num_heads="2,2")
     command = [sys.executable, kit.LIBRISPEECH / "zipformer/export.py", *words, *flags(**model)]
@@ -185,8 +186,8 @@ def key_of_the_recording(rank, world_size, recipe, scanned):
 
 def test_a_resumed_process_finds_the_recording_unless_the_tokenizer_has_changed(small, tmp_path):
     """The script's filter holds the tokenizer, and only a fresh start runs the sampler for the OOM scan."""
-    kit.librispeech_like(tmp_path / "data", 30)
-    cases = [({}, True), ({}, False), ({"bpe_model": tmp_path / "data/bpe.model"}, False)]
+    (tmp_path / "other.model").write_bytes(kit.word_model([" ".join(["NOUGHT", *corpus.WORDS[1:]])], 15))
+    cases = [({}, True), ({}, False), ({"bpe_model": tmp_path / "other.model"}, False)]
     keys = [
         on_ranks(1, key_of_the_recording, kit.recipe(SCRIPT, tmp_path / "exp", **{**small, **changes}), scanned)
         for changes, scanned in cases

@@ -22,7 +22,7 @@ def run(exp_dir, leak, *options, world_size=1, gpus=None, expect=0, **values):
 
 
 def assert_restarted_in_time(exp_dir, resource, whose, rank=0):
-    happened = events(exp_dir)
+    happened = [event for event in events(exp_dir) if event["kind"] != "not_exact"]
     assert [event["kind"] for event in happened[:3]] == ["warning", "restart", "resume"]
     assert {event["kind"] for event in happened} == {"warning", "restart", "resume"}
     warning, restart, resume = happened[:3]
@@ -41,6 +41,9 @@ def assert_restarted_in_time(exp_dir, resource, whose, rank=0):
 def test_a_leak_in_the_training_process(tmp_path, what, world_size, pace):
     run(tmp_path, {"what": what, "room": 45}, world_size=world_size)
     assert pace in assert_restarted_in_time(tmp_path, what, "the training process", world_size - 1)
+    leaks = {event["message"].partition("exact: ")[2] for event in events(tmp_path, "not_exact")}
+    said = "KEPT in leaky.py: it has grown by more than 64 MB, which looks like a leak"
+    assert leaks == ({said} if what == "memory" else set())
 
 
 @pytest.mark.parametrize("what", ["memory", "files"])

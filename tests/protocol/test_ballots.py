@@ -13,32 +13,36 @@ from tests.toy import compute_loss
 @pytest.mark.parametrize(
     "other",
     [
-        Ballot(VotePhase.FETCH, 8),
-        Ballot(VotePhase.FORWARD, 7, faults=1),
-        Ballot(VotePhase.DROP, 7, dropped=1),
+        Ballot(VotePhase.BACKWARD, 8),
+        Ballot(VotePhase.COLLECTIVE, 7),
+        Ballot(VotePhase.LEFT, 6, dropped=1),
         Ballot(VotePhase.GATHER, 7),
     ],
 )
 def test_unlike_votes_are_not_added_up(other):
-    with pytest.raises(GaveUp, match=r"out of step. Rank 0 is at vote 7 \(fetch\), and rank 2 at vote"):
-        count([Ballot(VotePhase.FETCH, 7)] * 2 + [other])
+    with pytest.raises(GaveUp, match=r"out of step. Rank 0 is at attempt 7 \(backward\), and rank 2 at attempt"):
+        count([Ballot(VotePhase.BACKWARD, 7)] * 2 + [other])
 
 
-def test_a_rank_that_fails_early_meets_the_others_at_the_gate():
+def test_ranks_that_have_left_the_step_hear_what_the_others_do():
     tally = count(
-        [Ballot(VotePhase.FORWARD, 7, faults=1), Ballot(VotePhase.GATE, 7), Ballot(VotePhase.DROP, 7, dropped=1)]
+        [Ballot(VotePhase.LEFT, 7, faults=1), Ballot(VotePhase.REDUCE, 7), Ballot(VotePhase.LEFT, 7, dropped=1)]
     )
-    assert (tally.phase, tally.faults, tally.dropped) == (VotePhase.GATE, 1, 1)
+    assert (tally.phase, tally.faults, tally.dropped, tally.fatal) == (VotePhase.REDUCE, 1, 1, 0)
+
+
+def test_a_fault_in_a_step_that_the_others_have_finished_is_fatal():
+    assert count([Ballot(VotePhase.LEFT, 7, faults=1), Ballot(VotePhase.BACKWARD, 8)]).fatal
 
 
 def loop(params, model, train_dl, world_size, rank):
     for batch in train_dl:
         for _ in range(1 + rank):
             loss, _ = compute_loss(params=params, model=model, batch=batch, is_training=True)
-        loss.backward()
+            loss.backward()
 
 
-def with_an_extra_loss_on_rank_1(rank, world_size, folder):
+def with_an_extra_pass_on_rank_1(rank, world_size, folder):
     given = toy_arguments(rank, 1, folder)
     toy.seed(0)
     with pytest.raises(safetrain.SafetrainError) as error:
@@ -47,5 +51,5 @@ def with_an_extra_loss_on_rank_1(rank, world_size, folder):
 
 
 def test_real_ranks_say_where_each_of_them_is(tmp_path):
-    for message in on_ranks(2, with_an_extra_loss_on_rank_1, tmp_path):
-        assert "Rank 0 is at vote 2 (backward), and rank 1 at vote 2 (forward)" in message
+    for message in on_ranks(2, with_an_extra_pass_on_rank_1, tmp_path):
+        assert "Rank 0 is at attempt 2 (backward), and rank 1 at attempt 1 (backward)" in message

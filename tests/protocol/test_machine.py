@@ -1,78 +1,77 @@
-"""Every state that 3 ranks can reach on 3 batches, with any fault in any phase on any rank. model.py has the rules."""
+"""Whatever happens to each of three ranks, none waits for ever, all agree, and no bad step is trained."""
 
-import inspect
-import types
+import itertools
 
 import pytest
 
-from safetrain.protocol import machine
-from safetrain.runtime import step
-from tests.protocol.model import Model, Setting, Violation
+from safetrain.protocol.ballots import ANNOUNCEMENTS, VotePhase
+from safetrain.protocol.machine import Machine
+from tests.protocol.model import BATCHES, EVENTS, RANKS, Loop, Network, Rank, problem_with
 
-PLAIN, DEMANDING = Setting(validates=True), Setting(gate=True, window=2, validates=True)
-
-
-@pytest.mark.parametrize("setting", [PLAIN, DEMANDING])
-def test_no_reachable_state_breaks_a_promise(setting):
-    model = Model(machine, setting)
-    states, endings = model.explore()
-    assert states > 50_000 and endings == {"FINISHED", "PREEMPT", "ROLL_BACK", "STOP"}
-    # Starting the data over begins a new run of the model, and no call of its loop is outside a step.
-    unseen = {machine.Action.START_OVER, machine.Answer.UNGUARDED, *[machine.Answer.VETO] * (not setting.gate)}
-    assert {*machine.Action, *machine.Answer} - model.actions_seen == unseen
-
-
-def test_the_runtime_runs_this_machine_and_has_a_method_for_each_action():
-    assert step.machine is machine
-    assert all(inspect.isfunction(getattr(step.Step, f"_{action.name.lower()}")) for action in machine.Action)
-
-
-BUGS = [
-    ("VotePhase.BACKWARD, ballot, A.FINISH_REDUCTION)", "VotePhase.BACKWARD, ballot)", "wait for ever"),
-    ("Ballot(dropped=1), *abandon)", "Ballot(dropped=1))", "wait for ever"),
-    ("Answer.VETO if ballot.bad else Answer.GO_ON", "Answer.GO_ON", "wait for ever"),
-    ("reset = (A.RESET_REDUCER,) if reduced else ()", "reset = ()", "not reset"),
-    ("_failed(state, *reset, A.RESTORE_GRADIENTS)", "_failed(state, *reset)", "optimizer|disagree"),
-    (
-        "case VotePhase.BACKWARD if not tally.bad:",
-        "case VotePhase.BACKWARD if not (tally.faults or tally.closed or tally.dropped):",
-        "optimizer|disagree",
-    ),
-    (
-        "case VotePhase.FORWARD if not tally.bad:",
-        "case VotePhase.FORWARD if not state.ballot.bad:",
-        "wait for ever|out of step",
-    ),
-    ("(*first, A.REWIND, A.ASSESS_REDO)", "(*first, A.ASSESS_REDO)", "left its trace"),
-    (
-        "[event], A.BACK_OUT, Answer.REENTER",
-        "[event], *[A.BACK_OUT] * (state.serving is Event.LOSS), Answer.REENTER",
-        "different|disagree|wait",
-    ),
-    ("return state, (A.REPORT_LOAD_FAILURE,)", "return state, (A.FETCH,)", "lost without an event"),
-    ("discard = *_uneven(state), A.DISCARD_BATCH", "discard = (A.DISCARD_BATCH,)", "lost without an event"),
-    ("Ballot(must_reenter=1), *first", "Ballot(), *first", "outside the loop's call"),
-    ("bool(tally.save or tally.copy or tally.stop)", "bool(tally.save)", "without saving"),
-    ("undo, A.SAVE_FOR_RESTART,", "undo,", "without saving"),
-    ("undo, A.SAVE_FOR_RESTART,", "A.SAVE_FOR_RESTART,", "not trained|counted different"),
-    ("    if tally.stop:", "    if state.ballot.stop:", "wait for ever"),
-    ("*[A.PASS_OVER_BATCH] * behind, ", "", "different positions"),
-    ("*first, *undo, *_uneven(state)", "*first, *_uneven(state)", "disagree|counted different"),
-    ("*[A.BLAME_ALL] * (not tally.faults)", "", "has no fault"),
-    (
-        "return state._replace(stage=Stage.DONE), (A.FINISH_PASS, Answer.GO_ON)",
-        "return state, (A.FINISH_PASS, A.FORWARD)",
-        "twice",
-    ),
-    ("if state.tally.closed == state.world_size:", "if state.tally.closed > state.world_size:", "circle"),
+NOTHING = "", None
+ALL = [NOTHING, *itertools.product(EVENTS, range(BATCHES))]
+OTHER_LOOPS = [
+    Loop(syncs_buffers=False),
+    Loop(reduces=False),
+    Loop(shadows_backward=False),
+    Loop(collective="before"),
+    Loop(collective="after"),
+    Loop(passes=2),
 ]
 
 
-@pytest.mark.parametrize(("right", "wrong", "found"), BUGS, ids=range(len(BUGS)))
-def test_a_planted_bug_is_found(right, wrong, found):
-    source = inspect.getsource(machine)
-    assert source.count(right) == 1
-    mutant = types.ModuleType("mutant")
-    exec(source.replace(right, wrong), vars(mutant))
-    with pytest.raises(Violation, match=found):
-        Model(mutant, DEMANDING).explore()
+def problems(loop, ranks_with_events, machine=Machine):
+    """The ranks are alike, so the order of their events does not matter."""
+    for events in itertools.combinations_with_replacement(ALL, ranks_with_events):
+        events += (NOTHING,) * (RANKS - ranks_with_events)
+        if problem := problem_with(loop, events, machine):
+            yield events, problem
+
+
+def test_every_event_on_every_rank():
+    assert not list(itertools.islice(problems(Loop(), RANKS), 3))
+
+
+@pytest.mark.parametrize("loop", OTHER_LOOPS, ids=str)
+def test_every_pair_of_events_in_other_loops(loop):
+    assert not list(itertools.islice(problems(loop, 2), 3))
+
+
+def test_a_healthy_step_waits_for_one_vote():
+    class Counting(Rank):
+        def vote(self, ballot):
+            phases.append((self.rank, ballot.phase))
+            return super().vote(ballot)
+
+    phases, network = [], Network()
+    network.run([Counting(rank, network, Loop(), NOTHING, Machine) for rank in range(RANKS)])
+    own = [phase for rank, phase in phases if rank == 0 and phase != VotePhase.GATHER]
+    assert own == [VotePhase.BETWEEN, *[VotePhase.BACKWARD] * BATCHES, VotePhase.LEFT, VotePhase.LEFT]
+
+
+class ShadowsNothing(Machine):
+    def _leave(self, ballot):
+        while (tally := self._vote(VotePhase.LEFT, ballot)).phase in ANNOUNCEMENTS:
+            pass
+        return tally
+
+
+class IgnoresTheTally(Machine):
+    def _require_good(self, tally):
+        return tally
+
+
+class HasNoGate(Machine):
+    def before_collective(self):
+        pass
+
+
+class NeverRewinds(Machine):
+    def settle(self):
+        self._effects.rewind = lambda: None
+        super().settle()
+
+
+@pytest.mark.parametrize("machine", [ShadowsNothing, IgnoresTheTally, HasNoGate, NeverRewinds])
+def test_the_check_finds_a_planted_bug(machine):
+    assert next(problems(Loop(collective="before"), 1, machine), None)

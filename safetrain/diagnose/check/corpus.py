@@ -13,6 +13,7 @@ from typing import Any
 import lhotse
 import torch
 
+from safetrain.adapt.loop import Loop
 from safetrain.data import layouts
 from safetrain.data.rules import Rules, Utterance
 from safetrain.diagnose import rebuild
@@ -21,9 +22,7 @@ from safetrain.errors import UsageError
 from safetrain.launch.recipe_file import Recipe
 from safetrain.patching import Lifetime, Patches
 from safetrain.recipe import tokens
-from safetrain.recipe.loop import Loop
 from safetrain.recipe.witness import Witness
-from safetrain.runtime.proxies import LoaderProxy
 
 _SAMPLE = 2000  # cuts; enough for a sampler to estimate its buckets
 _NOT_SPEECH = ("musan", "noise", "rir")
@@ -87,13 +86,13 @@ def _rules_of(loop: Loop, opened: list[Path], note: Callable[[str], None]) -> Ru
     def stop(*args: Any, **kwargs: Any) -> None:
         raise _Enough
 
-    with contextlib.suppress(Exception, _Enough), Patches(Lifetime.PASS) as patches, Patches(Lifetime.HELD) as holds:
+    with contextlib.suppress(Exception, _Enough), Patches(Lifetime.PASS) as patches, Patches(Lifetime.CALL) as holds:
         batch = next(iter(loader))
         size = size if layouts.features_key(batch) else None
-        loop.hold_updates(holds)
+        loop.hold_error_dumps(holds)
         witness.watch_tokenizer(patches)
         patches.callback(torch.nn.modules.module.register_module_forward_pre_hook(stop).remove)
-        loop.call(train_dl=LoaderProxy(loader, lambda: iter([batch])))
+        loop.call(**loop.loaders_of([batch]))
     given = [each for each in witness.utterances() if each.texts]
     written = {cut.supervisions[0].text for path in opened for cut in itertools.islice(_sound_cuts(path), _SAMPLE)}
     if any(each.texts and each.texts[0] not in written and not rules.judge(each) for each in given):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from safetrain.adapt.loop import Loop
 from safetrain.backend import classify, devices, errors, internals
 from safetrain.data import layouts
 from safetrain.diagnose import rebuild
@@ -17,9 +18,7 @@ from safetrain.errors import UsageError
 from safetrain.launch.recipe_file import Recipe
 from safetrain.patching import Lifetime, Patches
 from safetrain.policy.splits import round_down
-from safetrain.recipe.loop import Loop
 from safetrain.recipe.tokens import tokenizer_of
-from safetrain.runtime.proxies import LoaderProxy
 from safetrain.state import health, snapshot
 from safetrain.text import count, in_bytes
 
@@ -85,7 +84,6 @@ class _Trials:
 
     def __init__(self, loop: Loop, small: Any, *, replicated: bool) -> None:
         self._loop, self._small, self._replicated = loop, small, replicated
-        self._loaders = dict(loop.train_loaders), dict(loop.valid_loaders)
         self._buckets: list[torch.Tensor] = []
         self._accumulates = self.is_warm = False
         self._known: dict[tuple[int, int, int], bool] = {}
@@ -125,16 +123,11 @@ class _Trials:
         return _search(fits, start, most) if most else 0
 
     def _train(self, batches: Iterator[Any], step: int) -> bool:
-        loop, (training, validation) = self._loop, self._loaders
-        loaders: dict[str, Any] = {
-            name: batches if name.startswith("iter_") else LoaderProxy(loader, lambda: batches)
-            for name, loader in training.items()
-        }
-        for name, loader in validation.items():
-            loaders[name] = [[self._small]] * len(loader) if isinstance(loader, (list, tuple)) else [self._small]
+        loop = self._loop
+        loaders = {**loop.loaders_of(batches), **dict.fromkeys(loop.valid_loaders, [self._small])}
         loop.params.update(batch_idx_train=step, cur_epoch=loop.params.get("cur_epoch", 1))
         try:
-            with Patches(Lifetime.HELD) as patches:
+            with Patches(Lifetime.CALL) as patches:
                 loop.hold_error_dumps(patches)
                 loop.call(**loaders)
             return True

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from safetrain.adapt.loop import Loop
 from safetrain.backend import classify, devices, errors
 from safetrain.backend.ddp import Replica
 from safetrain.checkpoint import icefall_files, loading
@@ -23,10 +24,10 @@ from safetrain.diagnose.replay.verdict import Case, Observed
 from safetrain.errors import UsageError
 from safetrain.patching import Lifetime, Patches
 from safetrain.recipe import tokens
-from safetrain.recipe.loop import COUNTERS, Loop
-from safetrain.runtime.passes import Call, Passes, entry_at
+from safetrain.recipe.names import COUNTERS
 from safetrain.state import health, rng
 from safetrain.state.snapshot import ModelState
+from safetrain.step.passes import Call, Passes, entry_at
 from safetrain.text import one_line
 
 _DTYPES = {str(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32)}
@@ -94,8 +95,8 @@ class _Bench:
     def __init__(
         self, loop: Loop, case: Case, batch: Any, weights: dict[str, Any], state: dict[str, Any], patches: Patches
     ) -> None:
-        loop.source.choose_loss(case.facts.get("guard", {}).get("loss"))
-        if not loop.source.has_loss_function:
+        loop.choose_loss(case.facts.get("guard", {}).get("loss"))
+        if not loop.has_loss_function:
             raise UsageError(
                 "replay needs a function that computes the loss, such as compute_loss, "
                 f"and found none in {case.recipe.script.name}"
@@ -132,21 +133,26 @@ class _Bench:
 
     def run(self, batch: Any, autocast: devices.Autocast | None = None) -> TrialResult:
         self._model_state.restore(self._start[0])
-        self._generators.restore(self._start[1])
-        call = self._call(copy.copy(batch))
-        call.autocast = self.autocast if autocast is None else autocast
-        return self._passes.trial(call, None, {})
+        trainable = {name: each for name, each in self.loop.module.named_parameters() if each.requires_grad}
+
+        def run() -> Any:
+            call = self._call(copy.copy(batch))
+            self._generators.restore(self._start[1])
+            with devices.autocast(self.autocast if autocast is None else autocast):
+                return call()
+
+        return self._passes.trial(run, trainable)
 
     def _call(self, batch: Any) -> Call:
-        loop, function = self.loop, self.loop.source.namespace[self.loop.source.loss_function]
+        loop, function = self.loop, self.loop.namespace[self.loop.loss_function]
         sources: dict[str, Callable[[Any], Any]] = {
             "batch": lambda place: entry_at(batch, place),
             "value": lambda value: value,
             "argument": loop.arguments.get,
         }
         given = {name: sources[source](detail) for name, source, detail in self._facts.get("call") or ()}
-        if not given and "batch" not in inspect.signature(function).parameters and (prepare := loop.preparation()):
-            given = prepare(batch)
+        if not given and "batch" not in inspect.signature(function).parameters and (made := self._made(batch)):
+            return Call(function, *made, batch)
         if not given:
             known = {**loop.arguments, "batch": batch, "is_training": True}
             parameters = inspect.signature(function).parameters
@@ -157,6 +163,15 @@ class _Bench:
                 raise UsageError(f"replay cannot tell what to pass as `{missing[0]}` to {function.__name__}")
         args = tuple(value for name, value in given.items() if isinstance(name, int))
         return Call(function, args, {name: value for name, value in given.items() if isinstance(name, str)}, batch)
+
+    def _made(self, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """The loop itself prepares the arguments. What else it does on the way is taken back."""
+        params = dict(self.loop.params)
+        try:
+            return self.loop.loss_call(batch)
+        finally:
+            self.loop.params.update(params)
+            self._model_state.restore(self._start[0])
 
 
 def _autocast(facts: dict[str, Any], loop: Loop) -> devices.Autocast:
@@ -170,7 +185,7 @@ def _autocast(facts: dict[str, Any], loop: Loop) -> devices.Autocast:
 
 def _set_batch_count(loop: Loop, weights: dict[str, Any]) -> None:
     """icefall's files lack the modules' own attributes. The one that matters is the script's to compute."""
-    namespace = loop.source.namespace
+    namespace = loop.namespace
     if "set_batch_count" in namespace:
         loop.params["world_size"] = weights.get("world_size", 1)
         adjusted = namespace.get("get_adjusted_batch_count", lambda params: loop.step)

@@ -1,0 +1,115 @@
+"""`safetrain.guard`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import FunctionType
+from typing import Any, TypeVar, cast, overload
+
+from safetrain.adapt import attach, epoch_saves
+from safetrain.adapt.driver import Driver
+from safetrain.adapt.iterators import TrainLoader, batches_of
+from safetrain.adapt.loop import Loop
+from safetrain.adapt.source import source_of
+from safetrain.checkpoint.planning import Start
+from safetrain.commands import Decorated
+from safetrain.config import Settings
+from safetrain.errors import UsageError
+from safetrain.run import entry
+from safetrain.run.epoch import Epoch
+from safetrain.run.launched import Launch
+from safetrain.run.session import Session
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_GUARD = "_safetrain_guard"
+
+
+@overload
+def guard(function: F, /) -> F: ...
+@overload
+def guard(**options: Any) -> Callable[[F], F]: ...
+def guard(function: Any = None, /, **options: Any) -> Any:
+    """Guard an icefall `train_one_epoch`. With DDP, every rank must call the guarded function.
+
+    The keywords are the keys of recipe.yaml's `guard` section. `checkpoint`, `rollback` and `notify` each take a dict
+    of that section's keys. A run that cannot go on ends with a `SafetrainError` on every rank, or on the faulty rank
+    with its own error if that is one that is never skipped, such as Ctrl-C.
+
+    With `resume=True`, a script that is started again goes on from its newest healthy resume point. `resume_from` and
+    `trust` are the launcher's `--resume-from` and `--trust`.
+    """
+    settings, start = entry.parse_options(options, resumes=False)
+    if function is None:
+        return lambda function: _guarded(function, settings, start)
+    if not callable(function):
+        raise UsageError("safetrain.guard takes keywords only, as in @safetrain.guard(on_bad_batch='salvage')")
+    return _guarded(function, settings, start)
+
+
+@dataclass
+class Guard:
+    """What a guarded function runs."""
+
+    function: Callable[..., Any]
+    own_settings: Settings
+    start: Start | None = None  # if it is to resume with no launcher
+    launch: Launch | None = None  # set by the launcher's worker
+
+    @staticmethod
+    def of(function: Any) -> "Guard | None":
+        return vars(function).get(_GUARD) if isinstance(function, FunctionType) else None
+
+    @property
+    def settings(self) -> Settings:
+        return self.own_settings.overridden_by(self.launch.settings) if self.launch else self.own_settings
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        loop = Loop(self.function, args, kwargs)
+        loop.choose_loss(self.settings.guard.loss)
+        session = Session.of(loop, self.launch, self.start)
+        if loop.trainer is not None and self.launch is None:  # the launcher could not build it
+            session.showing.invocation = session.start.invocation = Decorated(resumes=self.start is not None)
+        epoch_saves.make_safe(session, loop)
+        with entry.guarded_epoch(session, loop, self.settings) as epoch:
+            return None if epoch is None else _train(session, loop, epoch)
+
+
+def _train(session: Session, loop: Loop, epoch: Epoch) -> Any:
+    step = epoch.step
+    attach.attach(loop, epoch.wiring, Driver(step, epoch.enter_loop), epoch.patches)
+    session.saves.install(epoch.patches, loop.namespace)
+    epoch.found["step loop"] = ", ".join(f"line {each.lineno}" for each in loop.shape.loops)
+    epoch.found["loss function"] = attach.describe_loss(loop)
+    if gap := attach.validation_gap(loop):
+        epoch.gaps["validation"] = gap
+    loaders = attach.validation_loaders(loop, epoch.wiring)
+    for name, feed in epoch.feeds.items():
+        loaders[name] = batches_of(feed, step) if feed.outlasts_epoch else TrainLoader(feed, step)
+    try:
+        result = loop.call(**loaders)
+    except (ZeroDivisionError, NameError):
+        # One of icefall's files was from the epoch's last step, so the lines below the loop have nothing to go by.
+        if not (epoch.has_lost_totals and step.has_left):
+            raise
+        result = None
+    epoch.finish()
+    return result
+
+
+def _guarded(function: F, settings: Settings, start: Start | None) -> F:
+    """A second decorator adds its settings to those of the first."""
+    if (first := Guard.of(function)) is None:
+        own = Guard(function, settings, start)
+        if isinstance(original := inspect.unwrap(function), FunctionType):
+            source_of(original.__code__)  # now, before the user can edit the file
+    elif start is None and not any(settings.chosen().values()):
+        return function
+    else:
+        own = replace(
+            first, own_settings=first.own_settings.overridden_by(settings.chosen()), start=start or first.start
+        )
+    guarded = functools.wraps(own.function)(lambda *args, **kwargs: own(args, kwargs))
+    setattr(guarded, _GUARD, own)
+    return cast(F, guarded)

@@ -1,0 +1,32 @@
+"""The names that icefall's scripts and checkpoints give to things."""
+
+import re
+from collections.abc import MutableMapping
+from typing import Any
+
+EPOCH_FUNCTION = "train_one_epoch"
+SCAN_FUNCTION = "scan_pessimistic_batches_for_oom"
+LOAD_FUNCTION = "load_checkpoint_if_available"
+SAVE_FUNCTION = "save_checkpoint"
+LOSS_FUNCTION = "compute_loss"
+VALIDATION_FUNCTION = "compute_validation_loss"
+ERROR_DUMPS = ("display_and_save_batch", "save_checkpoint_impl", SAVE_FUNCTION)  # what a loop calls before it dies
+
+COUNTERS = re.compile(r"(sub_)?batch_idx_train|best_(train|valid)_(\w*loss|epoch)|(train|valid)_\w*loss")
+BEST_VALID = ("best_valid_loss", "best_valid_epoch")
+WEIGHTS = ("frames", "utterances", "samples")  # what a loop divides its summed losses by
+MODULE_STATE = ("prob", "batch_count")  # attributes that may have changed before safetrain first saw the model
+DIVERGENCE_ERRORS = {"Too many grads were not finite": "optimizer", "grad_scale is too small": "grad_scale"}
+
+
+def loss_and_weight(info: MutableMapping[str, Any]) -> tuple[float, float] | None:
+    """The summed loss in a `loss_info`, and its frames.
+
+    The parts of the loss are preferred to the loss itself, whose weights change during warm-up.
+    """
+    numbers = {key: value for key, value in info.items() if isinstance(value, (int, float)) and isinstance(key, str)}
+    parts = [value for key, value in numbers.items() if key.endswith("_loss")]
+    weight = next((numbers[key] for key in WEIGHTS if key in numbers), None)
+    if weight is None or not (parts or "loss" in numbers):
+        return None
+    return float(sum(parts) if parts else numbers["loss"]), float(weight)

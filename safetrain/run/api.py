@@ -1,0 +1,191 @@
+"""`safetrain.Run`: the guarded step for any PyTorch loop."""
+
+import contextlib
+import inspect
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+
+from safetrain.errors import UsageError
+from safetrain.protocol.machine import Skip
+from safetrain.run import entry, launched, resume
+from safetrain.run.caller import Caller
+from safetrain.run.epoch import Epoch
+from safetrain.run.session import Session
+from safetrain.state.training import Training, is_optimizer
+from safetrain.step.step import Body
+
+T = TypeVar("T")
+
+
+class Run:
+    """Guards a hand-written training loop, and resumes it. With DDP, every rank must make the same calls.
+
+        run = safetrain.Run("exp", model=model, optimizer=optimizer)
+        for epoch in run.epochs(range(1, 31)):
+            for batch_idx, batch in run.batches(loader):
+                with run.step():
+                    loss = run.forward(compute_loss, model, batch)
+                    loss.backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+    The other keywords are those of `safetrain.guard`, but `resume` is on unless it is set to False. A run that cannot
+    go on ends with a `SafetrainError` on every rank, or on the faulty rank with its own error.
+    """
+
+    def __init__(
+        self, exp_dir: str | os.PathLike[str], *, model: torch.nn.Module, optimizer: Any, **options: Any
+    ) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise UsageError(f"model must be a torch.nn.Module, and is a {type(model).__name__}")
+        if not is_optimizer(optimizer):
+            raise UsageError(f"optimizer must have `step` and `zero_grad`, and is a {type(optimizer).__name__}")
+        settings, self._start = entry.parse_options(options, resumes=True)
+        self._launch = launched.current()
+        self._settings = settings if self._launch is None else self._launch.adopt(settings, self._start)
+        self._model = model
+        self._kept: dict[str, Any] = {"model": model, "optimizer": optimizer}
+        self._ignored: list[object] = [self]
+        self._params: dict[str, Any] = {"exp_dir": Path(exp_dir), "batch_idx_train": 0}
+        self._caller: Caller | None = None
+        self._epoch: Epoch | None = None
+        self._open_pass = contextlib.ExitStack()
+
+    def keep(self, **objects: Any) -> None:
+        """Add objects to the state. Those in the variables of the code that calls `epochs` are found without this."""
+        if self._caller is not None:
+            raise UsageError("call run.keep before run.epochs, so that a resume can restore what it keeps")
+        for name, value in objects.items():
+            if isinstance(value, (bool, int, float, str, type(None))):
+                raise UsageError(
+                    f"run.keep cannot restore {name}, which is a plain value. Put it in a dict, and keep that."
+                )
+        self._kept.update(objects)
+
+    def ignore(self, *objects: Any) -> None:
+        """Leave objects out of the state, such as a cache or a log. No skip, rollback or resume then touches them."""
+        self._ignored += objects
+
+    def epochs(self, numbers: Iterable[int]) -> Iterator[int]:
+        """The numbers, from that of the epoch which the run resumes in."""
+        self._caller = Caller(_calling_frame())
+        return self._epochs(numbers)
+
+    def _epochs(self, numbers: Iterable[int]) -> Iterator[int]:
+        first = Session.of(self._training(None), self._launch, self._start).plan.first_epoch
+        try:
+            for number in numbers:
+                if not isinstance(number, int):
+                    raise UsageError(f"run.epochs takes whole numbers, as from a range, and was given {number!r}")
+                if first is None or number >= first:
+                    self._params["cur_epoch"] = number
+                    yield number
+                    self._end_pass()
+        finally:
+            self._drop_pass()
+
+    def batches(self, loader: Iterable[T]) -> Iterator[tuple[int, T]]:
+        """Like `enumerate`, from the position that the run resumes at. A batch that is skipped is not counted."""
+        if self._caller is None or "cur_epoch" not in self._params:
+            raise UsageError("call run.batches inside `for epoch in run.epochs(...)`")
+        self._caller.note_variables(_calling_frame())
+        return self._batches(loader)
+
+    def _batches(self, loader: Iterable[T]) -> Iterator[tuple[int, T]]:
+        assert self._caller is not None
+        self._end_pass()
+        training = self._training(loader)
+        session = Session.of(training, self._launch, self._start)
+        epoch = self._epoch = self._open_pass.enter_context(entry.guarded_epoch(session, training, self._settings))
+        with self._ending_on_error():
+            if epoch is not None:
+                epoch.unrestorable = self._caller.unrestorable
+                epoch.gaps["validation"] = "a hand-written loop validates by itself"
+                yield from self._steps(epoch, self._caller.variables())
+                epoch.finish()
+            else:
+                resume.restore_variables(session, self._caller.variables())
+        self._epoch = None
+        self._open_pass.close()
+
+    def _steps(self, epoch: Epoch, variables: Any) -> Iterator[tuple[int, Any]]:
+        step, feed = epoch.step, epoch.feeds["train_dl"]
+        epoch.enter_loop(variables, Body())
+        step.start(feed)
+        while step.goes_on():
+            while step.next_step():
+                fetched: list[Any] | None = []
+                with step:  # a fetch, too, can lead to a rollback
+                    try:
+                        fetched = [step.fetch(feed)]
+                    except StopIteration:
+                        fetched = None
+                if fetched is None:
+                    break
+                if fetched:
+                    yield step.index, fetched.pop()
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        """Put the whole body of the loop under it. A step that fails on any rank is left, and taken back, on all."""
+        if self._epoch is None:
+            raise UsageError("use run.step inside `for batch_idx, batch in run.batches(...)`")
+        with self._ending_on_error(), self._epoch.step:
+            yield
+
+    def forward(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call `function`, which computes the loss from the batch, and check its result.
+
+        After a failure it is called again on parts of the batch, to find a bad cut or to split the batch. For that,
+        give it the batch or its entries as they were loaded.
+        """
+        if self._epoch is None or not self._epoch.step.is_inside:
+            raise UsageError("call run.forward under `with run.step():`")
+        return self._epoch.wiring.guards.forward(function, args, kwargs)
+
+    def _training(self, loader: Any) -> Training:
+        assert self._caller is not None
+        found = {name: each for name, each in self._caller.objects().items() if not self._is_known(each)}
+        loaders = {} if loader is None else {"train_dl": loader}
+        training = Training(self._model, {**found, **self._kept}, self._params, loaders)
+        training.ignored = self._ignored
+        training.scopes = self._caller.scopes()
+        return training
+
+    def _is_known(self, value: object) -> bool:
+        return any(value is each for each in (*self._kept.values(), *self._ignored))
+
+    @contextlib.contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except GeneratorExit:  # a `break`, or an error in the loop's own code. What follows shows which.
+            raise
+        except BaseException as error:
+            assert not isinstance(error, Skip)
+            self._epoch = None
+            self._open_pass.__exit__(type(error), error, error.__traceback__)
+            raise
+
+    def _end_pass(self) -> None:
+        """The loop has left its last pass with a `break`, and has gone on since. The next pass saves a point."""
+        if (epoch := self._epoch) is not None:
+            with self._ending_on_error():
+                epoch.step.leave(can_go_on=False)
+        self._drop_pass()
+
+    def _drop_pass(self) -> None:
+        self._epoch = None
+        self._open_pass.close()
+
+
+def _calling_frame() -> FrameType:
+    """That of the code which has called one of `Run`'s methods."""
+    frame = inspect.currentframe()
+    assert frame is not None and frame.f_back is not None and frame.f_back.f_back is not None
+    return frame.f_back.f_back

@@ -1,0 +1,62 @@
+"""The variables of the code that holds a hand-written loop. They are only ever read from its frame."""
+
+from collections.abc import Iterator, MutableMapping
+from types import FrameType
+from typing import Any
+
+from safetrain.state.namespaces import Globals
+from safetrain.state.reach import SCALAR_TYPES
+
+
+class Caller:
+    """Only variables that are set before a loop begins can carry something from one of its steps to the next.
+
+    The objects in them are restored in place. A global can also be assigned, and a function's local variable cannot.
+    """
+
+    def __init__(self, frame: FrameType) -> None:
+        self._frame = frame
+        self._before_epochs = _variables_of(frame)
+        self._loop_frame = frame
+        self._before_steps: list[str] | None = None
+        self._at_first_step: dict[str, Any] = {}
+
+    def objects(self) -> dict[str, Any]:
+        """Those that were there before the first epoch."""
+        return {name: value for name, value in self._before_epochs.items() if type(value) not in SCALAR_TYPES}
+
+    def scopes(self) -> dict[str, MutableMapping[str, Any]]:
+        if not _is_module(self._frame):
+            return {}
+        return {"globals": Globals(self._frame.f_globals, self._before_epochs)}
+
+    def note_variables(self, frame: FrameType) -> None:
+        """Before a pass over the data. From the second on, the last step's own variables are there too."""
+        self._loop_frame = frame
+        now = _variables_of(frame)
+        if self._before_steps is None:
+            self._before_steps = [name for name in now if frame is not self._frame or name not in self._before_epochs]
+        self._at_first_step = {name: now[name] for name in self._before_steps if name in now}
+
+    def variables(self) -> MutableMapping[str, Any]:
+        """Those that the lines above this pass have set."""
+        if _is_module(self._loop_frame):
+            return Globals(self._loop_frame.f_globals, self._at_first_step)
+        return {name: value for name, value in self._at_first_step.items() if type(value) not in SCALAR_TYPES}
+
+    def unrestorable(self) -> Iterator[str]:
+        """A sentence for each local variable that the loop has assigned anew."""
+        for frame, before in ((self._frame, self._before_epochs), (self._loop_frame, self._at_first_step)):
+            now = {} if _is_module(frame) else _variables_of(frame)
+            for name in before.keys() & now.keys():
+                is_equal = type(now[name]) in SCALAR_TYPES and now[name] == before[name]
+                if now[name] is not before[name] and not is_equal:
+                    yield f"{name}: it is a local variable that the loop assigns. Keep its value in a dict"
+
+
+def _is_module(frame: FrameType) -> bool:
+    return frame.f_locals is frame.f_globals
+
+
+def _variables_of(frame: FrameType) -> dict[str, Any]:
+    return {name: value for name, value in frame.f_locals.items() if name != "_" and not name.startswith("__")}

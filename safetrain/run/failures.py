@@ -1,0 +1,218 @@
+"""The response to a failed step or validation batch. All ranks see the same faults and so respond alike."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from safetrain.backend import devices
+from safetrain.backend.votes import VoteGroup
+from safetrain.commands import Invocation
+from safetrain.config import GuardConfig
+from safetrain.data import quarantine
+from safetrain.errors import BadSetUp, GaveUp
+from safetrain.policy import budget
+from safetrain.policy.divergence import Divergence
+from safetrain.policy.faults import NUMERIC, Culprit, Fault, account, fault_fields, fault_lines
+from safetrain.policy.leaks import Growth
+from safetrain.policy.splits import Split, SplitHistory
+from safetrain.records.reporter import Reporter
+from safetrain.run.triage import Triage
+from safetrain.step.hooks import Failure, Remedy, Unwind
+from safetrain.step.merging import CannotSplit
+from safetrain.step.validation import Validated
+from safetrain.text import count
+from safetrain.watch.exhaustion import ResourceWatch
+from safetrain.watch.monitor import DivergenceMonitor
+
+_FREE_BANS = 10  # a few bad cuts at the very start say nothing of their share
+_SANITIZE_SHOWN = 10
+
+
+class _Report(NamedTuple):
+    fault: Fault | None  # other than one that a split may cure
+    cuts_met: int
+    reusable: bool  # its batch can be tried again
+    exhausted: Growth | None
+
+
+@dataclass
+class FailureHandler:
+    config: GuardConfig
+    votes: VoteGroup
+    reporter: Reporter
+    triage: Triage
+    budget: budget.SkipBudget
+    quarantine: quarantine.Quarantine
+    monitor: DivergenceMonitor
+    invocation: Invocation
+    splits: SplitHistory
+    resources: ResourceWatch
+    last: Fault | None = None
+
+    def failed(self, failure: Failure, *, scanning: bool = False) -> Remedy:
+        """A collective call. Returns what is to follow, unless it raises `Unwind`."""
+        exhausted, splitting = self._examine(failure, failure.fault, scanning) if failure.fault else (None, False)
+        cuts_met = max(self.quarantine.cuts_met, failure.feed.cuts_met if failure.feed else 0)
+        own = _Report(None if splitting else failure.fault, cuts_met, failure.reusable, exhausted)
+        reports = self.votes.gather((own, failure.fault if splitting else None))
+        if any(report.exhausted for report, _ in reports):
+            self.resources.urgent = exhausted
+            return Remedy.RESTART
+        faults = [report.fault for report, _ in reports if report.fault is not None]
+        splits = [fault for _, fault in reports if fault is not None]
+        reusable = all(report.reusable for report, _ in reports)
+        if not faults and reusable:
+            return Remedy.SPLIT
+        faults = faults or splits
+        salvage = self._drop(failure, faults, sum(report.cuts_met for report, _ in reports), reusable, scanning)
+        return Remedy.SKIP if not salvage else Remedy.SPLIT if splits else Remedy.SALVAGE
+
+    def _examine(self, failure: Failure, fault: Fault, scanning: bool) -> tuple[Growth | None, bool]:
+        """What the process has run out of, if that is the cause, and whether the batch is to be tried in parts."""
+        loop = self.triage.loop
+        if fault.cause == "oom":
+            devices.free_cached_memory(loop.device)
+        if not scanning and loop.can_resume and (exhausted := self.resources.explain(fault)):
+            return exhausted, False
+        if fault.cause == "oom" and fault.phase != "fetch" and self.config.on_oom == "split" and not scanning:
+            assert failure.plan_split is not None
+            self.triage.locate(failure, fault)
+            try:
+                failure.plan_split(fault)
+                return None, True
+            except CannotSplit as reason:
+                fault.message += f". The batch cannot be split, because {reason}"
+        fruitless = sum(not earlier.culprits for _, earlier in self.budget.streak)
+        self.triage.examine(failure, fault, fruitless=fruitless, has_trained=self.budget.has_trained)
+        return None, False
+
+    def _drop(self, failure: Failure, faults: list[Fault], cuts_met: int, reusable: bool, scanning: bool) -> bool:
+        """Give up the step's batches, or just their culprits. True for the second."""
+        self.last = faults[0]
+        if poisoned := next((fault.poisoned for fault in faults if fault.poisoned), None):
+            trouble = self.monitor.poisoned(poisoned, failure.number - 2)
+            raise Unwind(GaveUp(f"the model starts with {trouble.message}") if scanning else trouble)
+        if mistake := next((fault for fault in faults if fault.set_up), None):
+            where = f"at step {failure.number}" if failure.number > 1 else "before the first step"
+            raise Unwind(BadSetUp(f"gave up {where}: {mistake.message}\n  {mistake.remedy}"))
+        salvaging = self.config.on_bad_batch == "salvage"
+        salvage = salvaging and all(fault.salvageable for fault in faults) and reusable
+        culprits = [culprit for fault in faults for culprit in fault.culprits]
+        banned = [culprit for culprit in culprits if culprit.in_itself and salvaging]
+        if not scanning and not (salvage and len(banned) == len(culprits)):
+            self.budget.failed(failure.number, faults[0])
+        new = {quarantine.original_id(each.id): each for each in banned}
+        new = {name: culprit for name, culprit in new.items() if name not in self.quarantine.banned}
+        # The scan picks extreme batches, which say nothing of the share of bad cuts.
+        refusal = None if scanning else self._count_bans(list(new.values()), cuts_met)
+        self._report(failure.number, faults, salvage, 0 if refusal else self._ban(new), scanning)
+        if refusal:
+            raise Unwind(refusal)
+        if spent := self.budget.spent(self.config):
+            raise Unwind(self._escalate(*spent))
+        return salvage
+
+    def _report(self, step: int, faults: list[Fault], salvage: bool, banned: int, scanning: bool) -> None:
+        ranks = f" on all {self.votes.world_size} ranks" if self.votes.world_size > 1 else ""
+        what = "a batch of the OOM scan" if scanning else f"step {step}"
+        if salvage:
+            head = f"salvaged {what} by dropping {count(sum(len(fault.culprits) for fault in faults), 'cut')}"
+        else:
+            head = f"skipped {what}{ranks}" + ("" if scanning else f" ({len(self.budget.recent())} of the last 200)")
+        text = head + fault_lines(faults)
+        text += f"\n  {count(banned, 'cut')} added to {self.quarantine.path}" if banned else ""
+        if faults[0].cause == "oom" and faults[0].phase != "fetch":
+            if self.config.on_oom == "skip":
+                text += "\n  to keep such batches, set guard.on_oom: split, or lower --max-duration"
+            elif scanning:
+                text += "\n  training will split such batches"
+        kind = "salvage" if salvage else "scan_skip" if scanning else "skip"
+        self.reporter.report(kind, text, step, **fault_fields(faults, salvaged=salvage))
+
+    def split(self, own: Split | None, step: int) -> None:
+        """A collective call, once some rank has trained its batch in parts."""
+        splits = list(filter(None, self.votes.gather(own)))
+        faults = [split.fault for split in splits]
+        left_out = [culprit for fault in faults for culprit in fault.culprits]
+        parts = " and ".join(f"{count(split.parts, 'part')} on rank {split.fault.rank}" for split in splits)
+        kept = f"leaving out {count(len(left_out), 'cut')}" if left_out else "with every cut"
+        text, fields = (
+            f"trained step {step} in {parts}, {kept}{fault_lines(faults)}",
+            fault_fields(faults, salvaged=True),
+        )
+        if advice := self.splits.add(step, splits, self.triage.loop.params.get("max_duration")):
+            fits = f"--max-duration {advice[1]} would have fitted them all" if advice[1] else "Make the batches smaller"
+            text += f"\n  {advice[0]} of the last 200 steps were split, which is slow. {fits}"
+            text += f". For the largest value that fits:\n  {self.invocation.doctor_memory()}"
+            fields["max_duration"] = advice[1]
+        self.reporter.report("split", text, step, **fields, parts=max(split.parts for split in splits))
+        if left_out:
+            self.budget.failed(step, next(fault for fault in faults if fault.culprits))
+            if spent := self.budget.spent(self.config):
+                raise Unwind(self._escalate(*spent))
+
+    def _count_bans(self, new: list[Culprit], cuts_met: int) -> GaveUp | None:
+        share = self.config.max_quarantined_share
+        self.quarantine.newly_banned += len(new)
+        if not new or self.quarantine.newly_banned <= _FREE_BANS * bool(share) + share * cuts_met:
+            return None
+        return GaveUp(
+            f"gave up: {self.quarantine.newly_banned} of {cuts_met} cuts are bad (guard.max_quarantined_share is "
+            f"{share:g}). The latest, {new[0].id}, {new[0].reason}. Look at {self.quarantine.path}, "
+            f"and at the whole corpus with:\n  {self.invocation.check()}"
+        )
+
+    def _ban(self, new: dict[str, Culprit]) -> int:
+        """Returns the number of lines that this rank has added to the quarantine file."""
+        self.quarantine.banned.update(new)
+        try:
+            return quarantine.add(self.quarantine.path, new.values()) if new and self.votes.rank == 0 else 0
+        except OSError as error:
+            self.reporter.say(f"could not write to {self.quarantine.path}: {error}")
+            return 0
+
+    def _escalate(self, words: str, failures: list[tuple[int, Fault]]) -> Divergence | GaveUp:
+        faults = [fault for _, fault in failures]
+        usual = Counter(fault.cause for fault in faults).most_common(1)[0][0]
+        example = max((fault for fault in faults if fault.cause == usual), key=lambda fault: bool(fault.remedy))
+        advice = budget.advice(faults, self.config, self.invocation)
+        message = f"too many bad steps: {words}\n{account(example)}\n{advice}"
+        if budget.blames_model(faults):
+            return Divergence("skips", message, self.monitor.watch.last_good(failures[0][0] - 2))
+        return GaveUp(f"gave up at step {failures[-1][0]}: {message}")
+
+    def validated(self, reports: Sequence[Validated], step: int) -> bool:
+        """Report every rank's validation faults. True if the validation loss can be believed."""
+        faults = []
+        for rank, report in enumerate(reports):
+            for fault in report.faults:
+                fault.rank = rank
+                faults.append(fault)
+                text = "left a batch out of validation" + fault_lines([fault])
+                self.reporter.report("valid_skip", text, step, **fault_fields([fault]))
+        good = sum(report.good for report in reports)
+        errors = [fault for fault in faults if fault.cause not in NUMERIC]
+        self.budget.failed_validations = 0 if good else self.budget.failed_validations + len(errors)
+        if errors and self.budget.failed_validations > self.config.max_consecutive_skips:
+            message = f"gave up at step {step}: every validation batch fails\n{account(errors[0])}"
+            raise Unwind(GaveUp(message))
+        if len(faults) > good:
+            self.reporter.say(
+                f"{len(faults)} of {len(faults) + good} validation batches failed, "
+                "so this validation loss means nothing and cannot be the best one"
+            )
+        return len(faults) <= good
+
+    def sanitized(self, counts: Sequence[Counter[str]], step: int) -> None:
+        ranks = [rank for rank, own in enumerate(counts) if own]
+        if not ranks:
+            return
+        total = sum(counts, Counter[str]())
+        times = self.reporter.tally["sanitize"] + 1
+        text = (
+            f"zeroed {', '.join(f'{n} values of {name}' for name, n in total.items())} ({count(times, 'step')} so far)"
+        )
+        fields = {"rank": ranks[0], "ranks": ranks, "cause": "output", "modules": dict(total)}
+        quiet = times > _SANITIZE_SHOWN and times % 100 != 0
+        self.reporter.report("sanitize", text, step, quiet=quiet, **fields)

@@ -1,0 +1,53 @@
+"""Going on from a resume point of version 1, or from one of icefall's own files.
+
+Such a point was taken at the loop's fetch, and not at the top of its body. It holds the loop's running totals in place
+of the registry's entries.
+"""
+
+import random
+from collections.abc import MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+from safetrain.state import rng
+from safetrain.state.training import Training
+
+_KEYS = ("rng", "loop_rng", "totals", "next_feed", "gpu_memory")
+
+
+@dataclass
+class Pending:
+    """What is set at the first fetch of each attempt, until a step stands."""
+
+    own: dict[str, Any]  # this rank's part of the point
+    training: Training
+    variables: MutableMapping[str, Any]
+    generators: rng.Generators
+
+    def __post_init__(self) -> None:
+        restore_loop_generators(self.training, self.own)
+        self._set_totals()  # the data may have ended, so that no fetch gives a batch
+
+    def apply(self) -> str:
+        """Returns the name of the loader that the loop had chosen, if it has several."""
+        self._set_totals()
+        if self.own.get("rng"):
+            self.generators.restore(self.own["rng"])
+        return self.own.get("next_feed", "")
+
+    def _set_totals(self) -> None:
+        for name, value in self.own.get("totals", {}).items():
+            if not isinstance(value, dict):
+                self.variables[name] = value
+            elif isinstance(live := self.variables.get(name), dict):
+                live.clear()
+                live.update(value)
+
+    def as_saved(self) -> dict[str, Any]:
+        return {key: self.own[key] for key in _KEYS if key in self.own}
+
+
+def restore_loop_generators(training: Training, own: dict[str, Any]) -> None:
+    for name, state in own.get("loop_rng", {}).items():
+        if isinstance(generator := training.arguments.get(name), random.Random):
+            generator.setstate(state)

@@ -1,0 +1,54 @@
+"""The parts of the guarded step that depend on one call's arguments or settings, wired to a session's."""
+
+from safetrain.config import GuardConfig
+from safetrain.patching import Patches
+from safetrain.protocol.ballots import Ballot
+from safetrain.run.failures import FailureHandler
+from safetrain.run.session import Session
+from safetrain.run.triage import Triage
+from safetrain.state import rng
+from safetrain.state.training import Training
+from safetrain.step.guards import Guards
+from safetrain.step.hooks import Hooks
+from safetrain.step.passes import Call, Passes
+from safetrain.step.step import Step
+from safetrain.step.validation import Validation
+
+
+class Wiring:
+    """Every patch that it makes lasts as long as `patches`."""
+
+    def __init__(
+        self, session: Session, training: Training, config: GuardConfig, hooks: Hooks, patches: Patches
+    ) -> None:
+        votes, heartbeat, reporter = session.votes, session.heartbeat, session.reporter
+        session.registry.see(training)
+        passes = Passes(training, session.replica, config)
+        self.step = Step(
+            training, votes, session.replica, passes, session.registry, session.generators, heartbeat, hooks
+        )
+        self.guards = Guards(self.step)
+        self.validation = Validation(self.guards, session.feeds)
+        stored = session.incidents, votes, heartbeat, session.checkpointer.state, session.checkpointer.entries
+        self.triage = Triage(training, reporter.epoch, config, session.progress.device, *stored)
+        parts = session.budget, session.quarantine, session.monitor, session.start.invocation
+        self.failures = FailureHandler(config, votes, reporter, self.triage, *parts, session.splits, session.resources)
+        self.banned = session.quarantine.load(reporter.say) if config.on_bad_batch == "salvage" else set()
+
+        self.guards.install(patches)
+        session.saves.install(patches)
+        self.guards.outline = session.outline
+        patches.callback(lambda: setattr(session, "outline", self.guards.outline))
+
+    def measure(self, call: Call, generators: rng.State) -> Ballot:
+        """Between steps, the loss of an earlier call with today's weights. It leaves no trace."""
+        step = self.step
+        drawn, state = step.generators.capture(), step.registry.take()
+        step.generators.restore(generators)
+        if not step.training.model.training:
+            step.training.module.train()
+        ballot = step.passes.measure(call)
+        step.registry.restore(state)
+        step.registry.release(state)
+        step.generators.restore(drawn)
+        return ballot

@@ -1,1 +1,0 @@
-"""The decorator, the session and the epoch. It carries out the protocol's actions."""

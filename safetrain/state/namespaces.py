@@ -1,0 +1,88 @@
+"""Variables that can be read and assigned like the entries of a dict: closures' cells, globals and attributes."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from types import CellType
+from typing import Any
+
+
+class Namespace(MutableMapping[str, Any]):
+    """A fixed set of names, of which those that have no value yet are missing."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = list(names)
+
+    def copy(self) -> dict[str, Any]:
+        found = {}
+        for name in self.names:
+            try:  # noqa: SIM105 (this runs for every variable in every step)
+                found[name] = self[name]
+            except KeyError:
+                pass
+        return found
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.copy())
+
+    def __len__(self) -> int:
+        return len(self.copy())
+
+
+class Cells(Namespace):
+    """The variables that a closure shares with the function around it. Assigning one is what `nonlocal` does."""
+
+    def __init__(self, cells: dict[str, CellType]) -> None:
+        super().__init__(cells)
+        self.cells = cells
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "Cells":
+        return cls(dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)))
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self.cells[name].cell_contents
+        except ValueError:
+            raise KeyError(name) from None
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name in self.cells:  # a resume point may be from before the script lost that variable
+            self.cells[name].cell_contents = value
+
+    def __delitem__(self, name: str) -> None:
+        del self.cells[name].cell_contents
+
+
+class Globals(Namespace):
+    def __init__(self, namespace: MutableMapping[str, Any], names: Iterable[str]) -> None:
+        super().__init__(names)
+        self._namespace = namespace
+
+    def __getitem__(self, name: str) -> Any:
+        return self._namespace[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._namespace[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._namespace[name]
+
+
+class Attributes(Namespace):
+    """Those of a class, or of an object that has `__slots__`."""
+
+    def __init__(self, owner: object, names: Iterable[str]) -> None:
+        super().__init__(names)
+        self._owner = owner
+        self._base: Any = type if isinstance(owner, type) else object  # which gets past a frozen dataclass
+
+    def __getitem__(self, name: str) -> Any:
+        with contextlib.suppress(AttributeError):
+            return getattr(self._owner, name)
+        raise KeyError(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._base.__setattr__(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        self._base.__delattr__(self._owner, name)

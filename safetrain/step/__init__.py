@@ -1,0 +1,1 @@
+"""The guarded step: its passes, the split and the rewind."""

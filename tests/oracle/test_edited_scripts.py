@@ -1,0 +1,55 @@
+"""Edited scripts end as their plain runs do, or safetrain has said that they would not.
+
+`python -m tests.oracle` judges a thousand of them.
+"""
+
+from collections import Counter
+
+import pytest
+
+from tests.helpers import on_ranks
+from tests.oracle import judge, scripts
+from tests.oracle.edits import EDITS, HEADERS, UPDATES
+
+
+def check(verdicts):
+    assert not [verdict for verdict in verdicts if verdict.outcome == "wrong"]
+    return Counter(verdict.outcome for verdict in verdicts)
+
+
+def every_edit(rank, world_size, folder, trial):
+    """Each header, update and edit is in some script. Those that must be spoken of have scripts of their own."""
+    alone = [name for name, edit in EDITS.items() if edit.keys() & {"inexact", "first_use_is_inexact", "conflicts"}]
+    others = [name for name in EDITS if name not in alone]
+    headers = list(HEADERS)
+    guarded = [name for name in headers if not HEADERS[name].keys() & {"inexact", "refused"}]
+    cases = [[name, "plain"] for name in headers if name not in guarded]
+    cases += [["enumerate", "plain", name] for name in alone]
+    for number, header in enumerate(guarded):
+        cases.append([header, list(UPDATES)[number % len(UPDATES)], *others[number :: len(guarded)]])
+    return [
+        judge.judge(scripts.write(names), trial, number, rank, world_size, folder) for number, names in enumerate(cases)
+    ]
+
+
+@pytest.mark.parametrize("trial", judge.TRIALS)
+def test_every_edit_once(tmp_path, trial):
+    outcomes = check(on_ranks(1, every_edit, tmp_path, trial)[0])
+    assert outcomes["exact"] > 14 and outcomes["refused"] == 1
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_a_sample_on_several_ranks(tmp_path, world_size):
+    seeds = range(100 * world_size, 100 * world_size + 4)
+    assert check(on_ranks(world_size, judge.judge_seeds, tmp_path, seeds)[0])["exact"] > 6
+
+
+def with_a_registry_that_forgets(rank, world_size, folder):
+    from safetrain.state import rewind
+
+    rewind._put_back = lambda live, saved: None
+    return judge.judge(scripts.write(["enumerate", "plain", "a count in params"]), "skip", 3, rank, world_size, folder)
+
+
+def test_the_judge_finds_a_silent_difference(tmp_path):
+    assert on_ranks(1, with_a_registry_that_forgets, tmp_path)[0].outcome == "wrong"
