@@ -29,7 +29,7 @@ def compute_loss(model, batch, is_training):
 
 def recorder_costs():
     """Wait until it has finished, as it long has where a step takes a GPU's time."""
-    found = [child for child in psutil.Process().children() if child.nice() == processes.IDLE_NICENESS]
+    found = [child for child in psutil.Process().children() if child.name() == processes.SIDE_NAME]
     while found and found[0].status() != psutil.STATUS_ZOMBIE:
         time.sleep(0.2)
     return {"recorder_seconds": sum(found[0].cpu_times()[:2]) if found else 0}
@@ -48,7 +48,7 @@ def train_one_epoch(params, model, optimizer, train_dl):
         if len(times) == 1:
             SEEN.update(first_step=times[0], batch_idx=batch_idx, megabytes=psutil.Process().memory_info().rss / 1e6)
         if len(times) % 200 == 0 and params.wait:
-            idle = [each for each in psutil.Process().children() if each.nice() == processes.IDLE_NICENESS]
+            idle = [each for each in psutil.Process().children() if each.name() == processes.SIDE_NAME]
             used = sum(each.memory_full_info().uss for each in idle if each.status() != psutil.STATUS_ZOMBIE) / 1e6
             SEEN["recorder_megabytes"] = max(used, SEEN.get("recorder_megabytes", 0))
         if sum(sizes) >= params.cuts and "step_seconds" not in SEEN:
@@ -66,7 +66,7 @@ def main():
     params = parser.parse_args()
     params.batch_idx_train, params.cur_epoch = 0, 1
     if params.no_recording:
-        processes.IdleProcess.start = lambda self, work: None
+        processes.SideProcess.start = lambda self, work: None
     cuts = load_manifest_lazy(params.manifest).filter(is_usable)
     buckets = {"num_buckets": 30, "buffer_size": 30 * 5000}
     sampler = DynamicBucketingSampler(cuts, max_duration=1000, shuffle=True, drop_last=True, **buckets)

@@ -1,6 +1,6 @@
 """Keeps icefall speech training runs alive and correct.
 
-The public names are `guard`, `Run`, `setup_threads` and `SafetrainError`. Every submodule is private.
+The public names are `guard`, `Run`, `epochs`, `setup_threads` and `SafetrainError`. Every submodule is private.
 """
 
 from importlib import import_module
@@ -10,14 +10,20 @@ from safetrain.errors import SafetrainError
 
 if TYPE_CHECKING:
     from safetrain.adapt.decorator import guard
+    from safetrain.adapt.epochs import epochs
     from safetrain.launch.threads import setup_threads
     from safetrain.run.api import Run
 
 __version__ = "0.1.0"
-__all__ = ["Run", "SafetrainError", "guard", "setup_threads"]
+__all__ = ["Run", "SafetrainError", "epochs", "guard", "setup_threads"]
 
 # Loaded on first use, so that the command line starts without torch.
-_LAZY = {"Run": "safetrain.run.api", "guard": "safetrain.adapt.decorator", "setup_threads": "safetrain.launch.threads"}
+_LAZY = {
+    "Run": "safetrain.run.api",
+    "guard": "safetrain.adapt.decorator",
+    "epochs": "safetrain.adapt.epochs",
+    "setup_threads": "safetrain.launch.threads",
+}
 
 
 def __getattr__(name: str) -> Any:

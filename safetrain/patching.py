@@ -71,6 +71,10 @@ TABLE = (
     Patch("signal", "signal", "CALL", "Keep elastic's handlers from replacing the launcher's"),
     Patch("The script", "save_checkpoint", "PROCESS", "Safe saves after the guarded call has returned"),
     Patch("torch", "save", "PROCESS", "The same for any save of the model's weights, with `resume=True` or a trainer"),
+    Patch("The function with the epoch loop, and its module", "__code__ __safetrain_epochs__", "PROCESS",
+          "Begin that loop at the resume point's epoch, with its variables restored"),
+    Patch("A module whose epoch loop lies in running code", "range", "PROCESS", "The same, until it begins"),
+    Patch("os, its environment", "stat __getitem__", "PROCESS", "In the recorder alone: note what the sampler reads"),
     Patch("torch", "set_num_interop_threads", "PROCESS", "Make a second call harmless"),
     Patch("sys", "stdout stderr", "PROCESS", "Outlive a closed terminal, under `safetrain run`"),
 )

@@ -17,8 +17,9 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-IDLE_NICENESS = 19
+SIDE_NAME = "safetrain-side"  # as `ps` shows a `SideProcess`
 _PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
 
 
 def python_arguments(module: str) -> tuple[str, ...]:
@@ -114,8 +115,8 @@ class Child:
                 self._process.wait(30)
 
 
-class IdleProcess:
-    """A fork of this process that gets only the CPU time which nothing else wants. It may die or be killed at any time.
+class SideProcess:
+    """A fork of this process whose work the training does not wait for. It may die or be killed at any time.
 
     It shares no open file with its parent, so it cannot move a file's offset, hold a lock or write to the log.
     """
@@ -137,7 +138,7 @@ class IdleProcess:
                 os._exit(0)
 
     def kill(self) -> None:
-        """It does not wait, since on a busy machine even dying takes such a process long."""
+        """It does not wait for the process to die."""
         for pid in self._unreaped[:]:
             with contextlib.suppress(ChildProcessError):
                 if not os.waitpid(pid, os.WNOHANG)[0]:
@@ -156,9 +157,8 @@ def _step_aside(parent: int) -> None:
     null = os.open(os.devnull, os.O_WRONLY)  # a read from it fails, and does not look like the end of a file
     for descriptor in set(map(int, os.listdir("/dev/fd"))) - {null}:
         os.dup2(null, descriptor)
-    os.setpriority(os.PRIO_PROCESS, 0, IDLE_NICENESS)
-    with contextlib.suppress(AttributeError, OSError):
-        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_NAME, SIDE_NAME.encode(), 0, 0, 0)
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # the first that the kernel kills for memory
 

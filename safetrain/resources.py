@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import psutil
 
-from safetrain.processes import IDLE_NICENESS
+from safetrain.processes import SIDE_NAME
 
 
 class Resource(enum.Enum):
@@ -71,7 +71,7 @@ def _children(pid: int) -> Iterator[int]:
     """All below `pid`, but for the sampler's recorder. psutil would go through every process of the machine."""
     with contextlib.suppress(OSError):
         for child in map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()):
-            if not os.getpriority(os.PRIO_PROCESS, 0) < os.getpriority(os.PRIO_PROCESS, child) == IDLE_NICENESS:
+            if Path(f"/proc/{child}/comm").read_text().strip() != SIDE_NAME:
                 yield child
                 yield from _children(child)
 
@@ -112,14 +112,30 @@ _THREAD_FILES = dict.fromkeys(("", "pids"), ("pids.max", "pids.current"))
 _NO_LIMIT = 1 << 60  # version 1 writes a number above this
 
 
-def _left_in_groups(files: Mapping[str, tuple[str, ...]]) -> float:
-    left = math.inf
+def _own_groups() -> Iterator[tuple[str, Path]]:
+    """The folder of each control group that holds this process, with its controllers."""
     with contextlib.suppress(OSError):
         for _, controllers, name in (line.split(":", 2) for line in OWN_GROUPS.read_text().splitlines()):
             group = Path(name.lstrip("/"))
-            for each in (group, *group.parents) if controllers in files else ():
-                with contextlib.suppress(OSError, ValueError, KeyError):  # it has no limit
-                    left = min(left, _left_in(CGROUPS / controllers / each, *files[controllers]))
+            yield from ((controllers, CGROUPS / controllers / each) for each in (group, *group.parents))
+
+
+def cpu_quota() -> float:
+    """The cores' worth of time that a container's limit allows."""
+    cores = math.inf
+    for controllers, group in _own_groups():
+        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+        with contextlib.suppress(OSError, ValueError):  # it has no limit
+            quota, period = (int(word) for name in names for word in (group / name).read_text().split())
+            cores = min(cores, quota / period) if quota > 0 else cores
+    return cores
+
+
+def _left_in_groups(files: Mapping[str, tuple[str, ...]]) -> float:
+    left = math.inf
+    for controllers, group in _own_groups():
+        with contextlib.suppress(OSError, ValueError, KeyError):  # it has no such limit
+            left = min(left, _left_in(group, *files[controllers]))
     return left
 
 

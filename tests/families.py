@@ -404,7 +404,7 @@ def train(name, rank, world_size, exp_dir, wrap=lambda loop: loop, **flags):
     parts = {**vars(trainer), **vars(trainer.data_module), "params": trainer.cfg} if trainer else arguments
     params, loaders = parts["params"], parts.get("train_dls", [parts.get("train_dl")])
     toy.seed(0 if name == "flow2gan" else rank)  # its ranks must draw the same loader
-    for epoch in (1, 2):
+    for epoch in range(1, 3):
         params.cur_epoch = epoch - (name == "classic")
         for number, loader in enumerate(loaders):
             loader.sampler.set_epoch(epoch + 49 * number)

@@ -81,7 +81,8 @@ def test_every_patch_is_undone(tmp_path):
             "ctc_loss",
             "__setattr__",
         } <= patched
-        assert left == {("save_checkpoint", Lifetime.PROCESS)}
+        assert {lifetime for _, lifetime in left} == {Lifetime.PROCESS}
+        assert {name for name, _ in left} == {"save_checkpoint", "__safetrain_epochs__"}
 
 
 if __name__ == "__main__":

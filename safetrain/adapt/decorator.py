@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any, TypeVar, cast, overload
 
-from safetrain.adapt import attach, epoch_saves
+from safetrain.adapt import attach, epoch_hooks, epoch_saves, epochs
 from safetrain.adapt.driver import Driver
 from safetrain.adapt.iterators import TrainLoader, batches_of
 from safetrain.adapt.loop import Loop
@@ -16,14 +16,13 @@ from safetrain.checkpoint.planning import Start
 from safetrain.commands import Decorated
 from safetrain.config import Settings
 from safetrain.errors import UsageError
-from safetrain.run import entry
+from safetrain.records.folder import Folder
+from safetrain.run import entry, epoch_loop
 from safetrain.run.epoch import Epoch
 from safetrain.run.launched import Launch
 from safetrain.run.session import Session
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_GUARD = "_safetrain_guard"
 
 
 @overload
@@ -59,7 +58,7 @@ class Guard:
 
     @staticmethod
     def of(function: Any) -> "Guard | None":
-        return vars(function).get(_GUARD) if isinstance(function, FunctionType) else None
+        return epochs.guard_of(function)
 
     @property
     def settings(self) -> Settings:
@@ -68,12 +67,17 @@ class Guard:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         loop = Loop(self.function, args, kwargs)
         loop.choose_loss(self.settings.guard.loss)
+        resumes = (self.launch or self.start) and loop.can_resume
+        if resumes and epoch_loop.running(Folder(loop.params["exp_dir"]).exp_dir) is None:
+            epochs.refuse_unknown_loop(loop.name)
         session = Session.of(loop, self.launch, self.start)
         if loop.trainer is not None and self.launch is None:  # the launcher could not build it
             session.showing.invocation = session.start.invocation = Decorated(resumes=self.start is not None)
         epoch_saves.make_safe(session, loop)
         with entry.guarded_epoch(session, loop, self.settings) as epoch:
-            return None if epoch is None else _train(session, loop, epoch)
+            if epoch is not None:
+                return _train(session, loop, epoch)
+        return session.registry.results.get(session.progress.call)
 
 
 def _train(session: Session, loop: Loop, epoch: Epoch) -> Any:
@@ -94,7 +98,7 @@ def _train(session: Session, loop: Loop, epoch: Epoch) -> Any:
         if not (epoch.has_lost_totals and step.has_left):
             raise
         result = None
-    epoch.finish()
+    epoch.finish(result)
     return result
 
 
@@ -102,8 +106,6 @@ def _guarded(function: F, settings: Settings, start: Start | None) -> F:
     """A second decorator adds its settings to those of the first."""
     if (first := Guard.of(function)) is None:
         own = Guard(function, settings, start)
-        if isinstance(original := inspect.unwrap(function), FunctionType):
-            source_of(original.__code__)  # now, before the user can edit the file
     elif start is None and not any(settings.chosen().values()):
         return function
     else:
@@ -111,5 +113,8 @@ def _guarded(function: F, settings: Settings, start: Start | None) -> F:
             first, own_settings=first.own_settings.overridden_by(settings.chosen()), start=start or first.start
         )
     guarded = functools.wraps(own.function)(lambda *args, **kwargs: own(args, kwargs))
-    setattr(guarded, _GUARD, own)
+    setattr(guarded, epochs.GUARD, own)
+    if isinstance(original := inspect.unwrap(function), FunctionType):
+        source_of(original.__code__)  # now, before the user can edit the file
+        epoch_hooks.watch(original)
     return cast(F, guarded)

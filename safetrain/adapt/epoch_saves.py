@@ -44,7 +44,7 @@ def _wrap_save_function(loop: Loop) -> None:
 
 
 def _wrap_torch_save(session: Session) -> None:
-    """Any other save is known by the weights in it. After an epoch that was passed through, they are untrained."""
+    """Any other save is known by the weights in it."""
     if not hasattr(save := torch.save, _SESSIONS):
         sessions = weakref.WeakSet[Session]()
 

@@ -48,7 +48,11 @@ class Loop(Training):
         arguments = self._gather_arguments()
         self.source = self._read_source()
         self.methods = dict(inspect.getmembers(type(self.trainer), inspect.isfunction)) if self.trainer else {}
-        self._known = {**self.namespace, **self.methods}
+        hidden = {*self.original.__code__.co_varnames, *self.original.__code__.co_cellvars}
+        visible = {name: each for name, each in self.namespace.items() if name not in hidden}
+        self._known = {
+            name: each for name, each in visible.items() if not isinstance(each, torch.nn.Module)
+        } | self.methods
         self.helpers = helpers_with_backward(self.source.function, self._known)
 
         model = self._require(roles.find_model(arguments), "model")
@@ -175,6 +179,9 @@ class Loop(Training):
 
     def count_step(self) -> None:
         """The loop counts its steps itself."""
+
+    def assign_arguments(self, values: dict[str, Any]) -> None:
+        self._bound.arguments.update({name: value for name, value in values.items() if name in self._bound.arguments})
 
     def limits(self) -> dict[str, float]:
         return limits.read(self.source.function, self.arguments)

@@ -35,7 +35,7 @@ def guard_scan(function: Callable[..., Any], guard: Callable[[], Guard]) -> Call
         except UsageError:  # it has been edited into something else, and runs as it would without safetrain
             return function(*args, **kwargs)
         session = Session.of(loop, guard().launch)
-        if session.plan.checkpoint is not None:
+        if session.plan.point is not None:
             return None  # it has passed before, and some scans step the optimizer
         session.reporter.epoch = int(loop.params.get("start_epoch", 0))
         try:

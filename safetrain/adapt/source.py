@@ -1,6 +1,7 @@
 """A function's syntax tree, read from the file that it was loaded from."""
 
 import ast
+import contextlib
 import functools
 import linecache
 import warnings
@@ -56,6 +57,22 @@ def _source_of(code: CodeType, filename: str) -> Source | None:
         except (SyntaxError, LookupError, ValueError):
             pass
         linecache.checkcache(filename)
+    return None
+
+
+def scope_of(code: CodeType) -> ast.FunctionDef | ast.Module | None:
+    """The tree of a function's code, or of a module's."""
+    if code.co_name != "<module>":
+        source = source_of(code)
+        return source.function if source else None
+    return _module_of(code, code.co_filename)
+
+
+@functools.cache
+def _module_of(code: CodeType, filename: str) -> ast.Module | None:
+    with warnings.catch_warnings(), contextlib.suppress(SyntaxError, ValueError):
+        warnings.simplefilter("ignore")
+        return ast.parse("".join(linecache.getlines(filename)), filename)
     return None
 
 

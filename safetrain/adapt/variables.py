@@ -17,7 +17,7 @@ class Variables(NamedTuple):
     temporary: list[str]
 
 
-def sort_variables(function: ast.FunctionDef, loop: StepLoop) -> Variables:
+def sort_variables(function: ast.FunctionDef | ast.Module, loop: StepLoop) -> Variables:
     """An argument that is never assigned is in neither list."""
     inside = {id(node) for node in ast.walk(loop)} - {id(node) for each in loop.orelse for node in ast.walk(each)}
     is_nested = any(
@@ -37,7 +37,7 @@ def sort_variables(function: ast.FunctionDef, loop: StepLoop) -> Variables:
     return Variables(sorted((above | shared) - temporary - is_global), sorted(temporary))
 
 
-def declared_global(function: ast.FunctionDef) -> set[str]:
+def declared_global(function: ast.AST) -> set[str]:
     return {name for node in own_nodes(function) if isinstance(node, ast.Global) for name in node.names}
 
 

@@ -18,6 +18,8 @@ from safetrain.records.heartbeat import Heartbeat
 
 T = TypeVar("T")
 
+_PATIENCE = datetime.timedelta(hours=24)
+
 
 class VoteGroup:
     """All ranks. Every rank must make the same calls in the same order, starting with this constructor."""
@@ -30,6 +32,7 @@ class VoteGroup:
         self.world_size = dist.get_world_size() if together else 1
         self._group: Any = groups.new_cpu_group() if self.world_size > 1 else None
         self._others = [rank for rank in range(self.world_size) if rank != self.rank]
+        self._timeout: tuple[datetime.timedelta, ...] = ()  # by default that of the group
         self._spare: list[_Round] = []
         self._unread: list[_Round] = []  # announcements, oldest first
 
@@ -79,6 +82,14 @@ class VoteGroup:
         self._wait(self._start([torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers]))
         return [pickle.loads(buffer) for buffer in buffers]
 
+    def gather_patiently(self, value: T) -> list[T]:
+        """As `gather`, for when another rank may be at honest work for longer than the recipe's timeout."""
+        self._timeout = (_PATIENCE,)
+        try:
+            return self.gather(value)
+        finally:
+            self._timeout = ()
+
     def _start(self, tensors: list[torch.Tensor]) -> list[Any]:
         """Begin to send this rank's entry to every other rank, and to fill in theirs."""
         with self._naming_lost_peers():
@@ -90,7 +101,7 @@ class VoteGroup:
         began = time.monotonic()
         with self._naming_lost_peers():
             for transfer in transfers:
-                transfer.wait()
+                transfer.wait(*self._timeout)
         self.waited += time.monotonic() - began
         self._heartbeat.beat()
 
@@ -126,3 +137,8 @@ class _Round:
         self.ballots = table.numpy()
         self.rows = list(table)
         self.transfers: list[Any] = []
+
+
+def own_rank() -> int:
+    """For code that runs before there is a `VoteGroup`."""
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0

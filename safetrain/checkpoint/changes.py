@@ -1,10 +1,11 @@
-"""Which of the script's flags differ from those that a run began with, and what comes of each."""
+"""What differs in a resumed script: its flags, with what comes of each, its `params` and its source files."""
 
 import os
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from safetrain.checkpoint.point import Facts
 from safetrain.recipe.names import COUNTERS
 from safetrain.state import health
 from safetrain.state.training import Training
@@ -45,7 +46,9 @@ def describe(
 ) -> list[str]:
     """`built` and `loaded` are the `settings_of` the loop before and after the checkpoint was loaded."""
     undone = {key: (loaded[key], value) for key, value in built.items() if loaded.get(key, value) != value}
-    changed = {key: (began[key], value) for key, value in now.items() if key in began and began[key] != value}
+    changed = {
+        key: (began[key], value) for key, value in now.items() if key in began and repr(began[key]) != repr(value)
+    }
     unmatched = [
         key
         for key, pair in undone.items()
@@ -67,3 +70,18 @@ def describe(
             f"{one_line(new, 100) or 'empty'}: {effect}"
         )
     return lines
+
+
+def describe_others(before: Facts, now: Facts) -> list[str]:
+    """The entries of `params` that are no flags, and the user's source files."""
+    lines = [
+        f"params.{key} was {one_line(before.params[key], 100) or 'empty'} and is {one_line(value, 100) or 'empty'}"
+        for key, value in now.params.items()
+        if key in before.params and repr(before.params[key]) != repr(value)
+    ]
+    files = [
+        file
+        for name, (file, checksum) in now.sources.items()
+        if before.sources.get(name, ("", checksum))[1] != checksum
+    ]
+    return lines + ([f"the source has changed in {some(files, 10)}"] if files else [])

@@ -11,15 +11,15 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from safetrain import processes
 from safetrain.backend.classify import describe
 from safetrain.backend.votes import VoteGroup
-from safetrain.checkpoint import saving, slots
+from safetrain.checkpoint import formats, saving, slots
 from safetrain.checkpoint.contents import TrainingState
 from safetrain.checkpoint.memory import Memory
-from safetrain.checkpoint.points import KEY, Entry, Points, Written
+from safetrain.checkpoint.point import Point, Position, RankState
+from safetrain.checkpoint.points import Entry, Points, Written
 from safetrain.config import CheckpointConfig
 from safetrain.policy.pacing import Pace
 from safetrain.records.heartbeat import Heartbeat
@@ -82,7 +82,7 @@ class Checkpointer:
         return possible and self.pace.is_due()
 
     def save(
-        self, loop: Training, place: dict[str, Any], own: Callable[[], dict[str, Any]], keep: int | None, *, wait: bool
+        self, loop: Training, position: Position, own: Callable[[], RankState], keep: int | None, *, wait: bool
     ) -> Written:
         """A collective call. It returns any poison in this point or the one before, and the path once it is on disk.
 
@@ -92,11 +92,11 @@ class Checkpointer:
         with self.heartbeat.during("saving"):
             ranks = self.state.gather(loop, own(), self.votes)
             written = self.settle()
-            if poison := [name for part in ranks for name in part.pop("poison")]:
+            if poison := sum(self.votes.gather(self.state.registry.poisoned()), []):
                 written = Written(loop.step, poison=poison)
             if self.votes.rank == 0 and not written.poison:
                 wait = wait or self._must_wait or not self.points_are_ours  # a crash must not undo a new line's start
-                self._job = self._start(self.state.point(loop, place, ranks), keep, wait=wait and keep is not None)
+                self._job = self._start(self.state.point(loop, position, ranks), keep, wait=wait and keep is not None)
                 written = self.settle() if self.has_result else Written(loop.step)
             written, lost = self.votes.gather((written, self.memory.why_given_up))[0]
         if keep is None:
@@ -109,19 +109,22 @@ class Checkpointer:
             self.reporter.say(f"no resume points in memory, so a crash goes back to the last one on disk: {lost}")
         return written
 
-    def _start(self, point: dict[str, Any], keep: int | None, *, wait: bool) -> Future[Written]:
-        epoch, step = point[KEY]["epoch"], point[KEY]["step"]
-        slot = None if wait else self.memory.copy(point)
+    def _start(self, point: Point, keep: int | None, *, wait: bool) -> Future[Written]:
+        epoch, step = point.position.epoch, point.position.step
+        slot = None if wait else self.memory.copy(formats.contents_of(point))
         self.pace.guess = self.memory.size / _USUAL_SPEED
-        contents = (lambda: point) if slot is None else functools.cache(slot.contents)
+
+        @functools.cache
+        def copied() -> Point:
+            return point if slot is None else formats.point_in(slot.contents())
 
         def finish() -> Written:
-            if not (slot is not None and slot.is_surely_finite()) and (bad := _poison_in(contents())):
+            if not (slot is not None and slot.is_surely_finite()) and (bad := _poison_in(copied())):
                 return Written(step, poison=bad)
             if slot is not None:
                 self.memory.seal(slot, epoch, step)
             try:
-                return Written(step, None if keep is None else self.points.write(contents(), keep, self._make_room))
+                return Written(step, None if keep is None else self.points.write(copied(), keep, self._make_room))
             except OSError as error:
                 return Written(step, problem=describe(error))
 
@@ -161,7 +164,7 @@ class Checkpointer:
             self.reporter.say(f"this run does not go on from the newest resume point; the old ones are in {moved}")
 
 
-def _poison_in(point: dict[str, Any]) -> list[str]:
-    exempt = point[KEY]["exempt"]
-    others = [health.poisoned(own["model"]["buffers"], "model", exempt) for own in point[KEY]["ranks"][1:]]
-    return sum(others, saving.find_poison(point, exempt))
+def _poison_in(point: Point) -> list[str]:
+    exempt = point.facts.exempt
+    others = [health.poisoned(own.model["buffers"], "model", exempt) for own in point.ranks[1:] if own.model]
+    return sum(others, saving.find_poison(point.objects, exempt))

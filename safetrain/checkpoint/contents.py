@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,8 +10,8 @@ import torch
 
 from safetrain.backend.ddp import Replica
 from safetrain.backend.votes import VoteGroup
-from safetrain.checkpoint import icefall_files, misfits, points, sharing
-from safetrain.checkpoint.points import KEY
+from safetrain.checkpoint import icefall_files, misfits, sharing
+from safetrain.checkpoint.point import Facts, Point, Position, RankState
 from safetrain.errors import UsageError
 from safetrain.recipe import rates, tokens
 from safetrain.state import health, snapshot
@@ -33,62 +33,63 @@ class TrainingState:
     rank: int
     registry: Registry
     replica: Replica
-    facts: dict[str, Any]  # that do not change in this process: `setup`, `origin`, `flags`, `exempt`, `tokens`
+    facts: Facts
     parts: list[Stateful]  # that are the same on every rank
+    lost: list[str] = field(default_factory=list)  # the names of what the last load could not restore
 
-    def gather(self, loop: Training, own: dict[str, Any], votes: VoteGroup) -> list[dict[str, Any]]:
+    def gather(self, loop: Training, own: RankState, votes: VoteGroup) -> list[RankState]:
         """A collective call. On rank 0 it gives each rank's own part, which is `own` and all that differs by rank."""
-        own = {**own, "model": self.registry.model_state.export(), "poison": self.registry.poisoned()}
-        own["other_gradients"] = {
+        own.model = self.registry.model_state.export()
+        own.other_gradients = {
             name: each.grad for name, each in self.registry.named_tensors() if each.is_leaf and each.grad is not None
         }
         if self.replica.has_unreduced:
-            own["unreduced"] = [parameter.grad for parameter in loop.parameters] if self.rank else True
+            own.unreduced = [parameter.grad for parameter in loop.parameters] if self.rank else True
         if self.rank:
-            own["optimizers"] = {name: loop.optimizers[name].state_dict() for name in _with_own_weights(loop)}
+            own.optimizers = {name: loop.optimizers[name].state_dict() for name in _with_own_weights(loop)}
         return sharing.gather(own, votes)
 
-    def point(self, loop: Training, place: dict[str, Any], ranks: list[dict[str, Any]]) -> dict[str, Any]:
-        """`place` has the `epoch`, the `index` in it, and whether it is `done`. `ranks` has each rank's own part."""
-        gradients, counters = [parameter.grad for parameter in loop.parameters], loop.counters()
-        meta = {"version": points.VERSION, **place, "step": loop.step, "counters": counters, **self.facts}
-        meta.update(ranks=ranks, gradients=gradients if any(each is not None for each in gradients) else None)
-        for part in self.parts:
-            meta.update(part.state_dict())
-        point = {name: value.state_dict() for name, value in {"model": loop.module, **loop.stateful()}.items()}
-        return {**point, **counters, "cur_epoch": place["epoch"], KEY: meta}
+    def point(self, loop: Training, position: Position, ranks: list[RankState]) -> Point:
+        gradients = [parameter.grad for parameter in loop.parameters]
+        return Point(
+            position,
+            objects={name: value.state_dict() for name, value in {"model": loop.module, **loop.stateful()}.items()},
+            counters=loop.counters(),
+            facts=self.facts,
+            ranks=ranks,
+            gradients=gradients if any(each is not None for each in gradients) else None,
+            parts={key: value for part in self.parts for key, value in part.state_dict().items()},
+            code=loop.code_checksum,
+        )
 
-    def restore(
-        self, loop: Training, checkpoint: dict[str, Any], path: Path, *, rolling_back: bool = False
-    ) -> list[str]:
+    def restore(self, loop: Training, point: Point, path: Path, *, rolling_back: bool = False) -> list[str]:
         """Load all but the data position and the generators. Returns notes on what was lacking or has changed."""
-        meta = checkpoint[KEY]
-        source, ours = checkpoint.get("bpe_model"), self.facts["tokens"]
-        theirs = meta.get("tokens") or (source and tokens.token_set_in(source, loop.arguments))
+        source, ours = point.objects.get("bpe_model"), self.facts.tokens
+        theirs = point.facts.tokens or (source and tokens.token_set_in(source, loop.arguments))
         if theirs and ours and theirs != ours:
             raise UsageError(f"{path} {misfits.differing_tokens(theirs, ours, source, loop)}. {misfits.SAME_TOKENS}")
         for part in self.parts:
-            part.load_state_dict(meta)
-        notes = self.load(loop, checkpoint, path, rolling_back=rolling_back)
-        if self._has_new_seed(meta):
-            notes.append(f"--seed is now {self.facts['flags']['seed']}, so the saved random states are not used")
+            part.load_state_dict(point.parts)
+        notes = self.load(loop, point, path, rolling_back=rolling_back)
+        if self._has_new_seed(point):
+            notes.append(f"--seed is now {self.facts.flags['seed']}, so the saved random states are not used")
         return notes
 
-    def load(self, loop: Training, checkpoint: dict[str, Any], path: Path, *, rolling_back: bool = False) -> list[str]:
+    def load(self, loop: Training, point: Point, path: Path, *, rolling_back: bool = False) -> list[str]:
         """Load the user's objects, but for the loop's local variables. It can be done again."""
-        meta, own, notes, name = checkpoint[KEY], self.own_part(checkpoint), [], "model"
+        checkpoint, own, notes, name = point.objects, self.own_part(point), [], "model"
         stateful = loop.stateful()
-        if meta.get("version", 1) == 1:  # these files hold every argument that has a `state_dict` by its name
+        if point.version in (None, 1):  # these files hold every argument that has a `state_dict` by its name
             others = {key: value for key, value in loop.arguments.items() if key != "model" and is_stateful(value)}
             stateful |= {key: value for key, value in others.items() if isinstance(checkpoint.get(key), Mapping)}
         try:
             loop.module.load_state_dict(icefall_files.weights_of(checkpoint))
             for name, live in stateful.items():
-                state = own.get("optimizers", {}).get(name, checkpoint.get(name))
+                state = own.optimizers.get(name, checkpoint.get(name))
                 if name == "model_avg" and state is None:
                     state = icefall_files.weights_of(checkpoint)
                     notes.append("repaired: model_avg was missing, and starts again from the model")
-                elif name == "model_avg" and "version" in meta:
+                elif name == "model_avg" and not point.is_icefalls:
                     # The recipe's first save turns it from float64 into float32 for good.
                     live.to(next(tensor.dtype for _, tensor in health.float_tensors(state)))
                 if state:
@@ -102,40 +103,49 @@ class TrainingState:
                 f"the {name} in {path} does not fit this script's: {one_line(error, 400)} "
                 "Use the flags that it was trained with, or another --exp-dir."
             ) from None
-        if "state" in own:
-            lost = self.registry.load(own["state"]["changed"], rolling_back=rolling_back)
-            notes += [f"{some(lost)} could not be restored, so this is not exact"] if lost else []
-        loop.params.update(meta["counters"])
+        if own.changed is not None:
+            self.lost = self.registry.load(own.changed, rolling_back=rolling_back)
+        loop.params.update(point.counters)
         if loop.scaling and loop.step:  # a scaler makes its tensors when it is first used
             loop.scaler.scale(torch.zeros((), device=loop.device))
-        if "model" in own:
-            self.registry.model_state.load(own["model"], loop.device)
-        self._load_gradients(loop, meta, own)
+        if own.model is not None:
+            self.registry.model_state.load(own.model, loop.device)
+        self._load_gradients(loop, point, own)
         rates.set_factor(loop, rates.factor(loop))
         if any(checkpoint.get(name) for name in loop.optimizers):
-            notes += rates.follow_changed_flag(loop, meta.get("flags", {}), self.facts["flags"])
+            notes += rates.follow_changed_flag(loop, point.facts.flags, self.facts.flags)
         return notes
 
-    def _load_gradients(self, loop: Training, meta: dict[str, Any], own: dict[str, Any]) -> None:
-        unreduced = own.get("unreduced")
-        snapshot.set_gradients(loop.parameters, unreduced if isinstance(unreduced, list) else meta.get("gradients"))
+    def _load_gradients(self, loop: Training, point: Point, own: RankState) -> None:
+        unreduced = own.unreduced
+        snapshot.set_gradients(loop.parameters, unreduced if isinstance(unreduced, list) else point.gradients)
         others = {name: each for name, each in self.registry.named_tensors() if each.is_leaf and each.requires_grad}
-        snapshot.set_gradients(list(others.values()), [own.get("other_gradients", {}).get(name) for name in others])
+        snapshot.set_gradients(list(others.values()), [own.other_gradients.get(name) for name in others])
         self.replica.has_unreduced = unreduced is not None
         self.replica.note_restored_gradients()
 
-    def own_part(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    def own_part(self, point: Point) -> RankState:
         """This rank's part. A rank that the saved run did not have takes rank 0's, without its generators."""
-        ranks = checkpoint[KEY]["ranks"]
-        own: dict[str, Any] = sharing.resolve(ranks, self.rank) if self.rank < len(ranks) else {**ranks[0], "rng": None}
-        if not self._has_new_seed(checkpoint[KEY]):
+        ranks = point.ranks
+        own = sharing.resolve(ranks, self.rank) if self.rank < len(ranks) else replace(ranks[0], rng=None)
+        if not self._has_new_seed(point):
             return own
-        feeds = {name: _without_generators(feed) for name, feed in own["feeds"].items()}
-        state = {"state": {key: _without_random(each) for key, each in own["state"].items()}} if "state" in own else {}
-        return {**own, "rng": None, "loop_rng": {}, "feeds": feeds, **state}
+        return replace(
+            own,
+            rng=None,
+            loop_rng={},
+            feeds={name: _without_generators(feed) for name, feed in own.feeds.items()},
+            changed=None if own.changed is None else _without_random(own.changed),
+            above=_without_random(own.above),
+        )
 
-    def _has_new_seed(self, meta: dict[str, Any]) -> bool:
-        seeds = meta.get("flags", {}).get("seed"), self.facts["flags"].get("seed")
+    def has_same_settings(self, loop: Training, point: Point) -> bool:
+        """Whether the flags, the number of ranks and the loop's source are as they were."""
+        ours, theirs = self.facts, point.facts
+        return (ours.args, ours.setup, loop.code_checksum) == (theirs.args, theirs.setup, point.code)
+
+    def _has_new_seed(self, point: Point) -> bool:
+        seeds = point.facts.flags.get("seed"), self.facts.flags.get("seed")
         return None not in seeds and seeds[0] != seeds[1]
 
 

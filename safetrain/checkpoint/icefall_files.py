@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from safetrain.checkpoint import loading
+from safetrain.checkpoint import changes, loading
+from safetrain.checkpoint.point import Facts, Point, Position, RankState
 from safetrain.errors import UsageError
 from safetrain.recipe import rates
 from safetrain.recipe.names import COUNTERS
@@ -70,7 +71,7 @@ def _mend_norms(optimizer: Any) -> int:
     return mended
 
 
-def borrow_average(checkpoint: dict[str, Any], path: Path, *, trust: bool, own: bool) -> str | None:
+def _borrow_average(checkpoint: dict[str, Any], path: Path, *, trust: bool, own: bool) -> str | None:
     """Only rank 0 has model_avg. Take it from rank 0's file of the same step, if that lies beside this one."""
     sibling = path.with_name(f"{path.stem.rpartition('-')[0]}-0.pt")
     if checkpoint.get("model_avg") is not None or not path.name.startswith("bad-model") or sibling == path:
@@ -83,24 +84,23 @@ def borrow_average(checkpoint: dict[str, Any], path: Path, *, trust: bool, own: 
     return None
 
 
-def place(checkpoint: Mapping[str, Any], path: Path, *, trust: bool, own: bool) -> tuple[dict[str, Any], list[str]]:
-    """The entry that one of our own points would have, as far as icefall's file tells it, and notes on the rest."""
+def as_point(checkpoint: dict[str, Any], path: Path, *, trust: bool, own: bool) -> tuple[Point, list[str]]:
+    """It is repaired, and has all that icefall's file tells. The notes say what was done, and what was guessed."""
+    borrowed = _borrow_average(checkpoint, path, trust=trust, own=own)
+    notes = ([borrowed] if borrowed else []) + repair(checkpoint)
     epoch, step = checkpoint.get("cur_epoch"), checkpoint.get("batch_idx_train")
     if not isinstance(epoch, int) or not isinstance(step, int):
         raise UsageError(f"{path} has no cur_epoch or batch_idx_train, so its place in training is not known")
     done = path.name.startswith(("epoch-", "best-"))
-    position, notes = (0, []) if done else _position(checkpoint, path, trust=trust, own=own)
-    meta = {
-        "epoch": epoch,
-        "step": step,
-        "done": done,
-        "index": position,
-        "counters": {key: value for key, value in checkpoint.items() if COUNTERS.fullmatch(str(key))},
-        "setup": {key: checkpoint.get(key) for key in ("world_size", "max_duration")},
-        "flags": rates.flags(checkpoint),
-        "ranks": [{"feeds": {"train_dl": {"position": position}}}],
-    }
-    return meta, notes
+    index, guesses = (0, []) if done else _position(checkpoint, path, trust=trust, own=own)
+    facts = Facts(
+        setup={key: checkpoint.get(key) for key in ("world_size", "max_duration")},
+        flags=rates.flags(checkpoint),
+        args=changes.flags_of(checkpoint),
+    )
+    counters = {key: value for key, value in checkpoint.items() if COUNTERS.fullmatch(str(key))}
+    ranks = [RankState({"train_dl": {"position": index}})]
+    return Point(Position(epoch, step, done, index), checkpoint, counters, facts, ranks, version=None), notes + guesses
 
 
 def _position(checkpoint: Mapping[str, Any], path: Path, *, trust: bool, own: bool) -> tuple[int, list[str]]:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from safetrain import resources
-from safetrain.checkpoint import points, saving
-from safetrain.checkpoint.points import KEY, Entry
+from safetrain.checkpoint import formats, points, saving
+from safetrain.checkpoint.formats import KEY
+from safetrain.checkpoint.points import Entry
 from safetrain.checkpoint.slots import Label, Packed, Slot
 from safetrain.records.folder import Folder
 from safetrain.text import in_bytes, some
@@ -88,4 +89,4 @@ class Memory:
     def write_out(self, notes: list[str], until: tuple[float, float] = (math.inf, math.inf)) -> Path | None:
         """Put the `newest` point on the disk, if there is one. A disk that refuses it raises OSError."""
         point = self.newest(notes, own=False, until=until)
-        return None if point is None else points.add(self._folder, point)
+        return None if point is None else points.add(self._folder, formats.point_in(point))

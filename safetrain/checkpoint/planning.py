@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from safetrain.checkpoint import changes, icefall_files, lineage, memory, points, saving
+from safetrain.checkpoint import changes, formats, lineage, memory, points, saving
+from safetrain.checkpoint.formats import NewerFormat
 from safetrain.checkpoint.lineage import Origin
-from safetrain.checkpoint.points import KEY, NewerFormat
+from safetrain.checkpoint.point import Point, Position
 from safetrain.commands import Invocation, as_keywords
 from safetrain.errors import UsageError
 from safetrain.records.folder import Folder
@@ -27,29 +28,21 @@ class Start:
     start_flags: dict[str, str] = field(default_factory=dict)  # an explicit --start-epoch or --start-batch
     flag_names: set[str] = field(default_factory=set)  # of the script's parser
     slots: list[str] = field(default_factory=list)  # where the launcher keeps points in memory
+    plans: "dict[Path, Plan]" = field(default_factory=dict)  # that were made before the loop was first called
 
 
 @dataclass
 class Plan:
     origin: Origin
-    checkpoint: dict[str, Any] | None = None  # None for a run that starts where the script says
+    point: Point | None = None  # None for a run that starts where the script says
     path: Path | None = None
     notes: list[str] = field(default_factory=list)
     continues: bool = False  # the line of training is the one that the folder already holds
     points_are_ours: bool = False  # and so are its resume points
     source: Path | None = None  # the file that the line began from
     flags: dict[str, Any] = field(default_factory=dict)  # the script's, in this process
+    params: dict[str, Any] = field(default_factory=dict)  # the other plain entries of `params`, before training
     had_gpu: bool = False  # when the restored point was saved
-
-    @property
-    def meta(self) -> dict[str, Any]:
-        assert self.checkpoint is not None
-        return self.checkpoint[KEY]
-
-    @property
-    def first_epoch(self) -> int | None:
-        """The one that the run resumes in."""
-        return None if self.checkpoint is None else self.meta["epoch"]
 
 
 def setup_of(params: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,35 +72,25 @@ def source_of(origin: Origin, folder: Folder) -> Path | None:
     return (folder.exp_dir / name).resolve() if name else None
 
 
-def read(path: Path, folder: Folder, notes: list[str], *, trust: bool) -> tuple[dict[str, Any], list[str]]:
-    """The checkpoint, repaired and placed, and the names of its poisoned tensors."""
-    access = {"trust": trust, "own": path.resolve().is_relative_to(folder.exp_dir.resolve())}
-    checkpoint = points.read(path, **access)
-    own_notes: list[str] = []
-    if KEY not in checkpoint:
-        borrowed = icefall_files.borrow_average(checkpoint, path, **access)
-        own_notes = [borrowed] if borrowed else []
-        own_notes += icefall_files.repair(checkpoint)
-        checkpoint[KEY], placing = icefall_files.place(checkpoint, path, **access)
-        own_notes += placing
-    bad = saving.find_poison(checkpoint, checkpoint[KEY].get("exempt", ()))
+def read(path: Path, folder: Folder, notes: list[str], *, trust: bool) -> tuple[Point, list[str]]:
+    """The point, and the names of its poisoned tensors."""
+    point, own_notes = formats.read(path, trust=trust, own=path.resolve().is_relative_to(folder.exp_dir.resolve()))
+    bad = saving.find_poison(point.objects, point.facts.exempt)
     notes += [] if bad else own_notes
-    return checkpoint, bad
+    return point, bad
 
 
-def first_healthy(
-    paths: list[Path], folder: Folder, notes: list[str], *, trust: bool
-) -> tuple[Path, dict[str, Any]] | None:
+def first_healthy(paths: list[Path], folder: Folder, notes: list[str], *, trust: bool) -> tuple[Path, Point] | None:
     for path in paths:
         try:
-            checkpoint, bad = read(path, folder, notes, trust=trust)
+            point, bad = read(path, folder, notes, trust=trust)
         except NewerFormat:
             raise
         except UsageError as error:
             notes.append(f"passed over: {error}")
             continue
         if not bad:
-            return path, checkpoint
+            return path, point
         notes.append(f"passed over: {path.name} has NaN or inf in {some(bad, 3)}")
     return None
 
@@ -142,8 +125,8 @@ class _Planner:
         if source is None:
             self._refuse_to_start_over()
             return Plan(origin, notes=notes)
-        path, checkpoint = self._from_file(source)
-        return Plan(origin, checkpoint, path, notes, source=source.resolve())
+        path, point = self._from_file(source)
+        return Plan(origin, point, path, notes, source=source.resolve())
 
     def _is_same_command(self, origin: Origin | None) -> bool:
         """A requeued job repeats its command line, which must not take it back to where it first began."""
@@ -156,10 +139,11 @@ class _Planner:
 
     def _from_memory(self) -> Plan | None:
         """Such a point was made under this very launcher, and so belongs to the line that it is training."""
-        point = memory.Memory(self._folder, self._start.slots).newest(self._notes, own=True)
-        if point is None:
+        contents = memory.Memory(self._folder, self._start.slots).newest(self._notes, own=True)
+        if contents is None:
             return None
-        origin = point[KEY]["origin"]
+        point = formats.point_in(contents)
+        origin = point.facts.origin
         return Plan(origin, point, memory.PATH, self._notes, True, True, source_of(origin, self._folder))
 
     def _go_on(self) -> Plan | None:
@@ -167,7 +151,7 @@ class _Planner:
         folder, notes = self._folder, self._notes
         entries = points.entries_in(folder.checkpoints)
         found = self._first_healthy([entry.path for entry in reversed(entries)], notes)
-        origin = found[1][KEY]["origin"] if found else None
+        origin = found[1].facts.origin if found else None
         points_are_ours, last = self._is_same_command(origin), next(reversed(self._epoch_files.values()), None)
         if not points_are_ours:
             # With resume points off or gone, the last epoch file is the newest sign of what was trained here.
@@ -176,7 +160,7 @@ class _Planner:
             if found and not self._is_same_command(origin) and self._start.resume_from is None:
                 notes.append(f"{self._spelled()} was given, so the resume point {found[0].name} is not used")
             found, origin = None, origin if self._is_same_command(origin) else None
-        after = found[1][KEY]["epoch"] + found[1][KEY]["done"] if found else 0
+        after = found[1].position.epoch + found[1].position.done if found else 0
         later = {path: lineage.writer_of(folder, path) for epoch, path in self._epoch_files.items() if epoch >= after}
         own = [path for path, writer in later.items() if origin and writer and writer.get("line") == origin.get("line")]
         if found := self._first_healthy(own[::-1], notes) or found:
@@ -219,30 +203,30 @@ class _Planner:
             return f"--resume-from {self._start.resume_from}"
         return " ".join(f"--{name} {value}" for name, value in self._start.start_flags.items())
 
-    def _first_healthy(self, paths: list[Path], notes: list[str]) -> tuple[Path, dict[str, Any]] | None:
+    def _first_healthy(self, paths: list[Path], notes: list[str]) -> tuple[Path, Point] | None:
         return first_healthy(paths, self._folder, notes, trust=self._start.trust)
 
-    def _from_file(self, source: Path) -> tuple[Path, dict[str, Any]]:
-        checkpoint, bad = read(source, self._folder, self._notes, trust=self._start.trust)
+    def _from_file(self, source: Path) -> tuple[Path, Point]:
+        point, bad = read(source, self._folder, self._notes, trust=self._start.trust)
         if not bad:
-            return source, checkpoint
+            return source, point
         problem = f"{source} is poisoned: it has NaN or inf in {some(bad)}"
         self._notes.append(problem)
-        found = self._first_healthy(self._neighbours(source, checkpoint[KEY]), self._notes)
+        found = self._first_healthy(self._neighbours(source, point.position), self._notes)
         if found is None:
             raise UsageError(f"{problem}. No healthy checkpoint lies beside it.")
         return found
 
-    def _neighbours(self, source: Path, meta: dict[str, Any]) -> list[Path]:
+    def _neighbours(self, source: Path, position: Position) -> list[Path]:
         """The checkpoints beside `source` that come before it in training, newest first."""
         directory = source.parent
         ours = points.entries_in(directory) + points.entries_in(Folder(directory).checkpoints)
         steps = {entry.path: entry.step for entry in ours}
         steps.update({path: step for step, path in lineage.numbered(directory, "checkpoint").items()})
-        epochs = [path for epoch, path in lineage.numbered(directory, "epoch").items() if epoch <= meta["epoch"]]
+        epochs = [path for epoch, path in lineage.numbered(directory, "epoch").items() if epoch <= position.epoch]
         # Their names do not tell their step. The newest healthy epoch file is the only one that can matter.
         for group in (list(directory.glob("bad-model-first-warning-0.pt")), epochs[::-1]):
             if found := self._first_healthy([path for path in group if path != source], []):
-                steps[found[0]] = found[1][KEY]["step"]
-        earlier = [path for path, step in steps.items() if step <= meta["step"] and path != source]
+                steps[found[0]] = found[1].position.step
+        earlier = [path for path, step in steps.items() if step <= position.step and path != source]
         return sorted(earlier, key=lambda path: (steps[path], not path.name.startswith("checkpoint-")), reverse=True)

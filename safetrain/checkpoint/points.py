@@ -3,20 +3,13 @@
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from safetrain.checkpoint import lineage, loading, saving
-from safetrain.errors import UsageError
+from safetrain.checkpoint import formats, lineage, saving
+from safetrain.checkpoint.point import Point
 from safetrain.records.folder import Folder
 
-VERSION = 2
-KEY = "safetrain"  # our entry in a checkpoint; the others are icefall's own
-
 _NAME = re.compile(r"epoch-(\d+)-(end-)?step-(-?\d+)\.pt")
-
-
-class NewerFormat(UsageError):
-    """Passing over such a file would silently throw training away."""
 
 
 class Entry(NamedTuple):
@@ -37,48 +30,18 @@ class Written(NamedTuple):
     problem: str | None = None  # why the disk refused it
 
 
-def read(path: Path, *, trust: bool = False, own: bool = False) -> dict[str, Any]:
-    """A checkpoint, ours or icefall's."""
-    checkpoint = loading.load_mapping(path, trust=trust, own=own)
-    check_version(checkpoint, path)
-    if KEY in checkpoint:
-        _check_position(checkpoint, path)
-    return checkpoint
-
-
-def check_version(checkpoint: dict[str, Any], path: Path) -> None:
-    if KEY in checkpoint:
-        version = checkpoint[KEY].get("version") if isinstance(checkpoint[KEY], dict) else None
-        if not isinstance(version, int):
-            raise UsageError(f"{path} is damaged: it has no format version")
-        if version > VERSION:
-            raise NewerFormat(f"{path} has version {version}, and this safetrain reads version {VERSION}. Upgrade it.")
-
-
-def _check_position(checkpoint: dict[str, Any], path: Path) -> None:
-    try:
-        meta = checkpoint[KEY]
-        positions = [feed["position"] for own in meta["ranks"] for feed in own["feeds"].values()]
-        sound = all(isinstance(number, int) and number >= 0 for number in (meta["index"], meta["step"], *positions))
-        sound = sound and meta["step"] == meta["counters"].get("batch_idx_train", 0)
-    except (KeyError, TypeError, AttributeError):
-        sound = False
-    if not sound:
-        raise UsageError(f"{path} is damaged: its position and its step count do not fit together")
-
-
 def entries_in(directory: Path) -> list[Entry]:
     matches = {path: _NAME.fullmatch(path.name) for path in (directory.iterdir() if directory.is_dir() else ())}
     return sorted(Entry(int(m[1]), int(m[3]), bool(m[2]), path) for path, m in matches.items() if m)
 
 
-def add(folder: Folder, point: dict[str, Any], before_replacing: Callable[[Path], object] = lambda path: None) -> Path:
-    meta = point[KEY]
+def add(folder: Folder, point: Point, before_replacing: Callable[[Path], object] = lambda path: None) -> Path:
+    position = point.position
     folder.checkpoints.mkdir(parents=True, exist_ok=True)
-    path = folder.checkpoints / f"epoch-{meta['epoch']}-{'end-' * meta['done']}step-{meta['step']}.pt"
+    path = folder.checkpoints / f"epoch-{position.epoch}-{'end-' if position.done else ''}step-{position.step}.pt"
     for leftover in folder.checkpoints.glob(".*.partial"):
         leftover.unlink()
-    saving.write(point, path, lambda: before_replacing(path))
+    saving.write(formats.contents_of(point), path, lambda: before_replacing(path))
     return path
 
 
@@ -91,15 +54,14 @@ class Points:
     def entries(self) -> list[Entry]:
         return entries_in(self._folder.checkpoints)
 
-    def write(self, point: dict[str, Any], keep: int, before_replacing: Callable[[Path], object]) -> Path:
+    def write(self, point: Point, keep: int, before_replacing: Callable[[Path], object]) -> Path:
         """Add a point that is known to be healthy, and only then prune."""
-        meta = point[KEY]
         path = add(self._folder, point, before_replacing)
         entries = self.entries()
         # The start of the next epoch makes the end of the last one redundant.
         entries = [entry for entry in entries if not entry.done or entry.path == path]
         # A rollback may need the start of this epoch, and its message the start of the one before.
-        starts = [next((e for e in entries if e.epoch == meta["epoch"] - back), None) for back in (0, 1)]
+        starts = [next((e for e in entries if e.epoch == point.position.epoch - back), None) for back in (0, 1)]
         kept = {entry.path for entry in (*entries[-keep:], *starts) if entry} | {path}
         self.delete([entry for entry in self.entries() if entry.path not in kept])
         return path

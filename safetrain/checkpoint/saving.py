@@ -28,11 +28,10 @@ _torch_save, _copyfile, _remove = torch.save, shutil.copyfile, os.remove
 
 
 class Hold(NamedTuple):
-    """Which of the script's saves are not made."""
+    """The saves that an earlier process has made, in lines of the point's own epoch that now run again."""
 
     since: float = -math.inf  # a checkpoint is written only if it is missing or older. By default none is.
     other_files: bool = True
-    reason: str | None = None  # shown for each of the other files
 
 
 class SafeSaves:
@@ -131,8 +130,6 @@ class SafeSaves:
             return False
         if _CHECKPOINT.fullmatch(path.name):
             return self.holds_checkpoints or (path.exists() and path.stat().st_mtime >= hold.since)
-        if hold.other_files and hold.reason:
-            _warn(f"did not write {path}, because {hold.reason}")
         return hold.other_files
 
     def _prune(self, path: Any, *args: Any, **kwargs: Any) -> None:

@@ -3,51 +3,49 @@
 An average of the weights, say, is such a thing. The other ranks' parts then refer to rank 0's.
 """
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 from safetrain.backend.votes import VoteGroup
+from safetrain.checkpoint.point import RankState
 from safetrain.state import entries
+from safetrain.state.entries import Entries, Entry, Path
 
-_AS_RANK_0: entries.Entry = ("as on rank 0", None)
-_WITH_TENSORS = ("tensor", "array", "module", "stateful")
+_AS_RANK_0: Entry = ("as on rank 0", None)
 
 
-def gather(own: dict[str, Any], votes: VoteGroup) -> list[dict[str, Any]]:
+def gather(own: RankState, votes: VoteGroup) -> list[RankState]:
     """A collective call. Rank 0's part is not sent, so only rank 0 gets all of them."""
     if votes.world_size == 1:
         return [own]
-    state: dict[str, entries.Entries] = own.get("state", {})
     prints = {
-        path: entries.fingerprint(entry)
-        for group in state.values()
-        for path, entry in group.items()
-        if entry[0] in _WITH_TENSORS
+        path: entries.fingerprint(entry) for path, entry in _entries(own).items() if entry[0] in entries.WITH_TENSORS
     }
     first = votes.gather(None if votes.rank else prints)[0] or {}
-    if votes.rank == 0:
-        return [own, *votes.gather({"poison": own["poison"]})[1:]]
-    shared = {path for path in prints if first.get(path) == prints[path]}
-    if state:
-        groups = {
-            name: {path: _AS_RANK_0 if path in shared else each for path, each in group.items()}
-            for name, group in state.items()
-        }
-        own = {**own, "state": groups}
-    # A tensor that was pickled on a GPU would be loaded onto that GPU by every rank.
-    return votes.gather(tree_map_only(torch.Tensor, torch.Tensor.cpu, own))
+    sent = {}
+    if votes.rank:
+        shared = {path for path in prints if first.get(path) == prints[path]}
+        lean = _with_entries(own, lambda path, entry: _AS_RANK_0 if path in shared else entry)
+        # A tensor that was pickled on a GPU would be loaded onto that GPU by every rank.
+        sent = tree_map_only(torch.Tensor, torch.Tensor.cpu, vars(lean))
+    return [own, *(RankState(**each) for each in votes.gather(sent)[1:])]
 
 
-def resolve(ranks: list[dict[str, Any]], rank: int) -> dict[str, Any]:
+def resolve(ranks: list[RankState], rank: int) -> RankState:
     """That rank's part, whole."""
-    own = ranks[rank]
-    if rank == 0 or "state" not in own:
-        return own
-    first = {path: entry for group in ranks[0]["state"].values() for path, entry in group.items()}
-    groups = {
-        name: {path: first[path] if entry[0] == _AS_RANK_0[0] else entry for path, entry in group.items()}
-        for name, group in own["state"].items()
-    }
-    return {**own, "state": groups}
+    first = _entries(ranks[0])
+    return _with_entries(ranks[rank], lambda path, entry: first[path] if entry[0] == _AS_RANK_0[0] else entry)
+
+
+def _entries(own: RankState) -> Entries:
+    return {**(own.changed or {}), **own.above}
+
+
+def _with_entries(own: RankState, convert: Callable[[Path, Entry], Entry]) -> RankState:
+    def converted(saved: Entries) -> Entries:
+        return {path: convert(path, entry) for path, entry in saved.items()}
+
+    return own if own.changed is None else replace(own, changed=converted(own.changed), above=converted(own.above))

@@ -30,6 +30,9 @@ def command(file: Path, as_json: bool, trust: bool) -> None:
 def _checkpoint(facts: dict[str, Any]) -> list[str]:
     lines = [f"{key.replace('_', ' ')}: {facts[key]}" for key in ("format", "epoch", "step", "grad_scale")]
     lines.append(f"holds: {', '.join(facts['parts'])}")
+    if facts["state"]:
+        lines += ["and what training has changed:", *(f" {name}" for name in facts["state"])]
+    lines += [f"not exact: {reason}" for reason in facts["not_exact"]]
     if facts["non_finite"]:
         lines.append(f"NaN or inf in: {some(facts['non_finite'])}")
     lines += [f"--resume-from would repair it: {repair}" for repair in facts["repairs_on_resume"]]

@@ -9,7 +9,8 @@ from typing import Any
 
 from safetrain.data import samplers
 from safetrain.data.loaders import counted
-from safetrain.data.recording import Entry, Recording, identity
+from safetrain.data.recording import Recording
+from safetrain.data.segments import Entry, identity, owned_by
 from safetrain.records.heartbeat import Heartbeat
 
 _LOOK_EVERY = 0.25  # seconds of replay between two looks at the recording
@@ -72,18 +73,35 @@ class Choices:
         while entry := self._next():
             self._recent.append(entry)
             self._position, self._digest = self._position + 1, entry.digest
+            if self._recording is not None:
+                self._recording.is_at(self._position)
             yield entry.position, entry.choice(), entry.digest
 
+    def look_ahead(self, count: int) -> bool:
+        """Make sure that so many choices can be had with no replay. Returns whether a later one may need a replay."""
+        while self._is_behind and len(self._ahead) < count:
+            self._catch_up()
+        return self._is_behind
+
+    @property
+    def _frontier(self) -> int:
+        """The first position that has not been taken from the recording."""
+        return self._position + len(self._ahead)
+
+    @property
+    def _is_behind(self) -> bool:
+        return self._live_position < self._frontier and not (self._ahead and self._ahead[-1].is_end)
+
     def _next(self) -> Entry | None:
-        if not self._ahead and self._live_position < self._position:
+        if not self._ahead and self._is_behind:
             self._catch_up()
         if not self._ahead:
             return self._draw()
         entry = self._ahead.popleft()
         samplers.statistics(self._sampler).update(entry.statistics)
         if entry.is_end:
-            assert self._recording is not None
-            self._recording.leave_as_at_end(self._sampler, entry)
+            # The next pass depends on what this one has drawn and counted, and the live sampler has not run it.
+            owned_by(self._sampler).restore(entry.content)
         return None if entry.is_end else entry
 
     def _draw(self) -> Entry | None:
@@ -94,38 +112,49 @@ class Choices:
             self._live_statistics, self._sought = dict(statistics), None
             if self._recording is not None and self._live_position == self._first:
                 self._live_first = identity(choice)
-                self._recording.let_run()
+                self._recording.is_at(self._position)
             self._live_position += 1
             return Entry(self._live_position - 1, before, self._live_digest, self._live_statistics, [choice])
         return None
 
     def _catch_up(self) -> None:
-        behind, looked = self._position - self._live_position, -_LOOK_EVERY
+        """Get more from the recording, or bring the live sampler to the frontier."""
+        frontier, looked = self._frontier, -_LOOK_EVERY
+        behind = frontier - self._live_position
         if behind and self._look_up():
             return
         for _ in counted(iter(self._draw, None), behind, self._heartbeat):
             if self._recording is not None and time.monotonic() - looked > _LOOK_EVERY:
-                if self._live_position < self._position and self._look_up():
+                if self._live_position < frontier and self._look_up():
                     return
                 looked = time.monotonic()
-        self.changed |= self._digest not in (None, self._live_digest)
-        self.reached, self._digest = min(self.reached, self._live_position), self._live_digest
-        self._live_position = self._position
+        self.changed |= self._frontier_digest not in (None, self._live_digest)
+        if not self._ahead:
+            self._digest = self._live_digest
+        self.reached = min(self.reached, self._live_position)
+        self._live_position = frontier
+
+    @property
+    def _frontier_digest(self) -> int | None:
+        return self._ahead[-1].digest if self._ahead else self._digest
 
     def _look_up(self) -> bool:
-        """Take the recording's entries from the position on, if they go with all that has been trained."""
+        """Take the recording's entries from the frontier on, if they go with all that has been trained."""
         if self._recording is None or (self._checks_first and self._live_first is None):
             return False
-        found = self._recording.read(self._position, seeking=self._seeks)
+        frontier = self._frontier
+        found = self._recording.read(frontier, seeking=self._seeks)
         if not found or (self._checks_first and found.first != self._live_first):
             return False
-        entries = [entry for entry in found.entries if entry.position >= self._position]
-        if not entries or entries[0].position != self._position or self._digest not in (None, entries[0].before):
+        entries = [entry for entry in found.entries if entry.position >= frontier]
+        if not entries or entries[0].position != frontier or self._frontier_digest not in (None, entries[0].before):
             return False
         if found.sampler_state is not None and not self._seek(found.sampler_state, entries[-1]):
             return False
-        self._digest, self._ahead = entries[0].before, deque(entries)
-        self._recording.let_run()
+        if not self._ahead:
+            self._digest = entries[0].before
+        self._ahead += entries
+        self._recording.is_at(self._position)
         return True
 
     def _seek(self, state: dict[str, Any], last: Entry) -> bool:

@@ -1,6 +1,8 @@
 """Noticing that the loop has changed its batch, and taking that back."""
 
+import contextlib
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -35,6 +37,16 @@ class AsLoaded:
     def can_be_restored(self) -> bool:
         """False if a tensor was changed in place."""
         return all(internals.version(tensor) == version for tensor, version in self._tensors)
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """For the length of the block. The loop's changes are then made again."""
+        edited = AsLoaded([live for live, _ in self._containers])
+        self.restore()
+        try:
+            yield
+        finally:
+            edited.restore()
 
     def restore(self) -> None:
         for live, held in self._containers:

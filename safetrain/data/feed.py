@@ -1,7 +1,8 @@
-"""One rank's stream of batches from one loader, with its position. Nothing here talks to other ranks."""
+"""One rank's stream of batches from one loader, with its position."""
 
+import contextlib
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from safetrain.data.recording import Recording
 from safetrain.data.sampled import SampledReader
 from safetrain.patching import Patches
 from safetrain.policy.faults import Fault
+from safetrain.records import presence
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.state import rng
 from safetrain.state.owned import Owned
@@ -61,7 +63,7 @@ class Feeds:
         self.generators, self.heartbeat, self.rank, self.world_size = generators, heartbeat, rank, world_size
         self._iterators: dict[str, Feed] = {}
         self._lasting: weakref.WeakKeyDictionary[Any, Reader] = weakref.WeakKeyDictionary()
-        self._recordings: dict[Path, Recording] = {}
+        self._recordings: dict[str, Recording] = {}
 
     def for_epoch(
         self, given: dict[str, Any], banned: Collection[str], patches: Patches, cache: Path | None
@@ -73,14 +75,28 @@ class Feeds:
             feeds[name] = feed = feed if feed and feed.loader is loader else Feed(name, loader, self, training=True)
             feed.wanted.banned = banned
             if isinstance(feed.reader, SampledReader):
-                feed.reader.recording = self._recording(cache / f"{name}-{self.rank}") if cache else None
+                feed.reader.recording = self._recording(cache, name) if cache else None
             self._iterators.update({name: feed}) if feed.outlasts_epoch else patches.callback(feed.close)
         return feeds
 
-    def _recording(self, folder: Path) -> Recording:
-        if folder not in self._recordings:
-            self._recordings[folder] = Recording(folder, self.world_size, self.heartbeat)
-        return self._recordings[folder]
+    def _recording(self, cache: Path, name: str) -> Recording:
+        if name not in self._recordings:
+            self._recordings[name] = Recording(cache, name, self.rank, self.world_size, self.heartbeat)
+        return self._recordings[name]
+
+    def share_recordings(self, feeds: Iterable["Feed"], gather: Callable[[Any], list[Any]]) -> None:
+        """Find the ranks of this machine that have the same samplers. `gather` gives every rank's value."""
+        readers = {feed.name: feed.reader for feed in feeds if isinstance(feed.reader, SampledReader)}
+        recordings = {name: reader.recording for name, reader in readers.items() if reader.recording is not None}
+        own = {
+            name: (presence.this_machine(), recording.key)
+            for name, recording in recordings.items()
+            if self.world_size > 1 and recording.prepare(readers[name].sampler, [])
+        }
+        everyones = gather(own)
+        for name, recording in recordings.items():
+            alike = [rank for rank, each in enumerate(everyones) if name in own and each.get(name) == own[name]]
+            recording.ranks = alike or [self.rank]
 
     def reader_of(self, loader: Any, *, training: bool) -> Reader:
         if not isinstance(loader, DataLoader):
@@ -116,6 +132,7 @@ class Feed:
         self._feeds, self._generators, self._heartbeat = feeds, feeds.generators, feeds.heartbeat
         self._held: Fetched | None = None
         self._fresh = self._short = False
+        self._is_early = False
         if self.reader.dataset is not None and (training or not loader.num_workers):
             self._generators.watch(name, self.reader.dataset)  # workers start with copies of these
 
@@ -201,8 +218,16 @@ class Feed:
         self.saved.update(position=min(positions, default=0), only=positions)
         self.close()
 
+    def start_early(self) -> None:
+        """Get to the saved position now. The loop's own `iter`, if one is still to come, then finds this pass."""
+        self.start()
+        self._is_early = True
+
     def start(self) -> None:
         """Begin a pass, at the `saved` position if there is one."""
+        if self._is_early:
+            self._is_early = False
+            return
         saved, self.saved, reader = self.saved or {}, None, self.reader
         self.position, self._cuts = saved.get("position", 0), saved.get("cuts", 0)
         self.taken_back = set(saved.get("taken_back", ()))
@@ -251,6 +276,7 @@ class Feed:
 
     def close(self) -> None:
         self.started, self._held = False, None
+        self._is_early = False
         self.reader.close()
 
     def take(self) -> Fetched:
@@ -259,6 +285,7 @@ class Feed:
             held, self._held = self._held, None
             self._generators.restore(held.rng_after)
             return held
+        self._is_early = False
         before = self._generators.capture()
         self._heartbeat.beat("sampling" if self._fresh else "fetch")
         try:
@@ -312,7 +339,10 @@ class Feed:
     def parts(self, fetched: Fetched) -> Parts | None:
         if fetched.cuts is not None:
             return CutParts(fetched.cuts, self.reader.dataset, self.reader.collate)
-        return RowParts(fetched.batch) if layouts.count_rows(fetched.batch) else None
+        if not layouts.count_rows(fetched.batch):
+            return None
+        with fetched.as_loaded.restored() if fetched.as_loaded else contextlib.nullcontext():
+            return RowParts(layouts.select_rows(fetched.batch, range(layouts.count_rows(fetched.batch))))
 
     def can_reuse(self, fetched: Fetched) -> bool:
         return fetched.cuts is not None or fetched.as_loaded is None or fetched.as_loaded.can_be_restored()

@@ -1,30 +1,38 @@
-"""A key that changes with all that decides a sampler's pass: the manifests, the settings and the filters' code."""
+"""A key for the values that decide a sampler's pass: its settings, its manifests and all that its filters name.
+
+Their code, and what they read while they run, is for data/inputs.py.
+"""
 
 import argparse
 import dataclasses
 import hashlib
+import inspect
 import io
+import logging
 import os
 import pickle
+import re
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from safetrain import __version__
 from safetrain.data import samplers
-from safetrain.state import objects, owned
+from safetrain.data.inputs import Unknowable
+from safetrain.state import objects, owned, reach
 
 _MAX_OBJECTS = 200_000
 _PRIVATE_SETTINGS = ("_filter_fn", "_transforms", "_orig_items")
 _RUNNING = ("cuts_iter", "rng", "current", "num_cuts", "longest_seen", "remaining_cuts")  # public, yet no settings
+_MOVES = re.compile(
+    r"exp_dir|master_port|(local_)?rank|(num|start|cur)_(epochs?|batch)|.*(batch_idx_train|_loss|_epoch)"
+)
+_OWN = reach.Reach(())
 
 
-class Unknowable(Exception):
-    """It says why the pass has no key."""
-
-
-def of_pass(sampler: Any, stretches: list[samplers.Stretch]) -> bytes:
+def of_pass(sampler: Any, stretches: list[samplers.Stretch], *, shared: bool = False) -> bytes:
+    """With `shared` it is the same on all ranks whose samplers differ in their `rank` alone."""
     if not samplers.is_known(sampler):
         raise Unknowable(f"it is a {type(sampler).__name__}, which safetrain does not record")
     if samplers.is_restored(sampler):
@@ -37,7 +45,9 @@ def of_pass(sampler: Any, stretches: list[samplers.Stretch]) -> bytes:
     described = [{**stretch, "digest": None, "rank": None} for stretch in stretches]
     file = io.BytesIO()
     try:
-        _Describer(file, seeks=samplers.can_seek(sampler)).dump((versions, described, sampler))
+        describer = _Describer(file, sampler if shared else None, seeks=samplers.can_seek(sampler))
+        describer.dump((versions, described, sampler))
+        describer.dump_named_parts()
     except Unknowable:
         raise
     except Exception as error:
@@ -48,10 +58,27 @@ def of_pass(sampler: Any, stretches: list[samplers.Stretch]) -> bytes:
 class _Describer(pickle.Pickler):
     """Its output is the same in every process, and is never loaded."""
 
-    def __init__(self, file: io.BytesIO, *, seeks: bool) -> None:
+    def __init__(self, file: io.BytesIO, without_rank: Any, *, seeks: bool) -> None:
         super().__init__(file)
         self.fast = True  # so that it does not matter which equal values are one object
-        self._count, self._seen, self._seeks = 0, set[Any](), seeks
+        self._without_rank = without_rank
+        self._seeks = seeks
+        self._count = 0
+        self._seen: dict[int, Any] = {}
+        self._names: set[str] = set()  # all that the user's code has spelled, as a name or as a text
+        self._holders: list[Mapping[str, Any]] = []  # modules and `params`, of which only a part counts
+
+    def dump_named_parts(self) -> None:
+        """Describing a part may lead to more code, and so to more names."""
+        done: set[tuple[int, str]] = set()
+        while parts := {
+            (number, name): holder[name]
+            for number, holder in enumerate(self._holders)
+            for name in sorted(self._names & holder.keys())
+            if (number, name) not in done and not name.startswith("__")
+        }:
+            done |= parts.keys()
+            self.dump(parts)
 
     def persistent_id(self, value: Any) -> Any:
         """What is written in place of `value`, or None for `value` itself."""
@@ -61,11 +88,13 @@ class _Describer(pickle.Pickler):
         if isinstance(value, (set, frozenset)):
             return hashlib.sha256(ascii(sorted(map(ascii, value))).encode()).digest()
         if isinstance(value, (types.ModuleType, type)):
-            return value.__name__
+            return self._definition(value)
+        if (params := _as_params(value)) is not None:
+            return self._params(params)
+        if isinstance(value, logging.Logger):
+            return "a logger"
         if isinstance(value, tuple(objects.GENERATORS)):
             return "a generator"  # the resume point restores it, and the first batch shows its state
-        if isinstance(value, types.CodeType):
-            return value.co_code, value.co_consts, value.co_names
         if isinstance(value, types.FunctionType):
             return self._function(value)
         if isinstance(value, types.MethodType):
@@ -74,15 +103,47 @@ class _Describer(pickle.Pickler):
             raise Unknowable("it reads from an iterator, which cannot be run twice")
         return self._lhotse(value) if owned.is_lhotse(value) and hasattr(value, "__dict__") else None
 
+    def _is_new(self, value: Any) -> bool:
+        is_new = id(value) not in self._seen
+        self._seen[id(value)] = value
+        return is_new
+
+    def _definition(self, value: Any) -> Any:
+        is_module = isinstance(value, types.ModuleType)
+        if not self._is_new(value) or not _OWN.is_own(value.__name__ if is_module else value.__module__):
+            return value.__name__.replace("__mp_main__", "__main__")
+        if is_module:
+            self._holders.append(vars(value))
+            return "a module"
+        members = {name: getattr(each, "__func__", getattr(each, "fget", each)) for name, each in vars(value).items()}
+        kept = {
+            name: each
+            for name, each in members.items()
+            if inspect.isfunction(each) or not (name.startswith(("__", "_abc_")) or inspect.isdatadescriptor(each))
+        }
+        return value.__name__, value.__bases__, kept
+
+    def _params(self, params: Mapping[str, Any]) -> Any:
+        """A name can be computed, so every plain entry counts, but for those that differ in a resumed process."""
+        if not self._is_new(params):
+            return "params"
+        self._holders.append(params)
+        return {
+            key: value for key, value in params.items() if type(value) in objects.SCALARS and not _MOVES.fullmatch(key)
+        }
+
     def _function(self, function: types.FunctionType) -> Any:
-        if function in self._seen:
-            return function.__name__
-        self._seen.add(function)
-        names, values = _names(function.__code__), owned.closure_of(function)
-        if not objects.is_from_library(function):
+        code = function.__code__
+        if not self._is_new(function):
+            return code.co_name
+        values = owned.closure_of(function)
+        if _OWN.is_own(function.__globals__.get("__name__")):
+            if not os.path.isfile(code.co_filename):
+                raise Unknowable(f"{code.co_name} has no source file, so a change of it could not be told")
+            names = _names(code)
+            self._names |= names
             values.update({name: function.__globals__[name] for name in sorted(names & function.__globals__.keys())})
-        used = {name: _used_part(value, names) for name, value in values.items()}
-        return function.__code__, function.__defaults__, function.__kwdefaults__, used
+        return code.co_name, code.co_firstlineno, function.__defaults__, function.__kwdefaults__, vars(function), values
 
     def _lhotse(self, value: Any) -> Any:
         name, is_manifest = type(value).__name__, dataclasses.is_dataclass(value) and hasattr(value, "id")
@@ -93,6 +154,8 @@ class _Describer(pickle.Pickler):
             for key, each in vars(value).items()
             if is_manifest or key in _PRIVATE_SETTINGS or not (key.startswith("_") or key in _RUNNING)
         }
+        if value is self._without_rank:
+            del found["rank"]
         if name.startswith("Lazy") and "path" in found:
             if not os.path.isfile(found["path"]):
                 raise Unknowable(f"{found['path']} is no file, so a change of it could not be told")
@@ -106,9 +169,6 @@ def _names(code: types.CodeType) -> set[str]:
     return {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}.union(*inner)
 
 
-def _used_part(value: Any, names: set[str]) -> Any:
-    """A filter may read one flag from `params`, which also holds the counters and the host's name."""
+def _as_params(value: Any) -> Mapping[str, Any] | None:
     flags = vars(value) if isinstance(value, argparse.Namespace) else value
-    if isinstance(flags, dict) and "exp_dir" in flags:
-        return {name: flags[name] for name in sorted(names & flags.keys())}
-    return value
+    return flags if isinstance(flags, dict) and "exp_dir" in flags else None

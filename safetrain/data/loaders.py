@@ -90,6 +90,10 @@ class Reader:
         """`state` in types that a resume point can hold."""
         return state
 
+    def look_ahead(self, batches: int) -> bool:
+        """Do now what could hold up one of the next batches for long. Returns whether later ones may need that too."""
+        return False
+
     def point_saved(self, position: int, *, on_disk: bool) -> None:
         """A resume may soon ask for this position."""
 

@@ -61,6 +61,9 @@ class SampledReader(ReaderWithWorkers):
         }
         return {**super().state(), "digest": self._digest, **dealt}
 
+    def look_ahead(self, batches: int) -> bool:
+        return self._tasks.choices is not None and self._tasks.choices.look_ahead(batches)
+
     def point_saved(self, position: int, *, on_disk: bool) -> None:
         if self._tasks.choices is not None:
             self._tasks.choices.point_saved(position, on_disk=on_disk)

@@ -101,6 +101,36 @@ def why_unrepeatable(root: Any) -> str | None:
     return None
 
 
+def deals_to_all(sampler: Any, world_size: int) -> bool:
+    """Whether the sampler makes every rank's batch, so that one copy of it can choose for them all."""
+    if not is_known(sampler) or sampler.world_size != world_size or sampler._transforms:
+        return False
+    seeds = (getattr(part, "__dict__", {}).get("seed") for _, part in owned.parts(sampler, ""))
+    return not any(isinstance(seed, str) for seed in seeds)  # "randomized" depends on the rank
+
+
+def deal(sampler: Any, ranks: list[int], first: int) -> Iterator[list[tuple[Any, dict[str, int]]]]:
+    """For each step of a pass, what the sampler of each of those ranks would choose and have counted.
+
+    The choices are None at the end. `first` batches have come before.
+    """
+    iter(sampler)
+    views = [_copy(sampler) for _ in ranks]
+    for rank, view in zip(ranks, views, strict=True):
+        view.rank, view._diagnostics = rank, copy.deepcopy(sampler.diagnostics)
+        statistics(view)["kept_batches"] += first
+    before = dict(statistics(sampler))
+    while True:
+        batches = list(itertools.islice(_results_of(sampler._next_batch), sampler.world_size))
+        shared = {name: count - before[name] for name, count in statistics(sampler).items()}
+        dealt = []
+        for view in views:
+            view._next_batch = iter(batches).__next__
+            choice = next(view, None)
+            dealt.append((choice, {name: count + shared[name] for name, count in statistics(view).items()}))
+        yield dealt
+
+
 def can_deal_again(sampler: Any, world_size: int) -> bool:
     """Whether the sampler makes the batches of all ranks, so that each rank can work out what the others have had."""
     shared = is_known(sampler) and sampler.world_size == world_size and len(manifests_of(sampler)) == 1

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 
 from safetrain.backend.classify import describe
-from safetrain.checkpoint import icefall_files, incidents, loading, points, saving
+from safetrain.checkpoint import formats, icefall_files, incidents, loading, saving
+from safetrain.checkpoint.point import Point
 from safetrain.data import layouts
 from safetrain.data.parts import RowParts
 from safetrain.data.rules import Rules, Utterance
 from safetrain.errors import UsageError
-from safetrain.state import health
+from safetrain.state import entries, health
+from safetrain.state.registry import POSITIONS
 from safetrain.text import some
 
 _WORST = 5
@@ -49,11 +51,11 @@ def _number(value: Any) -> Any:
 
 
 def _checkpoint(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
-    points.check_version(checkpoint, path)
-    meta = checkpoint.get(points.KEY, {})
+    point = formats.checked(checkpoint, path) if formats.KEY in checkpoint else None
+    exempt = point.facts.exempt if point else []
     parts = {key: value for key, value in checkpoint.items() if str(key).startswith(("model", "optim")) and value}
     parts = {key: value for key, value in parts.items() if isinstance(value, Mapping)}
-    bad = [name for key, part in parts.items() for name in health.poisoned(part, key, meta.get("exempt", ()))]
+    bad = [name for key, part in parts.items() for name in health.poisoned(part, key, exempt)]
     tensors = [
         _measure(name, tensor) for key, part in parts.items() for name, tensor in health.float_tensors(part, key)
     ]
@@ -61,21 +63,33 @@ def _checkpoint(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
     tensors = [each for each in tensors if each["non_finite"] or each["name"].startswith("model.")]
     tensors.sort(key=lambda each: (not each["non_finite"], not each["name"].startswith("model."), -each["max_abs"]))
     scale = icefall_files.grad_scale(checkpoint)
-    repairs = [] if meta else [note.removeprefix("repaired: ") for note in icefall_files.repair(checkpoint)]
-    if saving.find_poison(checkpoint, meta.get("exempt", ())):
+    repairs = [] if point else [note.removeprefix("repaired: ") for note in icefall_files.repair(checkpoint)]
+    if saving.find_poison(checkpoint, exempt):
         repairs = []  # --resume-from will not use this file
     return {
         "kind": "checkpoint",
         "healthy": not bad,
-        "format": f"safetrain resume point, version {meta['version']}" if meta else "icefall",
+        "format": f"safetrain resume point, version {point.version}" if point else "icefall",
         "step": _number(checkpoint.get("batch_idx_train")),
         "epoch": _number(checkpoint.get("cur_epoch")),
         "grad_scale": _number(scale),
         "parts": list(parts),
+        "state": _state_in(point) if point else [],
+        "not_exact": [str(reason) for reason in point.ranks[0].not_exact] if point else [],
         "non_finite": bad,
         "repairs_on_resume": repairs,
         "worst_tensors": tensors[:_WORST],
     }
+
+
+def _state_in(point: Point) -> list[str]:
+    """The variables, and the entries of `params`, that training had changed on rank 0."""
+    own = point.ranks[0]
+    paths = [*(own.changed or {}), *(own.epoch_start or {}).get("changed", {})]
+    names = {
+        entries.describe_path(path[:3] if path[1] == "params" else path[:2]) for path in paths if path[0] != POSITIONS
+    }
+    return sorted({*names, *map(str, own.totals)})
 
 
 def _measure(name: str, tensor: torch.Tensor) -> dict[str, Any]:

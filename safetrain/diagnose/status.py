@@ -20,6 +20,7 @@ from safetrain.text import duration, one_line
 
 SILENCE = 60.0  # seconds without a write, after which a run on another machine is dead
 _TAIL, _RECENT = 1 << 18, 5
+_EXP_DIR_FLAGS = ("--exp-dir", "--exp_dir")
 _POINT = re.compile(r"epoch-(\d+)-(end-)?step-(\d+)\.pt")
 
 
@@ -154,7 +155,35 @@ def _seconds_left(record: dict[str, Any], pace: float) -> float | None:
 
 
 def _next_command(state: State, record: dict[str, Any], folder: Folder) -> str | None:
-    if state in ("stopped", "dead") and record.get("command"):
+    if state in ("stopped", "dead") and record.get("command") and (command := _command_for(record, folder)):
         there = "" if record.get("workdir") == os.getcwd() else f"cd {shlex.quote(str(record.get('workdir')))} && "
-        return f"{there}{record['command']}"
+        return f"{there}{command}"
     return None if state in ("running", "finished") else shlex.join(["safetrain", "report", str(folder.exp_dir)])
+
+
+def _command_for(record: dict[str, Any], folder: Folder) -> str | None:
+    """The run's own command, for this folder, which may have been copied or moved. None if no flag can name it."""
+    command, workdir = str(record["command"]), Path(str(record.get("workdir")))
+    words = shlex.split(command)
+    places = [place for place, word in enumerate(words) if word.partition("=")[0] in _EXP_DIR_FLAGS]
+    if places:
+        flag, _, value = words[places[-1]].partition("=")
+        end = places[-1] + (1 if value else 2)
+        before = record.get("exp_dir") or workdir / (value or words[end - 1])
+        words[places[-1] : end] = [flag, str(folder.exp_dir)]
+    else:
+        before = record.get("exp_dir")  # the first release did not record it
+        words += [_EXP_DIR_FLAGS[0], str(folder.exp_dir)]
+    if before and os.path.realpath(before) == os.path.realpath(folder.exp_dir):
+        return command
+    if places or _takes_the_flag(words, workdir):
+        return shlex.join(words)
+    return None if before else command
+
+
+def _takes_the_flag(words: list[str], workdir: Path) -> bool:
+    """Whether the command's script declares it, or its recipe gives it."""
+    for word in (word for word in words if word.endswith((".py", ".yaml", ".yml"))):
+        with contextlib.suppress(OSError):
+            return bool(re.search(r"--exp-dir|exp[-_]dir\s*:", (workdir / word).read_text(errors="replace")))
+    return False

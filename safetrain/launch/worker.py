@@ -126,7 +126,7 @@ def _run(config: WorkerConfig, mailbox: Mailbox, local_rank: int, heartbeat: Hea
     gpu = placement.LocalGpu(rank, local_rank) if rank != local_rank else None
 
     def attach(namespace: Any) -> None:
-        _guard_functions(patches, namespace, launch)
+        guard_functions(patches, namespace, launch)
         if gpu is not None:
             gpu.attach(patches, namespace)
 
@@ -163,7 +163,7 @@ def _run(config: WorkerConfig, mailbox: Mailbox, local_rank: int, heartbeat: Hea
     return WorkerExit("finished", details={"resumed": launch.resumed, "epochs": launch.epochs_trained})
 
 
-def _guard_functions(patches: Patches, namespace: Any, launch: Any) -> None:
+def guard_functions(patches: Patches, namespace: Any, launch: Any) -> None:
     from safetrain.adapt import decorator, scan
     from safetrain.adapt.roles import as_mapping
     from safetrain.recipe.names import EPOCH_FUNCTION, LOAD_FUNCTION, SCAN_FUNCTION
@@ -172,7 +172,7 @@ def _guard_functions(patches: Patches, namespace: Any, launch: Any) -> None:
         @functools.wraps(load)
         def load_unless_resuming(*args: Any, **kwargs: Any) -> Any:
             params = as_mapping(kwargs["params"] if "params" in kwargs else args[0])
-            return load(*args, **kwargs) if launch.plan(params).checkpoint is None else None
+            return load(*args, **kwargs) if launch.plan(params).point is None else None
 
         return load_unless_resuming
 

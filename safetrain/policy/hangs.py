@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from safetrain.processes import IDLE_NICENESS
+from safetrain.processes import SIDE_NAME
 
 LOOK = 0.5  # seconds between the launcher's looks at its workers
 SLOW_AT_LEAST = 60.0  # seconds that a disk or a network may hold up a start or a save, with no sign of life
@@ -29,8 +29,7 @@ def measure(pid: int, python_cpu: float) -> Usage | None:
     try:
         parent = psutil.Process(pid)
         # The sampler's recorder works ahead whether or not the training hangs.
-        idle = IDLE_NICENESS if parent.nice() < IDLE_NICENESS else None
-        children = [child for child in parent.children(recursive=True) if child.nice() != idle]
+        children = [child for child in parent.children(recursive=True) if child.name() != SIDE_NAME]
         family, children_cpu = [parent, *children], sum(sum(child.cpu_times()[:2]) for child in children)
         moved = 0
         with contextlib.suppress(AttributeError, ValueError, psutil.AccessDenied):  # not every system counts them

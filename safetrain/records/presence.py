@@ -62,6 +62,7 @@ class Presence:
         self._folder, self._events = folder, events.Follower(folder)
         own = {"version": VERSION, "id": uuid.uuid4().hex, "machine": this_machine(), "pid": os.getpid()}
         self._record = {**own, "start": start_of(os.getpid()), "state": "running", "workdir": os.getcwd(), **facts}
+        self._record["exp_dir"] = str(folder.exp_dir)
         self._record.setdefault("batches", read(folder).get("batches"))
         self._ended, self._lock = threading.Event(), threading.RLock()
         with contextlib.suppress(OSError):

@@ -1,11 +1,9 @@
 """`safetrain.Run`: the guarded step for any PyTorch loop."""
 
 import contextlib
-import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -13,9 +11,11 @@ import torch
 from safetrain.errors import UsageError
 from safetrain.protocol.machine import Skip
 from safetrain.run import entry, launched, resume
-from safetrain.run.caller import Caller
+from safetrain.run.caller import Caller, calling_frame
 from safetrain.run.epoch import Epoch
+from safetrain.run.epoch_loop import EpochLoop
 from safetrain.run.session import Session
+from safetrain.state.epoch_state import EpochState
 from safetrain.state.training import Training, is_optimizer
 from safetrain.step.step import Body
 
@@ -73,27 +73,28 @@ class Run:
 
     def epochs(self, numbers: Iterable[int]) -> Iterator[int]:
         """The numbers, from that of the epoch which the run resumes in."""
-        self._caller = Caller(_calling_frame())
+        self._caller = Caller(calling_frame())
         return self._epochs(numbers)
 
     def _epochs(self, numbers: Iterable[int]) -> Iterator[int]:
-        first = Session.of(self._training(None), self._launch, self._start).plan.first_epoch
+        assert self._caller is not None
+        session = Session.of(self._training(None), self._launch, self._start)
+        state = EpochState(self._caller.epoch_variables(), ignored=self._ignored)
+        turns = EpochLoop(state, session.folder, session.plan, session.start, self._model).turns(numbers)
         try:
-            for number in numbers:
-                if not isinstance(number, int):
-                    raise UsageError(f"run.epochs takes whole numbers, as from a range, and was given {number!r}")
-                if first is None or number >= first:
-                    self._params["cur_epoch"] = number
-                    yield number
-                    self._end_pass()
+            for number in turns:
+                self._params["cur_epoch"] = number
+                yield number
+                self._end_pass()
         finally:
             self._drop_pass()
+            turns.close()
 
     def batches(self, loader: Iterable[T]) -> Iterator[tuple[int, T]]:
         """Like `enumerate`, from the position that the run resumes at. A batch that is skipped is not counted."""
         if self._caller is None or "cur_epoch" not in self._params:
             raise UsageError("call run.batches inside `for epoch in run.epochs(...)`")
-        self._caller.note_variables(_calling_frame())
+        self._caller.note_variables(calling_frame())
         return self._batches(loader)
 
     def _batches(self, loader: Iterable[T]) -> Iterator[tuple[int, T]]:
@@ -182,10 +183,3 @@ class Run:
     def _drop_pass(self) -> None:
         self._epoch = None
         self._open_pass.close()
-
-
-def _calling_frame() -> FrameType:
-    """That of the code which has called one of `Run`'s methods."""
-    frame = inspect.currentframe()
-    assert frame is not None and frame.f_back is not None and frame.f_back.f_back is not None
-    return frame.f_back.f_back

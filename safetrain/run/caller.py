@@ -1,10 +1,11 @@
 """The variables of the code that holds a hand-written loop. They are only ever read from its frame."""
 
+import inspect
 from collections.abc import Iterator, MutableMapping
 from types import FrameType
 from typing import Any
 
-from safetrain.state.namespaces import Globals
+from safetrain.state.namespaces import Globals, ReadOnly
 from safetrain.state.reach import SCALAR_TYPES
 
 
@@ -30,6 +31,11 @@ class Caller:
             return {}
         return {"globals": Globals(self._frame.f_globals, self._before_epochs)}
 
+    def epoch_variables(self) -> MutableMapping[str, Any]:
+        if _is_module(self._frame):
+            return Globals(self._frame.f_globals, self._before_epochs)
+        return ReadOnly(self._frame, self._before_epochs)
+
     def note_variables(self, frame: FrameType) -> None:
         """Before a pass over the data. From the second on, the last step's own variables are there too."""
         self._loop_frame = frame
@@ -45,13 +51,20 @@ class Caller:
         return {name: value for name, value in self._at_first_step.items() if type(value) not in SCALAR_TYPES}
 
     def unrestorable(self) -> Iterator[str]:
-        """A sentence for each local variable that the loop has assigned anew."""
-        for frame, before in ((self._frame, self._before_epochs), (self._loop_frame, self._at_first_step)):
-            now = {} if _is_module(frame) else _variables_of(frame)
-            for name in before.keys() & now.keys():
-                is_equal = type(now[name]) in SCALAR_TYPES and now[name] == before[name]
-                if now[name] is not before[name] and not is_equal:
-                    yield f"{name}: it is a local variable that the loop assigns. Keep its value in a dict"
+        """A sentence for each local variable that the step loop has assigned anew."""
+        before = self._at_first_step
+        now = {} if _is_module(self._loop_frame) else _variables_of(self._loop_frame)
+        for name in before.keys() & now.keys():
+            is_equal = type(now[name]) in SCALAR_TYPES and now[name] == before[name]
+            if now[name] is not before[name] and not is_equal:
+                yield f"{name}: it is a local variable that the loop assigns. Keep its value in a dict"
+
+
+def calling_frame() -> FrameType:
+    """That of the code which has called this function's caller."""
+    frame = inspect.currentframe()
+    assert frame is not None and frame.f_back is not None and frame.f_back.f_back is not None
+    return frame.f_back.f_back
 
 
 def _is_module(frame: FrameType) -> bool:

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from safetrain.checkpoint.planning import Start
+from safetrain.checkpoint.point import Position
+from safetrain.commands import Decorated
 from safetrain.config import Settings, parse_settings
 from safetrain.errors import GaveUp, Preempted, UsageError
 from safetrain.patching import Lifetime, Patches
 from safetrain.records import locks, notify
-from safetrain.run import resume
+from safetrain.run import epoch_loop, resume
 from safetrain.run.epoch import Epoch
 from safetrain.run.session import Session
 from safetrain.state.training import Training
@@ -33,27 +35,35 @@ def _start(resume: object, file: object, trust: object) -> Start | None:
     if not isinstance(resume, bool) or not isinstance(trust, bool):
         raise UsageError("resume and trust take True or False. To name a file, use resume_from=FILE.")
     if file is None:
-        return Start(trust=trust) if resume else None
+        return Start(invocation=Decorated(resumes=True), trust=trust) if resume else None
     if not isinstance(file, (str, os.PathLike)):
         raise UsageError(f"resume_from takes the path of a checkpoint, and was given {file!r}")
-    return Start(resume_from=Path(file).expanduser().absolute(), trust=trust)
+    return Start(invocation=Decorated(resumes=True), resume_from=Path(file).expanduser().absolute(), trust=trust)
 
 
 @contextlib.contextmanager
 def guarded_epoch(session: Session, training: Training, settings: Settings) -> Iterator[Epoch | None]:
     """Gives None for a pass that an earlier process has finished. All ranks must enter it together."""
-    with _reporting_errors(session, training):
-        number, call = session.progress.begin_call(training.epoch)
-        session.reporter.epoch = number
+    with _reporting_errors(session, training), contextlib.ExitStack() as stack:
+        epochs = epoch_loop.running(session.folder.exp_dir)
+        first = _position(session, training, epochs)
+        number = session.reporter.epoch = first.epoch
         session.saves.hold, session.before_epoch_save = None, None
-        if resume.passes_through(session, training, number, call):
+        if epochs is not None:
+            training.epoch_state = epochs.state
+            stack.enter_context(epochs.training())
+        if not first.call:
+            session.registry.results.clear()
+        if resume.passes_over(session, training, first):
             yield None
             return
         with Patches(Lifetime.EPOCH) as patches:
             if session.launch is None:
                 _claim(session, patches)
             session.showing.begin(training, settings.notify, number, first=session.progress.first_epoch)
-            epoch = Epoch(session, training, settings, patches, number=number, call=call)
+            epoch = Epoch(session, training, settings, patches, first)
+            if session.progress.has_gone_back:
+                epoch.not_exact("the script trains an epoch of the same number twice. Number them through")
             is_finished = resume.restore(session, training, epoch)
             session.showing.tell(training, None, now=True)
             if is_finished:
@@ -67,6 +77,15 @@ def guarded_epoch(session: Session, training: Training, settings: Settings) -> I
         session.showing.epoch_ended(training, epoch.step.index)
         if session.launch is not None:
             session.launch.epochs_trained += 1
+
+
+def _position(session: Session, training: Training, epochs: epoch_loop.EpochLoop | None) -> Position:
+    """Epochs that the script does not number are counted."""
+    number = epochs.count if training.epoch is None and epochs is not None else training.epoch
+    number, call = session.progress.begin_call(number)
+    if epochs is not None:
+        session.progress.first_epoch = number - epochs.count + 1
+    return Position(number, training.step, done=False, call=call, turn=None if epochs is None else epochs.turn)
 
 
 @contextlib.contextmanager

@@ -5,13 +5,13 @@ import math
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from safetrain.backend import devices
 from safetrain.checkpoint import saving
-from safetrain.checkpoint.points import KEY
+from safetrain.checkpoint.point import Point, Position, RankState
 from safetrain.config import Settings
 from safetrain.data.feed import Feed, Fetched
 from safetrain.errors import BadSetUp, Exhausted, GaveUp, Preempted
@@ -36,28 +36,24 @@ from safetrain.text import count, some
 from safetrain.watch import checkup
 
 _COUNTED = 2000  # batches that a rank goes on counting when another has run out, or a tenth of the epoch
+_LOOK_AHEAD_EVERY = 50  # steps
 
 
 @dataclass
 class ResumeAt:
     """A point that is restored when the lines above the loop have run."""
 
-    point: dict[str, Any]
+    point: Point
     path: Path
-    same_settings: bool  # neither a flag nor the loop's source has changed since
-
-    def __post_init__(self) -> None:
-        self.index: int = self.point[KEY]["index"]
+    index: int  # the point's own, unless the batches now have another size
 
 
 class Epoch(Hooks):
-    """`call` counts the earlier passes with the same epoch `number`. An adapter adds to `found` and `gaps`."""
+    """`first` is the position at its start. An adapter adds to `found` and `gaps`."""
 
-    def __init__(
-        self, session: Session, loop: Training, settings: Settings, patches: Patches, *, number: int, call: int
-    ) -> None:
+    def __init__(self, session: Session, loop: Training, settings: Settings, patches: Patches, first: Position) -> None:
         self._session, self._loop, self._settings = session, loop, settings
-        self.number = number
+        self.number = number = first.epoch
         self.patches = patches
         self.found: dict[str, str] = {}
         self.gaps: dict[str, str] = {}
@@ -65,7 +61,8 @@ class Epoch(Hooks):
         self.resume_at: ResumeAt | None = None
         self.wiring = Wiring(session, loop, settings.guard, self, patches)
         self.step = self.wiring.step
-        self._place = {"call": call, "loop": -1}  # `loop` counts the step loops that this call has entered
+        self._first = first
+        self._loops = 0  # the step loops that this call has entered
         intervals, rollbacks = settings.checkpoint, settings.rollback.max_rollbacks
         wanted = intervals.every_steps or intervals.every_minutes or rollbacks
         self._saves_points = bool(wanted) and loop.can_resume
@@ -78,10 +75,10 @@ class Epoch(Hooks):
         # An adversarial loss may rise in a healthy run.
         self._watches_loss = self._watches and len(loop.optimizers) == 1
         self._first_format: first_format.Pending | None = None
-        self._variables: MutableMapping[str, Any] = {}
         self._is_whole = True  # this process trains it from its first batch, with no rollback
         self._failures_since_step = 0
         self._steps = 0  # that stand, in the step loops before this one
+        self._looks_ahead_at = math.inf  # the step of this loop
         self._saved: Path | None = None
         self._sanitized: Counter[str] = Counter()
         self._first_step = loop.step
@@ -92,14 +89,14 @@ class Epoch(Hooks):
     def begin(self) -> None:
         rates.set_factor(self._loop, rates.factor(self._loop))
         self._session.checkup.begin(self._loop, self.feeds.values())
+        self._session.feeds.share_recordings(self.feeds.values(), self._session.votes.gather)
 
     def enter_loop(self, variables: MutableMapping[str, Any], body: Body) -> bool:
         """A step loop begins. False if an earlier process has finished it."""
-        self._place["loop"] += 1
-        if self.resume_at is not None and self._place["loop"] < self.resume_at.point[KEY].get("loop", 0):
+        self._loops += 1
+        if self.resume_at is not None and self._loops <= self.resume_at.point.position.loop:
             return False
         self._steps += self.step.index
-        self._variables = variables
         self.step.index = 0
         self.step.enter(variables, body)
         return True
@@ -109,31 +106,46 @@ class Epoch(Hooks):
         if (resume_at := self.resume_at) is not None:
             self.resume_at = None
             session.checkpointer.state.load(self._loop, resume_at.point, resume_at.path)
-            self._go_on_from(resume_at.point, resume_at.index, same_settings=resume_at.same_settings)
+            self._go_on_from(resume_at.point, resume_at.index)
             self._is_whole = not resume_at.index
-        elif self._place["loop"]:
+            for feed in self.feeds.values():
+                if feed.saved is not None and feed.saved["position"]:
+                    feed.start_early()
+            self._look_ahead()
+        elif self._loops > 1:
             session.checkpointer.request()  # a rollback cannot go back into an earlier loop
         if not session.has_said_what_holds:
             self._say_what_holds()
         session.progress.restart_clock()
 
-    def _go_on_from(self, point: dict[str, Any], index: int, *, same_settings: bool) -> dict[str, Any]:
+    def _look_ahead(self) -> None:
+        """One rank may find its batches in a recording, and another replay for an hour. DDP would not wait for it."""
+        session = self._session
+        with session.heartbeat.during("sampling"):
+            is_behind = [feed.reader.look_ahead(4 * _LOOK_AHEAD_EVERY) for feed in self.feeds.values() if feed.started]
+        is_any_behind = any(session.votes.gather_patiently(any(is_behind)))
+        self._looks_ahead_at = self.step.index + _LOOK_AHEAD_EVERY if is_any_behind else math.inf
+
+    def _position(self, *, done: bool = False) -> Position:
+        return replace(self._first, step=self._loop.step, done=done, index=self.step.index, loop=self._loops - 1)
+
+    def _go_on_from(self, point: Point, index: int) -> dict[str, Any]:
         """Set the loop's variables and counts, and the random generators. Returns where each feed was."""
-        session, own = self._session, self._session.checkpointer.state.own_part(point)
-        positions = session.registry.positions
+        session, state = self._session, self._session.checkpointer.state
+        own, positions = state.own_part(point), session.registry.positions
         self.step.index = index
-        self.step.usual_memory = own.get("gpu_memory")
-        if "state" in own:
-            saved = {**(own["state"]["above"] if same_settings else {}), **own["state"]["changed"]}
-            if lost := session.registry.load(saved, only=(registry.VARIABLES, registry.POSITIONS)):
+        self.step.usual_memory = own.gpu_memory
+        if own.changed is not None:
+            saved = {**(own.above if state.has_same_settings(self._loop, point) else {}), **own.changed}
+            if lost := state.lost + session.registry.load(saved, only=(registry.VARIABLES, registry.POSITIONS)):
                 self.not_exact(f"{some(lost)} could not be restored")
-            if own.get("rng"):
-                session.generators.restore(own["rng"])
+            if own.rng:
+                session.generators.restore(own.rng)
         else:
-            self._first_format = first_format.Pending(own, self._loop, self._variables, session.generators)
-        if "state" not in own or index != point[KEY]["index"]:
+            self._first_format = first_format.Pending(own, self._loop, session.registry.variables, session.generators)
+        if own.changed is None or index != point.position.index:
             positions.update(dict.fromkeys(positions, index))
-        return own["feeds"]
+        return own.feeds
 
     @property
     def has_lost_totals(self) -> bool:
@@ -147,7 +159,7 @@ class Epoch(Hooks):
         if not_kept := "; ".join(session.not_exact):
             gaps.update({"exact skip": not_kept, "exact resume": "for the same reason"})
         inexact = [f"in {feed.name}, {reason}" for feed in feeds if (reason := feed.why_inexact())]
-        if reason := next(filter(None, [*inexact, session.replica.resume_gap]), None):
+        if reason := next(filter(None, [*inexact, session.replica.resume_gap, session.inexact_resume]), None):
             gaps["exact resume"] = reason
         if session.replica.backward_gap:
             gaps["backward"] = f"an error in backward needs a restart, because {session.replica.backward_gap}"
@@ -171,9 +183,9 @@ class Epoch(Hooks):
             if session.has_said_what_holds:
                 self._report("not_exact", f"a skip or a resume of this run is not exact: {reason}")
 
-    def _export_state(self) -> dict[str, Any]:
-        state, problems = self._session.registry.export()
-        for problem in (*problems, *self.unrestorable()):
+    def _export_state(self) -> registry.Export:
+        state, outer = self._session.registry.export(), self._loop.epoch_state
+        for problem in (*state.problems, *self.unrestorable(), *(outer.not_kept() if outer else ())):
             self.not_exact(problem)
         return state
 
@@ -192,9 +204,9 @@ class Epoch(Hooks):
             raise self._too_late(trouble)
         parts = session.rollbacks, session.checkpointer, session.line, session.votes, session.reporter, session.start
         with session.heartbeat.during("saving"):
-            rollback = Rollback(self._loop, self.number, self._place, *parts)
+            rollback = Rollback(self._loop, self._position(), *parts)
             point = rollback.run(trouble, self._settings.rollback.max_rollbacks)
-        for name, saved in self._go_on_from(point, point[KEY]["index"], same_settings=True).items():
+        for name, saved in self._go_on_from(point, point.position.index).items():
             if name in self.feeds and not self.feeds[name].outlasts_epoch:
                 self.feeds[name].take_back(saved, suspects)
         self._is_whole = False
@@ -225,10 +237,12 @@ class Epoch(Hooks):
             raise self._nothing_trained()
         return False
 
-    def finish(self) -> None:
-        """The loop, and the lines below it, have run."""
+    def finish(self, result: object = None) -> None:
+        """The loop, and the lines below it, have run. `result` is what its function has returned."""
         session, loop = self._session, self._loop
-        if self.resume_at is not None or self._place["loop"] < 0:
+        if result is not None:
+            session.registry.results[self._first.call] = result
+        if self.resume_at is not None or not self._loops:
             raise GaveUp(f"gave up: the loop returned in epoch {self.number} before it had trained a step")
         try:
             self._exchange_news(any(session.votes.gather(self.requests().news)))
@@ -292,26 +306,29 @@ class Epoch(Hooks):
     ) -> None:
         """Between two steps, or when the pass is `done`."""
         session = self._session
-        place = {"epoch": self.number, **self._place, "index": self.step.index, "done": done}
-        place["code"] = self._loop.code_checksum
 
-        def own_part() -> dict[str, Any]:
+        def own_part() -> RankState:
             feeds = {name: feed.state_dict() for name, feed in self.feeds.items()}
             for name, saved in () if done else feeds.items():
                 self.feeds[name].reader.point_saved(saved["position"], on_disk=on_disk)
             session.progress.metrics.flush()  # the steps before a point are not trained again
-            own = {"feeds": feeds, **({"unfinished": unfinished} if unfinished else {})}
             if self._first_format is not None:  # no step has been trained since
-                return own | self._first_format.as_saved()
+                return replace(self._first_format.as_saved(feeds), unfinished=unfinished)
             memory = self.step.usual_memory or devices.memory_in_use(self._loop.device)
-            return own | {
-                "rng": rng.portable(session.generators.capture()),
-                "gpu_memory": None if done else memory,
-                "state": self._export_state(),
-            }
+            state, outer = self._export_state(), self._loop.epoch_state
+            return RankState(
+                feeds,
+                rng=rng.portable(session.generators.capture()),
+                gpu_memory=None if done else memory,
+                changed=state.changed,
+                above=state.above,
+                epoch_start=outer.start if outer else None,
+                not_exact=list(session.not_exact),
+                unfinished=unfinished,
+            )
 
         keep = self._settings.checkpoint.keep if on_disk else None
-        written = session.checkpointer.save(self._loop, place, own_part, keep, wait=wait)
+        written = session.checkpointer.save(self._loop, self._position(done=done), own_part, keep, wait=wait)
         if written.poison:
             raise Unwind(session.monitor.poisoned(list(written.poison), written.step - 1))
         self._saved = written.path
@@ -330,7 +347,7 @@ class Epoch(Hooks):
         by_steps = self._saves_points and session.checkpointer.is_due_by_steps(
             self._settings.checkpoint, self._loop.step
         )
-        return by_steps or session.monitor.wants_check
+        return by_steps or session.monitor.wants_check or self.step.index >= self._looks_ahead_at
 
     def meet(self, tally: Ballot) -> None:
         session = self._session
@@ -341,6 +358,8 @@ class Epoch(Hooks):
             raise Unwind(self.restart())
         if tally.save or tally.copy:
             self._save_point(on_disk=bool(tally.save), wait=False)
+        if self.step.index >= self._looks_ahead_at and not tally.closed:
+            self._look_ahead()
 
     def restart(self) -> BaseException:
         self._session.resources.reserve.release()

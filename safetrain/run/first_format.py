@@ -9,17 +9,16 @@ from collections.abc import MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
+from safetrain.checkpoint.point import RankState
 from safetrain.state import rng
 from safetrain.state.training import Training
-
-_KEYS = ("rng", "loop_rng", "totals", "next_feed", "gpu_memory")
 
 
 @dataclass
 class Pending:
     """What is set at the first fetch of each attempt, until a step stands."""
 
-    own: dict[str, Any]  # this rank's part of the point
+    own: RankState
     training: Training
     variables: MutableMapping[str, Any]
     generators: rng.Generators
@@ -31,23 +30,26 @@ class Pending:
     def apply(self) -> str:
         """Returns the name of the loader that the loop had chosen, if it has several."""
         self._set_totals()
-        if self.own.get("rng"):
-            self.generators.restore(self.own["rng"])
-        return self.own.get("next_feed", "")
+        if self.own.rng:
+            self.generators.restore(self.own.rng)
+        return self.own.next_feed
 
     def _set_totals(self) -> None:
-        for name, value in self.own.get("totals", {}).items():
+        for name, value in self.own.totals.items():
             if not isinstance(value, dict):
                 self.variables[name] = value
             elif isinstance(live := self.variables.get(name), dict):
                 live.clear()
                 live.update(value)
 
-    def as_saved(self) -> dict[str, Any]:
-        return {key: self.own[key] for key in _KEYS if key in self.own}
+    def as_saved(self, feeds: dict[str, Any]) -> RankState:
+        own = self.own
+        return RankState(
+            feeds, own.rng, own.gpu_memory, totals=own.totals, loop_rng=own.loop_rng, next_feed=own.next_feed
+        )
 
 
-def restore_loop_generators(training: Training, own: dict[str, Any]) -> None:
-    for name, state in own.get("loop_rng", {}).items():
+def restore_loop_generators(training: Training, own: RankState) -> None:
+    for name, state in own.loop_rng.items():
         if isinstance(generator := training.arguments.get(name), random.Random):
             generator.setstate(state)

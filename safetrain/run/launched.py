@@ -36,7 +36,6 @@ class Launch(planning.Start):
         self.locks = contextlib.ExitStack()
         self.resumed, self.epochs_trained = False, 0
         self._slots_owner: int | None = None
-        self._plans: dict[Path, planning.Plan] = {}
 
     def adopt(self, settings: Settings, start: planning.Start | None) -> Settings:
         """Take on how the script itself asks to start. Returns its settings, under those of the launcher."""
@@ -54,8 +53,8 @@ class Launch(planning.Start):
         """It is made once, at whichever of the script's functions first shows its params."""
         diagnostics = bool(params.get("print_diagnostics"))
         folder = Folder(params["exp_dir"], self.scratch if diagnostics else None)
-        if folder.exp_dir not in self._plans:
-            if self.fresh and not self._plans and not diagnostics and folder.holds_a_run():
+        if folder.exp_dir not in self.plans:
+            if self.fresh and not self.plans and not diagnostics and folder.holds_a_run():
                 inputs = [os.path.abspath(each) for each in params.values() if isinstance(each, (str, Path)) and each]
                 raise HoldsARun(str(folder.exp_dir), inputs)
             if self.rank == 0:
@@ -65,10 +64,10 @@ class Launch(planning.Start):
             with self.heartbeat.during("start-up"):
                 plan = planning.Plan({"line": self.id}) if diagnostics else planning.decide(self, folder, params)
             self.announce(folder, {"setup": planning.setup_of(params), "line": plan.origin.get("line")})
-            self._plans[folder.exp_dir], self.resumed = plan, plan.checkpoint is not None
-            if self.resumed and "start_epoch" in params:
-                params["start_epoch"] = min(params["start_epoch"], plan.meta["epoch"])
-        return self._plans[folder.exp_dir]
+            self.plans[folder.exp_dir], self.resumed = plan, plan.point is not None
+            if plan.point is not None and "start_epoch" in params:
+                params["start_epoch"] = min(params["start_epoch"], plan.point.position.epoch)
+        return self.plans[folder.exp_dir]
 
 
 _launches: list[Launch] = []

@@ -26,7 +26,8 @@ class Progress:
         self.metrics = MetricsWriter(folder)
         self.epochs = self.steps = 0  # that this process has trained
         self.first_epoch = 0  # that the script has asked for
-        self._calls: list[int] = []  # the epoch of each
+        self.call = 0  # the earlier calls of the loop in this epoch
+        self._calls: list[int] = []  # the epoch of each call
         self.healthy_seconds = 0.0  # since this process began or last rolled back
         self.had_healthy_epoch = False
         self._heartbeat, self._rank = heartbeat, rank
@@ -38,7 +39,15 @@ class Progress:
         number = len(self._calls) + 1 if epoch is None else epoch
         self._calls.append(number)
         self.first_epoch = self._calls[0]
-        return number, len(list(itertools.takewhile(number.__eq__, reversed(self._calls)))) - 1
+        self.call = len(list(itertools.takewhile(number.__eq__, reversed(self._calls)))) - 1
+        return number, self.call
+
+    def has_called(self, epoch: int) -> bool:
+        return epoch in self._calls
+
+    @property
+    def has_gone_back(self) -> bool:
+        return self._calls[-1] < max(self._calls)
 
     def restart_clock(self) -> None:
         """The time since the last step was not spent on the next one."""

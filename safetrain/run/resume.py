@@ -1,117 +1,136 @@
-"""Bringing a freshly started script to the point that it resumes from.
-
-The script runs its epoch loop from the top. Epochs before the point's return at once, with every save held, so
-nothing depends on a `--start-epoch` flag or on an epoch file that may be gone.
-"""
+"""Bringing a freshly started script to the point that it resumes from. Its epoch loop has begun at that epoch."""
 
 import contextlib
 import math
 from collections.abc import Mapping, MutableMapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from safetrain.backend import devices, driver
-from safetrain.checkpoint import changes, planning
+from safetrain.checkpoint import changes, formats, icefall_files
 from safetrain.checkpoint.contents import TrainingState
-from safetrain.checkpoint.points import KEY
+from safetrain.checkpoint.point import Point, Position
 from safetrain.checkpoint.saving import Hold
 from safetrain.errors import GpuLost, UsageError
 from safetrain.run import first_format
 from safetrain.run.epoch import Epoch, ResumeAt
+from safetrain.run.epoch_loop import EPOCH_LOOP
 from safetrain.run.session import Session
 from safetrain.state import registry, rng
 from safetrain.state.training import Training
 from safetrain.text import count, one_line, some
 
 
-def passes_through(session: Session, loop: Training, number: int, call: int) -> bool:
-    """Whether this call of the loop comes before the point's own, and is to be passed through."""
-    plan = session.plan
-    if plan.checkpoint is None or (number, call) >= (plan.meta["epoch"], plan.meta.get("call", 0)):
+def passes_over(session: Session, loop: Training, position: Position) -> bool:
+    """Whether the point is from a later call in this epoch. The lines up to that call then see the point's state."""
+    point, path = session.plan.point, session.plan.path
+    if point is None:
         return False
     if loop.has_engine:
         raise UsageError("safetrain cannot resume a DeepSpeed run. Use the recipe's own flags.")
-    # With a lowered --num-epochs the script ends here, and may then save or export its model.
-    first = session.progress.first_epoch
-    is_last = number == loop.params.get("num_epochs", math.inf) - (first == 0)
-    loaded = is_last and _load_epoch_file(session, loop, number)
-    reason = f"epoch {number} was trained by an earlier run, and its weights are not loaded"
-    session.saves.hold = Hold(other_files=not loaded, reason=reason)
+    if position.epoch != point.position.epoch:
+        raise UsageError(_other_epoch(session, position.epoch, point.position, path))
+    if position.call >= point.position.call:
+        return False
+    session.registry.see(loop)
+    with contextlib.suppress(RuntimeError):  # the later call says what does not fit
+        loop.module.load_state_dict(icefall_files.weights_of(point.objects))
+    session.registry.load_outer(session.checkpointer.state.own_part(point).changed or {})
+    loop.params.update(point.counters)
+    session.saves.hold = Hold()
     return True
 
 
-def _load_epoch_file(session: Session, loop: Training, number: int) -> bool:
-    path = session.folder.exp_dir / f"epoch-{number}.pt"
-    if found := planning.first_healthy([path], session.folder, [], trust=session.start.trust):
-        with contextlib.suppress(UsageError):
-            session.registry.see(loop)
-            session.checkpointer.state.restore(loop, found[1], path)
-            session.reporter.say(
-                f"this run has gone past epoch {number}, so the script ends with the weights of {path}"
-            )
-            return True
-    return False
+def _other_epoch(session: Session, number: int, saved: Position, path: object) -> str:
+    if number < saved.epoch:
+        return (
+            f"{path} is from epoch {saved.epoch}, and the script calls its loop for epoch {number}. "
+            f"safetrain can begin at a later epoch only in a loop such as\n  {EPOCH_LOOP}"
+        )
+    if session.progress.has_called(saved.epoch):
+        return f"{path} is from call {saved.call + 1} of the loop in epoch {saved.epoch}, which the script has not made"
+    return f"{path} is from epoch {saved.epoch}, but the script starts at epoch {number}. Leave out --start-epoch."
 
 
 def restore(session: Session, loop: Training, epoch: Epoch) -> bool:
-    """Restore the planned point, if there is one. True if that point is the end of this epoch."""
-    plan = session.plan
-    checkpoint, path = plan.checkpoint, plan.path
-    if checkpoint is None or path is None:
+    """Restore the planned point, if there is one. True if that point is the end of this call."""
+    plan, state = session.plan, session.checkpointer.state
+    point, path = plan.point, plan.path
+    if point is None or path is None:
         for note in plan.notes:
             session.reporter.say(note)
         plan.notes = []
         return False
-    meta, state, points = plan.meta, session.checkpointer.state, session.checkpointer.points
-    if epoch.number != meta["epoch"]:
-        raise UsageError(
-            f"{path} is from epoch {meta['epoch']}, but the script starts at epoch {epoch.number}. "
-            "Leave out --start-epoch."
-        )
     built = changes.settings_of(loop)
-    notes = plan.notes + state.restore(loop, checkpoint, path)
-    began = (plan.origin if plan.continues else meta.get("origin", {})).get("args") or changes.flags_of(checkpoint)
+    notes = plan.notes + state.restore(loop, point, path)
+    began = (plan.origin if plan.continues else point.facts.origin).get("args") or point.facts.args
     notes += changes.describe(began, plan.flags, built, changes.settings_of(loop))
-    session.plan.had_gpu = rng.is_from_gpu(meta["ranks"][0].get("rng", {}))
+    notes += changes.describe_others(point.facts, state.facts)
+    reasons = point.ranks[0].not_exact + ([f"{some(state.lost)} could not be restored"] if state.lost else [])
+    notes += [f"this resume is not exact: {reason}" for reason in reasons]
+    session.inexact_resume = next(iter(reasons), None)
+    plan.had_gpu = rng.is_from_gpu(point.ranks[0].rng or {})
     if not plan.continues:
         session.rollbacks.made = []
     if plan.points_are_ours and session.votes.rank == 0:
-        place = (meta["epoch"], meta["step"], meta["done"])
-        session.checkpointer.memory.forget(after=place[:2])
-        if moved_to := points.set_aside([entry for entry in points.entries() if entry[:3] > place]):
-            notes.append(f"the unusable points are now in {moved_to}")
-    notes += _reopen(meta, loop)
-    if meta["done"]:
-        # A kill may have come between this point and the recipe's own save of the epoch, which is then made now.
-        is_own_point = plan.continues and "version" in meta
-        session.saves.hold = Hold(path.stat().st_mtime if is_own_point else -math.inf, other_files=False)
-        if "version" not in meta:
-            # icefall's file is from after whatever the script does to the scheduler between the epoch and its save.
-            session.before_epoch_save = lambda: state.restore(loop, checkpoint, path)
-        own = state.own_part(checkpoint)
-        for name in own["feeds"].keys() & epoch.feeds.keys():
-            epoch.feeds[name].carry(own["feeds"][name])
-        session.variables_at_end = own.get("state", {}).get("changed", {})
-        first_format.restore_loop_generators(loop, own)
-        if own.get("rng"):
-            session.generators.restore(own["rng"])
-        where = f"the end of epoch {meta['epoch']}"
+        notes += _set_later_points_aside(session, point.position)
+    notes += _reopen(point, loop)
+    position = point.position
+    if position.done:
+        _go_on_after(session, loop, epoch, point, path)
+        where = f"the end of epoch {position.epoch}"
     else:
-        same_settings = state.facts["args"] == meta.get("args") and meta.get("code") == loop.code_checksum
-        epoch.resume_at = ResumeAt(checkpoint, path, same_settings)
-        if not _go_on_with_other_batches(epoch, checkpoint, state, notes):
-            for name, saved in state.own_part(checkpoint)["feeds"].items():
-                if name in epoch.feeds:
-                    epoch.feeds[name].saved = saved
-                    notes += _on_workers(name, epoch.feeds[name].loader, saved) if "version" in meta else []
-            if plan.continues:
-                session.checkpointer.postpone(loop.step)
-        where = f"batch {epoch.resume_at.index} of epoch {meta['epoch']}"
-    text = "\n  ".join([f"resuming from {path}: step {meta['step']}, {where}", *notes])
-    session.reporter.report("resume", text, meta["step"], file=str(path), notes=notes)
-    plan.checkpoint, plan.notes = None, []
-    return bool(meta["done"])
+        epoch.resume_at = ResumeAt(point, path, position.index)
+        notes += _go_on_within(session, loop, epoch, point)
+        where = f"batch {epoch.resume_at.index} of epoch {position.epoch}"
+    text = "\n  ".join([f"resuming from {path}: step {position.step}, {where}", *notes])
+    session.reporter.report("resume", text, position.step, file=str(path), notes=notes)
+    plan.point, plan.notes = None, []
+    return position.done
+
+
+def _set_later_points_aside(session: Session, position: Position) -> list[str]:
+    points = session.checkpointer.points
+    session.checkpointer.memory.forget(after=(position.epoch, position.step))
+    place = position.epoch, position.step, position.done
+    moved_to = points.set_aside([entry for entry in points.entries() if entry[:3] > place])
+    return [f"the unusable points are now in {moved_to}"] if moved_to else []
+
+
+def _go_on_after(session: Session, loop: Training, epoch: Epoch, point: Point, path: Path) -> None:
+    """A kill may have come between this point and the recipe's own save of the epoch, which is then made now."""
+    state = session.checkpointer.state
+    is_own_point = session.plan.continues and not point.is_icefalls
+    session.saves.hold = Hold(path.stat().st_mtime if is_own_point else -math.inf, other_files=False)
+    if point.is_icefalls:
+        # icefall's file is from after whatever the script does to the scheduler between the epoch and its save.
+        session.before_epoch_save = lambda: state.restore(loop, point, path)
+    own = state.own_part(point)
+    for name in own.feeds.keys() & epoch.feeds.keys():
+        epoch.feeds[name].carry(own.feeds[name])
+    session.variables_at_end = own.changed or {}
+    first_format.restore_loop_generators(loop, own)
+    if own.rng:
+        session.generators.restore(own.rng)
+
+
+def _go_on_within(session: Session, loop: Training, epoch: Epoch, point: Point) -> list[str]:
+    state, notes = session.checkpointer.state, list[str]()
+    own = state.own_part(point)
+    if state.has_same_settings(loop, point):  # the line of the call may have computed them from state
+        loop.assign_arguments(session.registry.plain_arguments({**own.above, **(own.changed or {})}))
+    if _go_on_with_other_batches(epoch, point, state, notes):
+        return notes
+    for name, saved in own.feeds.items():
+        if name in epoch.feeds:
+            epoch.feeds[name].saved = saved
+            notes += [] if point.is_icefalls else _on_workers(name, epoch.feeds[name].loader, saved)
+    if session.plan.continues:
+        session.checkpointer.postpone(loop.step)
+    return notes
 
 
 def restore_variables(session: Session, variables: MutableMapping[str, Any]) -> None:
@@ -122,11 +141,12 @@ def restore_variables(session: Session, variables: MutableMapping[str, Any]) -> 
         session.registry.load(saved, only=[registry.VARIABLES])
 
 
-def _reopen(meta: dict[str, Any], loop: Training) -> list[str]:
+def _reopen(point: Point, loop: Training) -> list[str]:
     """An epoch that the loop left at a limit is finished only for as long as that limit stands."""
-    before = meta["ranks"][0].get("unfinished", {}).get("limits", {})
+    before = (point.ranks[0].unfinished or {}).get("limits", {})
     if raised := _raised(before, loop.limits()):
-        meta.update(done=False, ranks=[{**own, **own["unfinished"]} for own in meta["ranks"]])
+        point.position = replace(point.position, done=False)
+        point.ranks = [replace(own, **formats.rank_fields(own.unfinished or {})) for own in point.ranks]
     return [f"{each}, so the epoch that it ended goes on" for each in raised]
 
 
@@ -153,28 +173,28 @@ def prepare_first_step(session: Session, loop: Training, epoch: int) -> None:
             session.reporter.say(f"training goes on from step {loop.step}, so {names} moved to {moved[0].parent}")
 
 
-def _go_on_with_other_batches(epoch: Epoch, checkpoint: dict[str, Any], state: TrainingState, notes: list[str]) -> bool:
+def _go_on_with_other_batches(epoch: Epoch, point: Point, state: TrainingState, notes: list[str]) -> bool:
     """False if neither the world size nor --max-duration has changed."""
     assert epoch.resume_at is not None
-    meta, new = checkpoint[KEY], state.facts["setup"]
-    factors = {key: meta["setup"][key] / new[key] for key in new if meta["setup"].get(key) and new[key]}
+    old, new, index = point.facts.setup, state.facts.setup, point.position.index
+    factors = {key: old[key] / new[key] for key in new if old.get(key) and new[key]}
     if not (changed := [key for key, factor in factors.items() if factor != 1]):
         return False
-    ratio, world_size = math.prod(factors.values()), meta["setup"].get("world_size") or new["world_size"]
-    epoch.resume_at.index = int(meta["index"] * ratio)
+    ratio, world_size = math.prod(factors.values()), old.get("world_size") or new["world_size"]
+    epoch.resume_at.index = int(index * ratio)
     scaled = [
         name
-        for name, saved in state.own_part(checkpoint)["feeds"].items()
+        for name, saved in state.own_part(point).feeds.items()
         if name in epoch.feeds
         and not epoch.feeds[name].go_on_with_other_batches(saved, world_size, factors.get("max_duration", 1))
     ]
-    changes = (f"--{key.replace('_', '-')} changed from {meta['setup'][key]:g} to {new[key]:g}" for key in changed)
+    changes = (f"--{key.replace('_', '-')} changed from {old[key]:g} to {new[key]:g}" for key in changed)
     outcome = "and the rest of this epoch holds just the cuts that it had left"
     if scaled:
-        feeds = [own["feeds"][name] for own in meta["ranks"] for name in scaled if name in own["feeds"]]
+        feeds = [own.feeds[name] for own in point.ranks for name in scaled if name in own.feeds]
         trained = count(sum(feed.get("cuts", 0) for feed in feeds), "cut")
         if not all("cuts" in feed for feed in feeds):
-            trained = f"the cuts of {count(meta['index'] * world_size, 'batch', 'batches')}"
+            trained = f"the cuts of {count(index * world_size, 'batch', 'batches')}"
         outcome = (
             f"and the position is multiplied by {ratio:.3g} to keep the share of the epoch that is done. This loader "
             f"cannot tell which cuts are left: up to {trained}, all that the epoch has had, may be repeated, and as "

@@ -11,7 +11,8 @@ from safetrain.backend.votes import VoteGroup
 from safetrain.checkpoint import planning
 from safetrain.checkpoint.checkpointer import Checkpointer
 from safetrain.checkpoint.lineage import Line
-from safetrain.checkpoint.points import KEY, Entry
+from safetrain.checkpoint.point import Point, Position
+from safetrain.checkpoint.points import Entry
 from safetrain.errors import GaveUp
 from safetrain.policy.divergence import MARGIN, Divergence
 from safetrain.policy.rollbacks import SET_UP_STEPS, RollbackHistory
@@ -26,8 +27,7 @@ _LR_CUT = 0.5
 @dataclass
 class Rollback:
     loop: Training
-    epoch: int
-    place: dict[str, int]  # of the loop in the epoch
+    position: Position
     history: RollbackHistory
     checkpointer: Checkpointer
     line: Line
@@ -35,7 +35,11 @@ class Rollback:
     reporter: Reporter
     start: planning.Start
 
-    def run(self, trouble: Divergence, limit: int) -> dict[str, Any]:
+    @property
+    def epoch(self) -> int:
+        return self.position.epoch
+
+    def run(self, trouble: Divergence, limit: int) -> Point:
         """A collective call. Returns the point that the run is now at. The data is not rewound."""
         loop, history, step, notes = self.loop, self.history, self.loop.step, list[str]()
         self.checkpointer.settle()
@@ -43,7 +47,7 @@ class Rollback:
             self.checkpointer.go_back_to(self.epoch, trouble.last_good, notes)
         entries = self.votes.gather(self.checkpointer.entries())[0]
         target, point = self._load(entries, trouble.last_good, notes)
-        history.forgive(self.epoch, point.get(KEY, {}).get("trained_seconds", 0))
+        history.forgive(self.epoch, point.parts.get("trained_seconds", 0) if point else 0)
         repeated = history.repeated(self.epoch, trouble)
         if repeated is not None and target and target.step >= repeated:
             further = self._load(entries, repeated - 1, notes)
@@ -54,11 +58,10 @@ class Rollback:
         ):
             lines = [f"gave up at step {step}: {trouble.message}", *notes, refusal]
             raise GaveUp("\n".join(lines) + self._way_back(entries, trouble))
-        assert target is not None
+        assert target is not None and point is not None
         factor, made = rates.factor(loop) * (1 if repeated is None else _LR_CUT), history.made
         internals.abandon_scaler_step(loop.scaler)  # the optimizer may have raised inside the scaler's step
-        lost = self.checkpointer.state.restore(loop, point, target.path, rolling_back=True)
-        notes += [note for note in lost if "not exact" in note]
+        self.checkpointer.state.restore(loop, point, target.path, rolling_back=True)
         rates.set_factor(loop, factor)
         history.made = [
             *made,
@@ -78,7 +81,7 @@ class Rollback:
         self.reporter.report("rollback", "\n  ".join(lines), step, **fields, set_aside=moved)
         return point
 
-    def _load(self, entries: list[Entry], last_good: int, notes: list[str]) -> tuple[Entry | None, dict[str, Any]]:
+    def _load(self, entries: list[Entry], last_good: int, notes: list[str]) -> tuple[Entry | None, Point | None]:
         """This epoch's newest point up to `last_good` that every rank can read. Damaged ones leave `entries`."""
         own = [entry for entry in entries if entry.epoch == self.epoch and not entry.done]
         earlier = [entry for entry in reversed(own) if entry.step <= last_good]
@@ -88,11 +91,12 @@ class Rollback:
             found = planning.first_healthy([entry.path], self.line.folder, own_notes, trust=self.start.trust)
             problems = [note for each in self.votes.gather(own_notes) for note in each]
             if found and not problems:
-                is_same_loop = all(found[1][KEY].get(key, 0) == value for key, value in self.place.items())
-                return (entry, found[1]) if is_same_loop else (None, {})
+                saved = found[1].position
+                is_same_loop = (saved.call, saved.loop) == (self.position.call, self.position.loop)
+                return (entry, found[1]) if is_same_loop else (None, None)
             notes += problems[:1]
             entries.remove(entry)
-        return None, {}
+        return None, None
 
     def _way_back(self, entries: list[Entry], trouble: Divergence) -> str:
         before = [entry.path for entry in entries if 0 < entry.step <= trouble.last_good]

@@ -18,9 +18,9 @@ from safetrain.checkpoint.checkpointer import Checkpointer
 from safetrain.checkpoint.contents import TrainingState
 from safetrain.checkpoint.incidents import Incidents
 from safetrain.checkpoint.memory import Memory
+from safetrain.checkpoint.point import Facts
 from safetrain.checkpoint.points import Points
 from safetrain.checkpoint.saving import SafeSaves
-from safetrain.commands import Decorated
 from safetrain.data.feed import Feeds
 from safetrain.data.quarantine import Quarantine
 from safetrain.errors import UsageError
@@ -38,7 +38,7 @@ from safetrain.resources import Reserve
 from safetrain.run.launched import Launch
 from safetrain.run.progress import Progress
 from safetrain.run.showing import Showing
-from safetrain.state import health, rng
+from safetrain.state import health, rng, sources
 from safetrain.state.entries import Entries
 from safetrain.state.registry import Registry
 from safetrain.state.snapshot import ModelState
@@ -62,10 +62,8 @@ class Session:
         self.votes = votes = VoteGroup(self.heartbeat, alone=loop.alone)
         if launch is None:
             self.start = replace(self.start, id=votes.gather(uuid.uuid4().hex)[0])
-            if start is not None:
-                self.start.invocation = Decorated(resumes=True)
             if start is not None and not loop.is_diagnostic:
-                plan = planning.decide_without_launcher(self.start, Folder(loop.params["exp_dir"]), loop.params)
+                plan = _plan_of_line(self.start, loop)
         self.plan = plan = plan or planning.Plan({"line": self.start.id})
         self.folder = folder = Folder(loop.params["exp_dir"], self._scratch() if loop.is_diagnostic else None)
         self.reporter = Reporter(folder, votes.rank)
@@ -75,7 +73,7 @@ class Session:
         self.line = self.saves.line = lineage.Line(
             folder, plan.origin, plan.source, lineage.not_from_training(loop.params)
         )
-        self.saves.exempt = health.non_finite(dict(loop.module.named_buffers()))
+        self.saves.exempt = exempt = health.non_finite(dict(loop.module.named_buffers()))
         model_state = ModelState(loop.module, (self, *loop.arguments.values()), always_saved=MODULE_STATE)
         self.registry = Registry(loop, model_state)
         self.replica = Replica(loop.model)
@@ -90,14 +88,19 @@ class Session:
         self.monitor = DivergenceMonitor(votes, self.generators, self.reporter)
 
         setup = {**planning.setup_of(loop.params), "world_size": votes.world_size}
-        facts: dict[str, Any] = {
-            "setup": setup,
-            "origin": plan.origin,
-            "flags": rates.flags(loop.params),
-            "exempt": self.saves.exempt,
-        }
-        facts["args"] = plan.flags or changes.flags_of(loop.params)
-        facts["tokens"] = tokens.token_set(loop.arguments)
+        args = plan.flags if self.resumes else changes.flags_of(loop.params)
+        facts = Facts(
+            setup=setup,
+            origin=plan.origin,
+            flags=rates.flags(loop.params),
+            args=args,
+            params={
+                key: value for key, value in (plan.params or changes.flags_of(loop.params)).items() if key not in args
+            },
+            sources=sources.checksums(),
+            exempt=exempt,
+            tokens=tokens.token_set(loop.arguments),
+        )
         state = TrainingState(
             votes.rank, self.registry, self.replica, facts, [self.generators, self.monitor, self.rollbacks]
         )
@@ -112,6 +115,7 @@ class Session:
         self.showing = Showing(folder, launch, votes.rank, self.warner, self.start.invocation)
         self.has_said_what_holds = False
         self.not_exact: list[str] = []  # the reasons that have been given
+        self.inexact_resume: str | None = None  # why this process does not go on exactly from the last
         self.variables_at_end: Entries = {}  # of the loop, in a point from its end that has just been restored
         self.outline: Any = None  # of the loss function's last good result
         self.before_epoch_save: Callable[[], object] | None = None
@@ -153,3 +157,12 @@ class Session:
                 self.checkpointer.settle()
         self.votes.leave()
         vars(loop.module).pop(_ATTRIBUTE, None)
+
+
+def _plan_of_line(start: planning.Start, loop: Training) -> planning.Plan:
+    """The epoch loop may have made it, before the ranks had agreed on an id for a new line of training."""
+    folder = Folder(loop.params["exp_dir"])
+    plan = start.plans.pop(folder.exp_dir, None) or planning.decide_without_launcher(start, folder, loop.params)
+    if not plan.continues:
+        plan.origin["line"] = start.id
+    return plan

@@ -46,7 +46,7 @@ class Triage:
     points: Callable[[], list[Entry]]
 
     def poisoned(self) -> list[str]:
-        own = health.poisoned(self.loop.module.state_dict(), "model", self.state.facts["exempt"])
+        own = health.poisoned(self.loop.module.state_dict(), "model", self.state.facts.exempt)
         return own + self.state.registry.poisoned()
 
     def examine(self, failure: Failure, fault: Fault, *, fruitless: int, has_trained: bool) -> None:

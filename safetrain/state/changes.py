@@ -5,11 +5,12 @@ So a flag or a constant table is never restored over a new value, and a large co
 
 import copy
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from safetrain.state import entries, health, reach
 from safetrain.state.entries import ABSENT, LOADER, Description, Entries, Entry, Path
@@ -37,33 +38,37 @@ class Changes:
     def knows(self, scope: str) -> bool:
         return scope in self._scopes
 
+    def is_home(self, path: Path) -> bool:
+        """Whether something was first seen under that path, and under no earlier one."""
+        return self._kinds.get(path, "same") != "same"
+
     def begin(self, scopes: Iterable[str], describe: Callable[[], Description]) -> None:
         """Count the changes in those scopes from now."""
         scopes = set(scopes)
         self._scopes -= scopes
-        now = describe()
-        self._scopes |= scopes
         for table in (self._fingerprints, self._kinds, self._first, self._lengths):
             for path in [path for path in table if path[0] in scopes]:
                 del table[path]
         self._restored = {path for path in self._restored if path[0] not in scopes}
+        now = describe()
+        self._scopes |= scopes
         for path, entry in now.entries.items():
             if path[0] in scopes:
                 self._fingerprints[path] = entries.fingerprint(entry)
                 self._kinds[path] = entry[0]
-                if _size(entry) <= _MOST_BYTES:
-                    self._first[path] = copy.deepcopy(entry)
+                if size_of(entry) <= _MOST_BYTES:
+                    self._first[path] = copy.deepcopy(tree_map_only(torch.Tensor, torch.Tensor.cpu, entry))
                 if entry[0] in ("list", "set", "dict"):
                     self._lengths[path] = len(now.live[path])
                 if _is_a_time(entry):
                     self._clocks.add(path)
 
-    def is_leak(self, path: Path, members: Any) -> bool:
+    def is_leak(self, path: Path, members: Any, met: Container[int]) -> bool:
         """A restart is to cure a leak, so a resume must not bring back a container that has grown without bounds."""
         if path[0] not in self._scopes or len(members) <= self._lengths.get(path, 0):
             return False
         added = list(members.values() if isinstance(members, dict) else members)[self._lengths.get(path, 0) :]
-        found = [value for value, _ in self._reach.walk(added[: reach.MOST_ITEMS], ())]
+        found = [value for value, _ in self._reach.walk(added[: reach.MOST_ITEMS], met)]
         sizes = (
             len(each) if isinstance(each, bytes) else getattr(each, "nbytes", 0) for each in found if _has_bytes(each)
         )
@@ -76,6 +81,8 @@ class Changes:
             for path, entry in now.entries.items()
             if path in self._restored or self._fingerprints.get(path) != entries.fingerprint(entry)
             if path not in self._clocks and entry is not LOADER
+            # Each of two calls in an epoch may have an optimizer of its own, which only its points hold by name.
+            if not (entry[0] == "held" and self._kinds.get(path) in ("stateful", "module", "object"))
         }
         for path in (self._fingerprints.keys() | self._restored) - now.entries.keys():
             holder = now.entries.get(path[:-1], ("scope", {}) if len(path) == 2 else None)
@@ -94,7 +101,7 @@ class Changes:
             path: (kind, payload)
             for path, (kind, payload) in now.entries.items()
             if path[0] == scope and path not in changed and path not in self._clocks
-            if kind not in ("other", "running", "same", "path", "loader") and not isinstance(payload, str)
+            if kind not in ("other", "running", "same", "path", "loader", "held") and not isinstance(payload, str)
         }
 
     def wanted(self, saved: Entries, now: Description, *, drop_new: bool) -> tuple[Entries, list[Path]]:
@@ -115,17 +122,20 @@ class Changes:
         wanted.update(saved)
         return dict(sorted(wanted.items(), key=lambda item: order.get(item[0], -1))), lost
 
-    def note_restored(self, saved: Entries) -> None:
-        self._restored |= saved.keys()
+    def note_restored(self, paths: Iterable[Path]) -> None:
+        self._restored.update(paths)
 
-    def not_kept(self, changed: Entries, now: Description) -> Iterator[tuple[Path, str]]:
-        """What a resume, a rollback or a skip would get wrong, each with the reason."""
+    def not_kept(self, changed: Entries, now: Description, remade: Container[Path]) -> Iterator[tuple[Path, str]]:
+        """What a resume, a rollback or a skip would get wrong, each with the reason.
+
+        `remade` are the variables that lines which a resume runs again have assigned.
+        """
         for path, (kind, payload) in now.entries.items():
             if kind == "running":
                 yield path, f"it is a running {payload}, whose position cannot be saved"
         for path, (kind, payload) in changed.items():
-            is_new = self._kinds.get(path) != kind
-            if kind == "other":
+            is_new = self._kinds.get(path) not in (kind, "held") and path[:2] not in remade
+            if kind in ("other", "held") and path[:2] not in remade:
                 yield path, f"it has changed, and its {type(now.live[path]).__name__} cannot be saved"
             elif kind == "leak":
                 yield path, f"it has grown by more than {self._most_growth >> 20} MB, which looks like a leak"
@@ -144,7 +154,7 @@ def _has_bytes(value: object) -> bool:
     return isinstance(value, (bytes, np.ndarray)) or (isinstance(value, torch.Tensor) and value.layout is torch.strided)
 
 
-def _size(entry: Entry) -> int:
+def size_of(entry: Entry) -> int:
     items = entry[1].get("items", ()) if isinstance(entry[1], dict) else ()
     if 8 * len(items) > _MOST_BYTES:
         return 8 * len(items)

@@ -7,7 +7,7 @@ import hashlib
 import sys
 import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import PurePath
 from types import FunctionType
 from typing import Any
@@ -26,6 +26,8 @@ Entries = dict[Path, Entry]
 
 ABSENT: Entry = ("absent", None)
 LOADER: Entry = ("loader", None)  # or one of safetrain's stand-ins. It never counts as a change.
+WITH_TENSORS = ("tensor", "array", "module", "stateful")
+OF_EPOCHS = "epochs: "  # begins the name of each scope that the epoch loop's code names
 _DEEPEST = 20
 _SAMPLE = 4096  # values of a tensor that go into its checksum
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -36,7 +38,8 @@ class Description:
     """The entries for all that the scopes hold. Their tensors are the live ones.
 
     `elsewhere` has the ids of the objects that a point holds in another way. `of_module` gives a module's payload.
-    `is_leak` says whether the container at a path has grown too much to be saved.
+    `is_leak` says whether the container at a path has grown too much to be saved, beside the objects met so far.
+    An object with several paths is described under one with the lowest `turn`, and the others refer to that.
     """
 
     def __init__(
@@ -45,7 +48,8 @@ class Description:
         reachable: Reach,
         elsewhere: Mapping[int, object],
         of_module: Callable[[torch.nn.Module], Any],
-        is_leak: Callable[[Path, Any], bool],
+        is_leak: Callable[[Path, Any, Container[int]], bool],
+        turn: Callable[[Path], int] = lambda path: 0,
     ) -> None:
         self.entries: Entries = {}
         self.live: dict[Path, Any] = {}
@@ -54,12 +58,22 @@ class Description:
         self._elsewhere = elsewhere
         self._of_module = of_module
         self._is_leak = is_leak
+        self._turn = turn
+        self._turn_now = 0
+        self._waiting: dict[int, list[tuple[Path, Any]]] = defaultdict(list)
         self._first_paths: dict[int, Path] = {}
         for name, scope in scopes.items():
             for key, value in reach.copy_of(scope).items():
                 self._visit((name, key), value)
+        while self._waiting:
+            self._turn_now = min(self._waiting)
+            for path, value in self._waiting.pop(self._turn_now):
+                self._visit(path, value)
 
     def _visit(self, path: Path, value: Any) -> None:
+        if (turn := self._turn(path)) > self._turn_now:
+            self._waiting[turn].append((path, value))
+            return
         kind = self._reach.kind(value)
         self.live[path] = value
         if kind is Kind.VALUE:
@@ -68,7 +82,9 @@ class Description:
             self.entries[path] = LOADER
         elif kind is not Kind.TUPLE and (first := self._first_paths.setdefault(id(value), path)) != path:
             self.entries[path] = _other(value) if kind in (Kind.OTHER, Kind.CODE) else ("same", first)
-        elif id(value) in self._elsewhere or len(path) > _DEEPEST:
+        elif id(value) in self._elsewhere:
+            self.entries[path] = "held", type(value).__name__
+        elif len(path) > _DEEPEST:
             self.entries[path] = _other(value)
         elif kind in reach.CONTAINERS:
             self._visit_container(path, value, kind)
@@ -83,7 +99,7 @@ class Description:
         copy = reach.copy_of(contents)
         # A small dict may mix settings and state, as `params` does, so each of its values is an entry.
         is_whole = len(copy) > reach.MOST_OBJECTS if isinstance(copy, dict) else not reach.objects_in(copy)
-        if self._is_leak(path, copy):
+        if kind is not Kind.OBJECT and self._is_leak(path, copy, self._first_paths):
             self.entries[path] = "leak", type(value).__name__
         elif (is_whole or kind is Kind.SET) and _is_data(copy):
             self.entries[path] = name, {**of_class, "items": copy}
@@ -207,4 +223,7 @@ def describe_path(path: Path) -> str:
     """As the user would write it."""
     scope, variable, *keys = path
     spelled = str(variable) + "".join(f".{key}" if str(key).isidentifier() else f"[{key!r}]" for key in keys)
-    return spelled if scope in ("arguments", "variables", "globals") else f"{spelled} in {scope.rstrip(chr(39))}"
+    scope = scope.removeprefix(OF_EPOCHS).rstrip("'")
+    if scope == "results":
+        return "the loop's return value" + spelled.removeprefix(str(variable))
+    return spelled if scope in ("arguments", "variables", "globals", "epochs") else f"{spelled} in {scope}"

@@ -62,6 +62,8 @@ class Merger:
         """What belongs at `path`. It is `live` itself if that could be changed in place."""
         if path not in self._wanted and path not in self._children:
             return live
+        if path in self._merged:
+            return self._merged[path]
         try:
             value = self._merged[path] = self._build(path, live)
         except (_CannotBuild, LookupError, RuntimeError, TypeError, ValueError):  # the script has changed
@@ -81,7 +83,8 @@ class Merger:
             case "path":
                 return FilePath(payload)
             case "same":
-                return self._merged[payload] if payload in self._merged else self._now.live[payload]
+                if (first := self._value(payload, self._now.live.get(payload, _MISSING))) is not _MISSING:
+                    return first
             case "tensor" if is_reusable and live.is_leaf and not live.is_inference():
                 rewind.write_tensor(live, payload["values"])
                 return live
@@ -101,7 +104,7 @@ class Merger:
                 return self._container(path, name, payload, live if is_reusable else _MISSING)
             case "leak":
                 return live
-            case "other" | "running" | "loader" if is_reusable:
+            case "other" | "held" | "running" | "loader" if is_reusable:
                 return live
         raise _CannotBuild
 
@@ -112,7 +115,9 @@ class Merger:
         if name == "tuple":
             cls = cls or type(live)
             return tuple.__new__(cls, self._items(path, payload, live))
-        if live is _MISSING or cls not in (None, type(live)):
+        is_new = live is _MISSING or cls not in (None, type(live))
+        failures = len(self.failed)
+        if is_new:
             live = entries.make_empty(cls, payload)
         contents = reach.contents_of(live, Kind[name.upper()])
         if name in ("list", "set"):
@@ -125,6 +130,8 @@ class Merger:
                 contents[key] = value
         else:
             self._merge_mapping(path, contents)
+        if is_new and name == "object" and len(self.failed) > failures:
+            raise _CannotBuild  # half an object is worse than none, which its maker would make again
         return live
 
     def _items(self, path: Path, payload: dict[str, Any], live: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from types import CellType
+from types import CellType, FrameType
 from typing import Any
 
 
@@ -86,3 +86,20 @@ class Attributes(Namespace):
 
     def __delitem__(self, name: str) -> None:
         self._base.__delattr__(self._owner, name)
+
+
+class ReadOnly(Namespace):
+    """The local variables of a function that is running and has not been rewritten. Assigning one has no effect."""
+
+    def __init__(self, frame: FrameType, names: Iterable[str]) -> None:
+        super().__init__(names)
+        self._frame = frame
+
+    def __getitem__(self, name: str) -> Any:
+        return self._frame.f_locals[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        pass
+
+    def __delitem__(self, name: str) -> None:
+        pass

@@ -15,7 +15,7 @@ import torch
 from safetrain.state import objects
 
 _MAX_PARTS = 5000
-_MAX_ITEMS = 100  # a longer container holds data, and no transforms
+MAX_ITEMS = 100  # a longer container holds data, and no transforms
 _PASS_COUNTS = ("epoch", "num_iters", "num_times_iterated")  # lhotse adds these to its seeds
 # Torch and lhotse make these anew for each pass.
 _RUNNING = {"_iterator", "_sampler_iter", "cuts_iter", "_bucketer", "_diagnostics", "_shuffled_items", "_reusable"}
@@ -36,12 +36,13 @@ def parts(root: Any, name: str) -> Iterator[tuple[str, Any]]:
         if id(value) not in seen and not isinstance(value, objects.SCALARS):
             seen.add(id(value))
             yield name, value
-            pending += ((f"{name}.{key}", each) for key, each in _members(value).items() if key not in _RUNNING)
+            pending += ((f"{name}.{key}", each) for key, each in members(value).items() if key not in _RUNNING)
 
 
-def _members(value: Any) -> dict[Any, Any]:
+def members(value: Any) -> dict[Any, Any]:
+    """What `value` holds. For a dict or an object it is the live container."""
     if isinstance(value, (dict, list, tuple)):
-        return objects.children(value) if len(value) <= _MAX_ITEMS else {}
+        return objects.children(value) if len(value) <= MAX_ITEMS else {}
     if isinstance(value, functools.partial):
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
     if isinstance(value, types.MethodType):
@@ -72,19 +73,19 @@ class Owned:
         self._slots: dict[str, tuple[dict[Any, Any], Any]] = {}
         self._counts: dict[str, tuple[dict[Any, Any], Any]] = {}
         for owner_name, owner in parts(root, name):
-            members = _members(owner)
-            for key, value in members.items():
-                if isinstance(value, _KINDS) or (value is None and members is _attributes(owner)):
-                    self._slots[f"{owner_name}.{key}"] = members, key
+            held = members(owner)
+            for key, value in held.items():
+                if isinstance(value, _KINDS) or (value is None and held is _attributes(owner)):
+                    self._slots[f"{owner_name}.{key}"] = held, key
                 elif pass_counts and key in _PASS_COUNTS and is_lhotse(owner) and type(value) is int:
-                    self._counts[f"{owner_name}.{key}"] = members, key
+                    self._counts[f"{owner_name}.{key}"] = held, key
 
     def capture(self) -> dict[str, Any]:
         """In plain types. A second name of one generator holds the first name."""
-        state = {name: members[key] for name, (members, key) in self._counts.items()}
+        state = {name: held[key] for name, (held, key) in self._counts.items()}
         names: dict[int, str] = {}
-        for name, (members, key) in self._slots.items():
-            if (value := members.get(key)) is None:
+        for name, (held, key) in self._slots.items():
+            if (value := held.get(key)) is None:
                 state[name] = None
             elif isinstance(value, _KINDS) and not isinstance(value, random.SystemRandom):
                 state[name] = names.get(id(value)) or read_generator(value)
@@ -93,17 +94,17 @@ class Owned:
 
     def restore(self, state: dict[str, Any]) -> None:
         for name in self._counts.keys() & state.keys():
-            members, key = self._counts[name]
-            members[key] = state[name]
-        for name, (members, key) in self._slots.items():
-            live = members.get(key)
+            held, key = self._counts[name]
+            held[key] = state[name]
+        for name, (held, key) in self._slots.items():
+            live = held.get(key)
             if name not in state or not (live is None or isinstance(live, _KINDS)):
                 continue
             if isinstance(saved := state[name], str):
-                first, first_key = self._slots.get(saved, (members, key))
-                members[key] = first[first_key]
+                first, first_key = self._slots.get(saved, (held, key))
+                held[key] = first[first_key]
             else:
-                members[key] = saved and write_generator(live, saved)
+                held[key] = saved and write_generator(live, saved)
 
 
 _KINDS = tuple(objects.GENERATORS)

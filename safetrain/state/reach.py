@@ -11,9 +11,7 @@ import functools
 import inspect
 import io
 import random
-import site
 import sys
-import sysconfig
 import types
 from collections import UserDict, UserList, deque
 from collections.abc import Container, Iterable, Iterator, MutableMapping
@@ -25,14 +23,13 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from safetrain.backend import internals
-from safetrain.state import objects
+from safetrain.state import objects, sources
 from safetrain.state.namespaces import Attributes, Cells, Globals, Namespace
 
 MOST_ITEMS = 10_000  # in a container that is copied in each step
 MOST_OBJECTS = 256  # in a container whose members are looked into in each step
 
 SCALAR_TYPES = frozenset((*objects.SCALARS, bytes, complex))
-_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
 class Kind(enum.Enum):
@@ -98,10 +95,9 @@ class Reach:
         package = str(module).partition(".")[0]
         if package in objects.LIBRARIES:
             return False
-        file = getattr(sys.modules.get(package), "__file__", None) or getattr(
-            sys.modules.get(str(module)), "__file__", ""
-        )
-        return package in self._own_packages or not str(file).startswith(_INSTALLED)
+        loaded = (sys.modules.get(package), sys.modules.get(str(module)))
+        file = next(filter(None, (getattr(each, "__file__", None) for each in loaded)), "")
+        return package in self._own_packages or not sources.is_installed(file)
 
     def walk(self, roots: Iterable[Any], stops: Container[int]) -> Iterator[tuple[Any, Kind]]:
         """Each object once. The members of a container that `is_too_large` are left out, but for its tensors."""

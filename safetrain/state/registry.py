@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Collection, Container, Iterator, MutableMapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +13,7 @@ from safetrain.patching import Patches
 from safetrain.state import entries, health, rewind, snapshot
 from safetrain.state.changes import Changes
 from safetrain.state.entries import Description, Entries
+from safetrain.state.epoch_state import EPOCHS
 from safetrain.state.loading import Merger
 from safetrain.state.reach import Kind, Reach
 from safetrain.state.snapshot import ModelState
@@ -20,6 +21,14 @@ from safetrain.state.training import Training
 
 VARIABLES = "variables"  # the scope of the loop's local variables
 POSITIONS = "iterators"  # and that of its counting iterators, such as `enumerate`
+ARGUMENTS = "arguments"
+RESULTS = "results"  # what each of the epoch's calls has returned
+
+
+class Export(NamedTuple):
+    changed: Entries
+    above: Entries  # what was computed before the step loop, by lines that a resume runs again with later state
+    problems: list[str]  # a sentence on each thing that is newly found not to be kept
 
 
 @dataclass
@@ -38,13 +47,16 @@ class Registry:
     def __init__(self, training: Training, model_state: ModelState) -> None:
         self.model_state = model_state
         self.positions: dict[str, int] = {}
+        self.results: dict[int, Any] = {}
         self._reach = Reach(str(each.__module__).partition(".")[0] for each in training.functions)
         self._model_bytes = sum(each.numel() * each.element_size() for each in training.parameters)
         self._changes = Changes(self._reach, self._model_bytes)
         self._rewinder = rewind.Rewinder(self._reach)
         self._module_states = weakref.WeakKeyDictionary[torch.nn.Module, ModelState]()
         self._named: set[entries.Path] = set()
-        self._scopes: dict[str, MutableMapping[str, Any]] = {}
+        self._scopes: dict[str, MutableMapping[Any, Any]] = {}  # that a step can change
+        self._outer_scopes: dict[str, MutableMapping[Any, Any]] = {}  # that only the epoch loop can reach
+        self._remade: set[entries.Path] = set()
         self._training = training
 
     def see(self, training: Training) -> None:
@@ -58,9 +70,26 @@ class Registry:
         named = self._reach.named_scopes(
             [*training.functions, *code, training.arguments, *training.scopes.values()], self._stops
         )
-        self._scopes = {"arguments": dict(training.arguments), **training.scopes, **named}
+        self._scopes = {**training.scopes, **named, ARGUMENTS: dict(training.arguments)}
+        outer = training.epoch_state
+        self._outer_scopes = {**(outer.scopes if outer else {}), RESULTS: self.results}
+        self._remade = {(EPOCHS, name) for name in outer.remade()} if outer else set()
+        self._remade |= {(ARGUMENTS, name) for name in training.arguments}  # the call's line makes them
         self.positions.clear()
-        self._begin([name for name in self._scopes if not self._changes.knows(name)])
+        is_first = not self._changes.knows(ARGUMENTS)
+        self._begin([name for name in self._all_scopes if not self._changes.knows(name)])
+        if is_first and outer and (weights := set(map(id, outer.changed_weights()))):
+            now = self._describe(with_payloads=False)
+            kept = (path for path, (kind, _) in now.entries.items() if kind in entries.WITH_TENSORS)
+            self._changes.note_restored(path for path in kept if id(now.live[path]) in weights)
+
+    @property
+    def _all_scopes(self) -> dict[str, MutableMapping[Any, Any]]:
+        return {**self._outer_scopes, **self._scopes}
+
+    @property
+    def variables(self) -> MutableMapping[str, Any]:
+        return self._scopes[VARIABLES]
 
     def forget_first_values(self) -> None:
         """Count changes from the next call of `see`."""
@@ -72,6 +101,7 @@ class Registry:
         self.model_state.install(patches)
         self._rewinder.install(patches)
         patches.callback(self._rewinder.stop_recording)
+        patches.callback(lambda: self._scopes.pop(VARIABLES, None))  # they may hold memory on a GPU
 
     def enter_loop(self, variables: MutableMapping[str, Any]) -> None:
         self._scopes.update({VARIABLES: variables, POSITIONS: self.positions})
@@ -169,34 +199,58 @@ class Registry:
             return {"weights": dict(unwrap(module).state_dict()), "state": self._state_of(module).export()}
 
         by_name = {id(each): each for each in self._training.stateful().values()}
-        return Description(self._scopes, self._reach, {**self._stops, **by_name}, of_module, self._changes.is_leak)
+        elsewhere = {**self._stops, **by_name}
+        return Description(self._all_scopes, self._reach, elsewhere, of_module, self._changes.is_leak, self._turn)
 
-    def export(self) -> tuple[dict[str, Entries], list[str]]:
-        """What has changed, and a sentence on each thing that is newly found not to be kept.
+    def _turn(self, path: entries.Path) -> int:
+        """An object keeps the path that it was first seen under, whatever variables come to hold it later."""
+        outer = self._training.epoch_state
+        if path[0] == VARIABLES:  # they are gone when the loop's function has returned
+            return 4
+        if outer is not None and path[0] in outer.scopes:
+            return 0 if outer.is_home(path) else 3
+        return 1 if self._changes.is_home(path) else 2
 
-        What the lines above the loop have set comes apart, since those lines run again with later state.
-        """
+    def export(self) -> Export:
         now = self._describe()
         changed = self._changes.changed(now)
         above = self._changes.unchanged(VARIABLES, now, changed)
+        for path, entry in self._changes.unchanged(ARGUMENTS, now, changed).items():
+            if len(path) == 2 and entry[0] == "value":
+                above[path] = entry
         problems = []
-        for path, reason in self._changes.not_kept(changed, now):
+        for path, reason in self._changes.not_kept(changed, now, self._remade):
             if not any(path[:length] in self._named for length in range(2, len(path) + 1)):
                 self._named.add(path)
                 problems.append(f"{entries.describe_path(path)}: {reason}")
-        return {"changed": changed, "above": above}, problems
+        return Export(changed, above, problems)
 
     def load(self, saved: Entries, *, only: Container[str] | None = None, rolling_back: bool = False) -> list[str]:
         """Load those scopes, or else all but the loop's own. Returns the names of what could not be restored."""
-        only = self._scopes.keys() - {VARIABLES, POSITIONS} if only is None else only
-        scopes = {name: scope for name, scope in self._scopes.items() if name in only}
+        every = self._all_scopes
+        gone = []
+        if only is None:
+            only = every.keys() - {VARIABLES, POSITIONS}
+            gone = [path[:2] for path in saved if path[0] not in (*only, VARIABLES, POSITIONS)]
+        scopes = {name: scope for name, scope in every.items() if name in only}
         saved = {path: entry for path, entry in saved.items() if path[0] in scopes}
         now = self._describe()
         wanted, lost = self._changes.wanted(saved, now, drop_new=rolling_back)
         merger = Merger(wanted, now, self._reach, self._training.device, self._load_module)
         merger.merge(scopes)
         self._changes.note_restored(saved)
-        return [entries.describe_path(path) for path in (*merger.failed, *lost) if path[0] in scopes]
+        failed = [path for path in (*merger.failed, *lost) if path[0] in scopes]
+        return list(dict.fromkeys(map(entries.describe_path, (*failed, *gone))))
+
+    def load_outer(self, saved: Entries) -> None:
+        """What the lines between two calls of the loop can see."""
+        self.load(saved, only=self._all_scopes.keys() - {ARGUMENTS, VARIABLES, POSITIONS})
+
+    def plain_arguments(self, saved: Entries) -> dict[str, Any]:
+        """The numbers and texts that the loop was called with."""
+        return {
+            path[1]: value for path, (kind, value) in saved.items() if path[:-1] == (ARGUMENTS,) and kind == "value"
+        }
 
     def _load_module(self, module: torch.nn.Module, payload: dict[str, Any]) -> None:
         unwrap(module).load_state_dict(payload["weights"])

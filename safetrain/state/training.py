@@ -1,11 +1,14 @@
 """The objects of one training, sorted into roles by their types."""
 
 from collections.abc import Callable, MutableMapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from safetrain.backend.ddp import unwrap
+
+if TYPE_CHECKING:
+    from safetrain.state.epoch_state import EpochState
 
 
 class Training:
@@ -39,6 +42,7 @@ class Training:
         self.functions: list[Callable[..., Any]] = []  # the user's own, whose globals and closures may hold state
         self.scopes: dict[str, MutableMapping[str, Any]] = {}  # other variables that may hold state
         self.code_checksum = 0  # of the loop's source, where that is known
+        self.epoch_state: EpochState | None = None  # of the loop over epochs, where that is known
         self.ignored: list[object] = []  # what the user has left out of the state
 
     def _those(self, has_role: Callable[[Any], bool]) -> dict[str, Any]:
@@ -96,6 +100,9 @@ class Training:
         return {
             "grad_scaler" if name == "scaler" else name: value for name, value in named.items() if is_stateful(value)
         }
+
+    def assign_arguments(self, values: dict[str, Any]) -> None:
+        """Give the loop these numbers in place of those that it was called with."""
 
     def count_step(self) -> None:
         """A step has been trained."""

@@ -46,7 +46,7 @@ class Guards:
     def install(self, patches: Patches) -> None:
         self._passes.install(patches)
         self.step.registry.install(patches)
-        patches.callback(self.step.abandon)
+        patches.callback(self.step.forget_loop)
         if self._training.has_engine:
             return
         patches.wrap(torch.autograd, "backward", self._watched_backward)

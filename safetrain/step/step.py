@@ -164,6 +164,11 @@ class Step:
         self.machine.enter()
         self.fetcher.forget()
 
+    def forget_loop(self) -> None:
+        """Let go of the loop's variables, as the end of its function would."""
+        self.abandon()
+        self.body = Body()
+
     # A step
 
     def __enter__(self) -> None:
@@ -413,7 +418,7 @@ class Step:
         def plan_split(fault: Fault) -> None:
             fetched.split = self.splitter.plan(fault, attempt.calls, fetched.batch, fetched.split, attempt.restore)
 
-        is_after_fetch = fault is not None and fault.phase != "fetch"
+        is_after_fetch = fault is not None and fault.phase != "fetch" and (feed is None or feed.can_reuse(fetched))
         return Failure(
             feed,
             fetched,

@@ -118,19 +118,14 @@ def test_a_finished_run_is_left_as_it_is_and_more_epochs_go_on(tmp_path):
     assert len(longer.trace) == 8 and not differences(longer.state, train_toy(0, 1, tmp_path / "3", num_epochs=3).state)
 
 
-def test_only_the_weights_of_an_epoch_that_was_passed_through_are_kept_from_being_saved(tmp_path):
+def test_a_call_for_an_earlier_epoch_from_no_loop_is_refused(tmp_path):
     train_toy(0, 1, tmp_path, RESUME, num_epochs=3)
-    before = contents(tmp_path, "*.pt")
+    before = contents(tmp_path)
     given = toy_arguments(0, 1, tmp_path, num_epochs=3)
     given["params"].cur_epoch = 1
-    safetrain.guard(**RESUME)(toy.train_one_epoch)(**given)
-    untrained = {name: tensor.half() for name, tensor in given["model"].state_dict().items()}
-    torch.save({"weights": untrained}, tmp_path / "epoch-1.pt")
-    torch.save(given["model"], tmp_path / "export.pt")
-    assert not given["trace"] and contents(tmp_path, "*.pt") == before
-    torch.save({"model": toy.Model(given["params"]).state_dict()}, tmp_path / "epoch-7.pt")
-    torch.save([1, 2], tmp_path / "notes.pt")
-    assert contents(tmp_path, "*.pt").keys() - before.keys() == {"epoch-7.pt", "notes.pt"}
+    with pytest.raises(UsageError, match="is from epoch 3, and the script calls its loop for epoch 1"):
+        safetrain.guard(**RESUME)(toy.train_one_epoch)(**given)
+    assert not given["trace"] and contents(tmp_path) == before
 
 
 def test_without_the_keyword_a_script_starts_over(tmp_path):

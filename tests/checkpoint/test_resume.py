@@ -265,7 +265,8 @@ def test_the_source_file_outlives_pruning_and_later_files_are_set_aside(tmp_path
 def test_the_position_allows_for_prefetch_and_for_an_epoch_that_started_over(tmp_path, drawn, step, position):
     sampler = drawn and {"diagnostics": {"current_epoch": 0, "stats_per_epoch": {0: {"kept_batches": drawn}}}}
     checkpoint = {"cur_epoch": 1, "batch_idx_train": step, "num_workers": 2, "sampler": sampler}
-    assert icefall_files.place(checkpoint, tmp_path / "checkpoint-9.pt", trust=False, own=True)[0]["index"] == position
+    point, _ = icefall_files.as_point(checkpoint, tmp_path / "checkpoint-9.pt", trust=False, own=True)
+    assert point.position.index == position
 
 
 class DiesWhileSaved:

@@ -73,7 +73,8 @@ def test_icefalls_position_is_checked_against_the_data_too(tmp_path):
 def test_a_samplers_count_that_the_steps_rule_out_is_not_used(tmp_path, epoch, position):
     sampler = {"diagnostics": {"current_epoch": 0, "stats_per_epoch": {0: {"kept_batches": 510}}}}
     checkpoint = {"cur_epoch": epoch, "batch_idx_train": 10, "num_workers": 2, "sampler": sampler}
-    assert icefall_files.place(checkpoint, tmp_path / "checkpoint-10.pt", trust=False, own=True)[0]["index"] == position
+    point, _ = icefall_files.as_point(checkpoint, tmp_path / "checkpoint-10.pt", trust=False, own=True)
+    assert point.position.index == position
 
 
 def test_a_point_whose_counts_do_not_fit_together_is_passed_over(tmp_path):

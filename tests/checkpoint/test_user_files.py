@@ -97,10 +97,15 @@ def test_a_best_file_that_is_the_only_copy_is_set_aside_once(tmp_path, caplog):
     assert_kept(before, tmp_path)
 
 
-def test_a_finished_experiment_still_exports_the_right_weights(tmp_path, caplog):
+def test_a_finished_experiment_still_exports_the_right_weights(tmp_path):
     launched(0, 1, tmp_path, num_epochs=3)
     before = contents(tmp_path)
-    for launch, epochs in (({}, 3), ({}, 2), (resume_from(tmp_path / "epoch-3.pt"), 3), ({}, 3)):
+    for launch, epochs in (
+        ({}, 3),
+        (resume_from(tmp_path / "epoch-2.pt"), 2),
+        (resume_from(tmp_path / "epoch-3.pt"), 3),
+        ({}, 3),
+    ):
         assert not launched(0, 1, tmp_path, launch, num_epochs=epochs, export=1).trace
         assert not differences(
             *map(dict, (load(tmp_path / "export.pt"), load(tmp_path / f"epoch-{epochs}.pt")["model"]))
@@ -108,8 +113,8 @@ def test_a_finished_experiment_still_exports_the_right_weights(tmp_path, caplog)
     assert before.items() < contents(tmp_path).items()
     (tmp_path / "epoch-1.pt").unlink()
     exported = contents(tmp_path, "export.pt")
-    launched(0, 1, tmp_path, num_epochs=1, export=1)
-    assert contents(tmp_path, "export.pt") == exported and f"did not write {tmp_path}/export.pt" in caplog.text
+    refused = launched(0, 1, tmp_path, num_epochs=1, export=1, fails=True).error
+    assert contents(tmp_path, "export.pt") == exported and refused.text.endswith("Raise --num-epochs to go on.")
 
 
 def test_a_diagnostics_run_leaves_the_records_as_they_were(tmp_path):

@@ -139,7 +139,7 @@ def test_a_point_without_the_workers_states_resumes_and_says_what_it_lacks(data,
     point = load(path)
     own = point["safetrain"]["ranks"][0]
     own["totals"] = {"tot_loss": {"loss": 1.0, "frames": 1.0}}
-    del own["state"], own["rng"]["uuid"]
+    del own["changed"], own["rng"]["uuid"]
     own["feeds"]["train_dl"] = {key: own["feeds"]["train_dl"][key] for key in ("position", "digest", "rng")}
     torch.save(point, path)
     assert speech.cuts_of(speech.guarded(0, 1, data, tmp_path, workers=2, epochs=1)) == [

@@ -1,30 +1,37 @@
 """The recording of a sampler: a resume does not replay, and no state of the cache can change a batch."""
 
+import importlib.util
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import time
+from datetime import timedelta
 
 import psutil
 import pytest
+import torch.distributed as dist
 from lhotse import CutSet, load_manifest_lazy
 from lhotse.dataset import DynamicBucketingSampler, SimpleCutSampler
 
-from safetrain import processes
-from safetrain.data import fingerprint, loaders, recording, samplers
+from safetrain import processes, resources
+from safetrain.backend import groups
+from safetrain.data import fingerprint, loaders, recorder, samplers
+from safetrain.data import segments as segment_files
+from safetrain.data.inputs import Unknowable
 from safetrain.policy import hangs
 from tests import toy
 from tests.data import speech
 from tests.data.test_exact import needs_lhotse_2
-from tests.helpers import events, wait_for
+from tests.helpers import events, on_ranks, wait_for
 
 FLAGS = {"max_duration": 1.0, "epochs": 1}  # 23 batches or more
 
 
 @pytest.fixture(autouse=True)
 def small_segments(monkeypatch):
-    monkeypatch.setattr(recording, "SEGMENT", 4)
+    monkeypatch.setattr(segment_files.Segments, "SIZE", 4)
 
 
 @pytest.fixture
@@ -44,13 +51,7 @@ def segments(exp_dir):
 
 def recorders():
     alive = (child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE)
-    return [child for child in alive if child.nice() == processes.IDLE_NICENESS]
-
-
-@pytest.fixture(autouse=True)
-def busy_machine(monkeypatch):
-    """Other tests use all the cores, and would leave an idle process none."""
-    monkeypatch.setattr(os, "sched_setscheduler", lambda *args: None)
+    return [child for child in alive if child.name() == processes.SIDE_NAME]
 
 
 def stopped(data, exp_dir, stop=14, last_segment=5, **flags):
@@ -93,7 +94,7 @@ def test_a_spoiled_cache_only_costs_a_replay(data, tmp_path, drawn, monkeypatch,
     plain = speech.train(0, 1, data, tmp_path / "plain", **FLAGS)
     first = stopped(data, tmp_path)
     HARMS[harm](segments(tmp_path))
-    monkeypatch.setattr(processes.IdleProcess, "start", lambda self, work: None)
+    monkeypatch.setattr(processes.SideProcess, "start", lambda self, work: None)
     drawn.clear()
     rest = speech.guarded(0, 1, data, tmp_path, **FLAGS)
     assert (first.trace + rest.trace, rest.batches) == (plain.trace, plain.batches)
@@ -102,7 +103,7 @@ def test_a_spoiled_cache_only_costs_a_replay(data, tmp_path, drawn, monkeypatch,
 
 def test_data_that_changes_after_the_position_is_not_taken_from_the_cache(data, tmp_path):
     own = shutil.copytree(data, tmp_path / "data", ignore=shutil.ignore_patterns("*.wav", "features", "shar"))
-    before = speech.cuts_of(stopped(own, tmp_path / "a", stop=2))
+    before = speech.cuts_of(stopped(own, tmp_path / "a", stop=9))
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     assert "cut-47" not in before
 
@@ -112,11 +113,11 @@ def test_data_that_changes_after_the_position_is_not_taken_from_the_cache(data, 
     assert "cut-47" not in speech.cuts_of(speech.guarded(0, 1, own, tmp_path / "a", keep=another_filter, **FLAGS))
     CutSet.from_file(own / "train.jsonl.gz").subset(first=47).to_eager().to_file(own / "train.jsonl.gz")
     after = speech.cuts_of(speech.guarded(0, 1, own, tmp_path / "b", **FLAGS))
-    assert "cut-47" not in after and len(after) > 30
+    assert "cut-47" not in after and len(after) > 20
 
 
 def test_an_endless_sampler_is_recorded_within_bounds_and_the_old_part_goes(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(recording, "MAX_BYTES", 12_000)
+    monkeypatch.setattr(segment_files, "MAX_BYTES", 25_000)
     sizes = []
 
     def measure():
@@ -126,13 +127,126 @@ def test_an_endless_sampler_is_recorded_within_bounds_and_the_old_part_goes(data
 
     flags = {**FLAGS, "shape": "endless", "steps_per_epoch": 99}
     speech.guarded(0, 1, data, tmp_path, 60, {"checkpoint": {"every_steps": 2}}, measure, **flags)
-    assert 0 < sum(sizes) < 12_000 + max(sizes)
+    assert 0 < sum(sizes) < 25_000 + max(sizes)
     wait_for(lambda: not recorders())
+
+
+HELPER = """
+import os, pathlib
+LAST = "none"
+
+class Rules:
+    banned = ()
+
+def banned():
+    listed = pathlib.Path(__file__).with_name("banned.txt")
+    text = os.environ.get("BANNED_CUTS", "") + (listed.read_text() if listed.exists() else "")
+    return [*Rules.banned, *text.split(), LAST]
+
+def keep(cut):
+    return cut.duration > 0.21 and cut.id not in banned()
+"""
+MENDS = {
+    "nothing": lambda helper, path, patch: None,
+    "the helper's source": lambda helper, path, patch: path.write_text(HELPER.replace("not in", "not in ['cut-47'] +")),
+    "a global of the helper": lambda helper, path, patch: patch.setattr(helper, "LAST", "cut-47"),
+    "a class attribute": lambda helper, path, patch: patch.setattr(helper.Rules, "banned", ("cut-47",)),
+    "a file that the filter looks for": lambda helper, path, patch: path.with_name("banned.txt").write_text("cut-47"),
+    "an environment variable": lambda helper, path, patch: patch.setenv("BANNED_CUTS", "cut-47"),
+}
+
+
+def load_helper(path, patch):
+    os.utime(path, (0, path.stat().st_size))  # from before this process started
+    spec = importlib.util.spec_from_file_location("cut_rules", path)
+    helper = importlib.util.module_from_spec(spec)
+    patch.setitem(sys.modules, "cut_rules", helper)
+    spec.loader.exec_module(helper)
+    return helper
+
+
+@pytest.mark.parametrize("mend", MENDS)
+def test_whatever_is_mended_the_resume_has_the_new_data(data, tmp_path, monkeypatch, drawn, mend):
+    """The change is to one late cut, so neither the first batch nor those that were trained give it away."""
+    path = tmp_path / "cut_rules.py"
+    path.write_text(HELPER)
+    helper = load_helper(path, monkeypatch)
+
+    def keep(cut):
+        return helper.keep(cut)
+
+    assert "cut-47" not in speech.cuts_of(stopped(data, tmp_path, stop=9, keep=keep))
+    MENDS[mend](helper, path, monkeypatch)
+    if "source" in mend:
+        helper = load_helper(path, monkeypatch)
+    drawn.clear()
+    rest = speech.cuts_of(speech.guarded(0, 1, data, tmp_path, keep=keep, **FLAGS))
+    assert len(rest) > 20 and ("cut-47" in rest, len(drawn) == 1) == (mend == "nothing",) * 2
+    (resume,) = events(tmp_path, "resume")
+    assert (f"the source has changed in {path}" in resume["notes"]) == ("source" in mend)
+
+
+def stop_and_resume(rank, world_size, data, exp_dir, slow_rank):
+    """`slow_rank` loses its recording, and replays for longer than the ranks' timeout."""
+    segment_files.Segments.SIZE = 4
+    flags, counts = {**FLAGS, "max_duration": 0.7}, []
+
+    def recorded():
+        wait_for(lambda: len(list(exp_dir.glob("safetrain/cache/*/*-3"))) == world_size)
+        counts.append(len(recorders()) + len(list(exp_dir.glob("safetrain/cache/*/*-4"))) * (rank == 0))
+
+    plain = speech.train(rank, world_size, data, exp_dir / "plain", **flags)
+    first = speech.guarded(rank, world_size, data, exp_dir, 7, before_stop=recorded, **flags)
+    dist.barrier()
+    make, drawn = DynamicBucketingSampler._next_batch, []
+    if rank == slow_rank:
+        shutil.rmtree(exp_dir / f"safetrain/cache/train_dl-{rank}")
+    processes.SideProcess.start = lambda self, work: None
+    groups._recipe_timeout = lambda: timedelta(seconds=3)
+
+    def slowly(sampler):
+        drawn.append(time.sleep(5 * (rank == slow_rank and len(drawn) == 6)))
+        return make(sampler)
+
+    DynamicBucketingSampler._next_batch = slowly
+    dist.barrier()
+    rest = speech.guarded(rank, world_size, data, exp_dir, **flags)
+    assert first.trace + rest.trace == plain.trace and rest.batches == plain.batches
+    return counts[0], len(drawn)
+
+
+def test_one_recorder_serves_a_machine_and_no_rank_times_out_while_another_replays(data, tmp_path):
+    (recorders_0, drawn_0), (recorders_1, drawn_1), (recorders_2, drawn_2) = on_ranks(
+        3, stop_and_resume, data, tmp_path, 1
+    )
+    assert recorders_0 and not recorders_1 and not recorders_2
+    assert drawn_0 == drawn_2 == 3 and drawn_1 > 21
+
+
+def test_the_recorder_keeps_to_its_share_of_a_cpu_quota(tmp_path, monkeypatch):
+    (tmp_path / "own").write_text("0::/job/step\n")
+    (tmp_path / "job/step").mkdir(parents=True)
+    (tmp_path / "job/step/cpu.max").write_text("max 100000\n")
+    (tmp_path / "job/cpu.max").write_text("200000 100000\n")
+    monkeypatch.setattr(resources, "CGROUPS", tmp_path)
+    monkeypatch.setattr(resources, "OWN_GROUPS", tmp_path / "own")
+    assert resources.cpu_quota() == 2
+    child, pauses = processes.SideProcess(), tmp_path / "pauses"
+
+    def work():
+        time.sleep = lambda seconds: pauses.write_text(f"{seconds:.2f}")
+        recorder._keep_within(0.25)
+        while True:
+            pass
+
+    child.start(work)
+    wait_for(lambda: pauses.exists() and pauses.read_text() == "0.06")  # for each 0.02 s of work
+    child.kill()
 
 
 @needs_lhotse_2
 def test_indexed_manifests_are_sought_by_lhotse_itself(data, tmp_path, drawn, monkeypatch):
-    monkeypatch.setattr(processes.IdleProcess, "start", lambda self, work: pytest.fail("there must be no recorder"))
+    monkeypatch.setattr(processes.SideProcess, "start", lambda self, work: pytest.fail("there must be no recorder"))
     flags = {**FLAGS, "shape": "indexed", "workers": 2}
     plain = speech.train(0, 1, data, tmp_path / "plain", **flags)
     runs = [speech.guarded(0, 1, data, tmp_path, stop, **flags) for stop in (14, 15)]
@@ -185,7 +299,7 @@ def test_what_a_second_process_could_disturb_or_not_foresee_is_not_recorded(data
         "does not record": [1, 2],
     }
     for reason, case in cases.items():
-        with pytest.raises(fingerprint.Unknowable, match=reason):
+        with pytest.raises(Unknowable, match=reason):
             fingerprint.of_pass(case, [])
     assert "trng" in samplers.why_unrepeatable(
         sampler(CutSet.mux(*[restored.data_source._orig_items] * 2, seed="trng"))
@@ -193,7 +307,7 @@ def test_what_a_second_process_could_disturb_or_not_foresee_is_not_recorded(data
 
 
 def test_a_fork_that_is_killed_while_it_draws_the_progress_bar_blocks_nothing(tmp_path):
-    lock, child = loaders._Progress.get_lock(), processes.IdleProcess()
+    lock, child = loaders._Progress.get_lock(), processes.SideProcess()
 
     def work():
         with lock:
@@ -207,10 +321,10 @@ def test_a_fork_that_is_killed_while_it_draws_the_progress_bar_blocks_nothing(tm
     lock.release()
 
 
-def test_an_idle_process_shares_no_file_and_is_no_sign_of_progress(tmp_path):
-    wait_for(lambda: not recorders())  # on a busy machine, those of earlier tests take long to die
+def test_a_side_process_shares_no_file_and_is_no_sign_of_progress(tmp_path):
+    wait_for(lambda: not recorders())
     (tmp_path / "text").write_text("0123456789")
-    child, before = processes.IdleProcess(), hangs.measure(os.getpid(), 0)
+    child, before = processes.SideProcess(), hangs.measure(os.getpid(), 0)
     with open(tmp_path / "text", "rb", buffering=0) as file:
 
         def work():

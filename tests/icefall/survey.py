@@ -10,7 +10,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-from safetrain.adapt import rewrite, shape, variables
+from safetrain.adapt import epoch_shape, rewrite, shape, variables
 from safetrain.adapt.source import Source
 from safetrain.recipe.names import EPOCH_FUNCTION
 
@@ -20,7 +20,8 @@ def rewritten(path):
     text = path.read_text(encoding="utf-8")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        function = next(node for node in ast.parse(text).body if getattr(node, "name", None) == EPOCH_FUNCTION)
+        module = ast.parse(text)
+    function = next(node for node in module.body if getattr(node, "name", None) == EPOCH_FUNCTION)
     source = Source(text, str(path), function.name, function.lineno)
     names = [each.arg for each in function.args.args]
     loaders = frozenset(name for name in names if {"dl", "dls", "iter"} & set(name.split("_")))
@@ -28,6 +29,9 @@ def rewritten(path):
     rewrite.rewrite_loop(source, found)
     (loop,) = found.loops
     assert "train_dl" in found.loaders and not any("valid" in name for name in found.loaders), found.loaders
+    functions = [node for node in module.body if isinstance(node, ast.FunctionDef)]
+    (epochs,) = [each for node in functions for each in epoch_shape.shapes_in(node, [EPOCH_FUNCTION])]
+    assert epochs.calls and epoch_shape.range_call(epochs.loop)
     return variables.sort_variables(source.function, loop).kept
 
 

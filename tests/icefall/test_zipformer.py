@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -175,6 +176,25 @@ def test_the_default_data_settings_through_a_kill_and_a_stop_between_epochs(smal
     for epoch in (1, 2):
         assert not differences(saved(tmp_path / "plain", epoch), saved(exp_dir, epoch))
     print("zipformer: so does the decorated script, killed and started again")
+
+
+def test_the_lora_recipe_resumes_bit_for_bit(small, reference, tmp_path):
+    """It trains with its modules in eval mode but for the adapters, and merges their weights for each validation."""
+    script = "egs/librispeech/ASR/zipformer_lora/finetune.py"
+    data = tmp_path / "data"
+    shutil.copytree(small["manifest_dir"], data, ignore=shutil.ignore_patterns("*.wav"))
+    for source, name in (("train-clean-100", "S"), ("dev-clean", "DEV")):
+        for prefix in ("cuts", "gigaspeech_cuts"):
+            shutil.copy(data / f"librispeech_cuts_{source}.jsonl.gz", data / f"{prefix}_{name}.jsonl.gz")
+    values = {**small, "manifest_dir": data, "use_lora": 1, "lora_r": 2, "use_mux": 0, "world_size": 1}
+    values.update(do_finetune=1, finetune_ckpt=reference / "epoch-2.pt", max_duration=20)
+    result = kit.plain(script, tmp_path / "plain", **values)
+    assert result.returncode == 0, result.stderr[-3000:]
+    output = kit.guarded(script, tmp_path / "exp", EXACT, "checkpoint.every_steps=2", plant={"kill": 13}, **values)
+    assert toy.fired(tmp_path / "exp") == ["kill"] and "not on" not in output and "not exact" not in output
+    (resume,) = events(tmp_path / "exp", "resume")
+    assert resume["epoch"] == 2 and "batch 0" not in resume["message"]
+    assert not differences(saved(tmp_path / "plain"), saved(tmp_path / "exp"))
 
 
 def key_of_the_recording(rank, world_size, recipe, scanned):

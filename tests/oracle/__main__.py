@@ -1,6 +1,7 @@
-"""Judge many generated scripts: python -m tests.oracle [--scripts 1000] [--first 0] [--trials skip kill rollback]
+"""Judge many generated scripts: python -m tests.oracle [--scripts 1000] [--first 0] [--trials ...] [--launched]
 
-Half of them run on one rank, three tenths on two, and the rest on three. It exits 1 if any differs in silence.
+The scripts take turns at the trials. Seven in ten run on one rank, two on two ranks, and one on three. It exits 1 if
+any differs in silence.
 """
 
 import argparse
@@ -12,7 +13,7 @@ from pathlib import Path
 from tests import helpers
 from tests.oracle import judge
 
-WORLD_SIZES = (1, 2, 1, 3, 1, 2, 1, 3, 1, 2)
+WORLD_SIZES = (1, 2, 1, 1, 3, 1, 1, 2, 1, 1)
 CHUNK = 20  # scripts for each start of the ranks
 
 
@@ -21,6 +22,7 @@ def main():
     parser.add_argument("--scripts", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--trials", nargs="+", choices=judge.TRIALS, default=judge.TRIALS)
+    parser.add_argument("--launched", action="store_true", help="guard them as the worker of `safetrain run` does")
     args = parser.parse_args()
     helpers.DEADLINE = 300
     verdicts, end = [], args.first + args.scripts
@@ -28,12 +30,12 @@ def main():
         world_size = WORLD_SIZES[first // CHUNK % len(WORLD_SIZES)]
         with tempfile.TemporaryDirectory() as folder:
             seeds = range(first, min(first + CHUNK, end))
-            found = helpers.on_ranks(world_size, judge.judge_seeds, Path(folder), seeds, args.trials)[0]
+            found = helpers.on_ranks(world_size, judge.judge_seeds, Path(folder), seeds, args.trials, args.launched)[0]
         for verdict in found:
             if verdict.outcome == "wrong":
                 print(f"seed {verdict.seed} on {world_size} ranks, {verdict.trial}: {verdict.detail}", flush=True)
         verdicts += found
-    for trial in args.trials:
+    for trial in sorted({verdict.trial for verdict in verdicts}):
         print(trial, dict(Counter(verdict.outcome for verdict in verdicts if verdict.trial == trial)))
     return any(verdict.outcome == "wrong" for verdict in verdicts)
 

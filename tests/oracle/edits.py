@@ -373,6 +373,120 @@ EDITS = {
         "arguments": {"held_out": "valid_dl_of(rank)"},
         "after": "if batch_idx % 3 == 1:\n    params.late_valid = validate(params, model, held_out, world_size)",
     },
+    # The epoch loop
+    "early stopping": {
+        "setup": "best, stale = math.inf, 0",
+        "epoch_bottom": "score = validate(params, model, valid_dl_of(rank), world_size) + epoch\n"
+        "best, stale = (score, 0) if score < best else (best, stale + 1)\nif stale == 2:\n    params.stopped = epoch",
+        "epoch_top": "if stale == 2:\n    break",
+        "seen": "best, stale",
+    },
+    "a history of the returned losses": {
+        "above": "tracker = kit.Tracker()",
+        "between": "tracker['loss'] += loss.item()",
+        "result": "return tracker, loss.detach()",
+        "setup": "returned = []",
+        "epoch_top": "if epoch > 1:\n    params.last_returned = returned[-1]",
+        "epoch_bottom": "returned.append((dict(result[0]), float(result[1])))",
+        "seen": "returned",
+    },
+    "a log of the last epoch's loss": {
+        "below": "params.train_loss = loss.item()",
+        "epoch_top": "if epoch > 1:\n    params.logged_first = f'{params.train_loss:.9f}'",
+        "epoch_bottom": "params.logged = f'{params.train_loss:.9f}'",
+    },
+    "the best weights in a variable": {
+        "setup": "best_weights = None",
+        "epoch_bottom": "if epoch != 3:\n    best_weights = copy.deepcopy(net.state_dict())",
+        "seen": "dict(best_weights)",
+    },
+    "an average over epochs": {
+        "setup": "over_epochs = torch.optim.swa_utils.AveragedModel(net)",
+        "epoch_bottom": "over_epochs.update_parameters(net)",
+        "seen": "over_epochs.state_dict()",
+    },
+    "a scheduler that the loop is not given": {
+        "setup": "plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(OPTIMIZER, patience=0)",
+        "epoch_bottom": "plateau.step(epoch % 2 + epoch)",
+    },
+    "a rate that decays at each epoch's top": {
+        "epoch_top": "for group in OPTIMIZER.param_groups:\n    group['lr'] *= 0.8",
+    },
+    "an argument from the optimizer": {
+        "arguments": {"rate": "0.0"},
+        "epoch_top": "rate = OPTIMIZER.param_groups[0]['lr'] + len(OPTIMIZER.state)",
+        "between": "loss = loss * (1 + rate)",
+    },
+    "an argument that is drawn for each epoch": {
+        "arguments": {"drawn": "None"},
+        "epoch_top": "drawn = [random.random(), torch.rand(())]",
+        "between": "loss = loss * (1 + drawn[0] + drawn[1])",
+    },
+    "a count of epochs": {
+        "arguments": {"rounds": "0"},
+        "epoch_top": "rounds += 1",
+        "between": "loss = loss * rounds",
+        "seen": "rounds",
+    },
+    "settings that are made in one epoch": {
+        "globals": "MODE = {'weight': 1.0}",
+        "epoch_top": "if epoch == 1:\n    MODE['weight'] = 0.5\n    net.dropout.p = 0.3\n"
+        "if epoch == 2:\n    params.late = True\n    train_dl.dataset.gain = 2.0",
+        "between": "loss = loss * MODE['weight']",
+    },
+    "a layer that is frozen in the first epoch": {
+        "epoch_top": "if epoch == 1:\n    net.last.bias.requires_grad_(False)",
+        "one_rank": True,
+    },
+    "a teacher for each epoch": {
+        "arguments": {"mentor": "None"},
+        "epoch_top": "mentor = copy.deepcopy(net).requires_grad_(False)",
+        "between": _DISTIL.replace("teacher", "mentor"),
+        "conflicts": ["a hook"],
+    },
+    "a teacher that is set in the first epoch": {
+        "arguments": {"fixed": _TEACHER},
+        "epoch_top": "if epoch == 1:\n    fixed.last.weight.data.mul_(2)",
+        "between": _DISTIL.replace("teacher", "fixed"),
+    },
+    "a new loader for each epoch": {
+        "epoch_top": "train_dl = kit.loader(rank)\ntrain_dl.sampler.set_epoch(epoch)",
+        "conflicts": [
+            "settings that are made in one epoch",
+            "a mask of -inf",
+            "a transform that is added in one epoch",
+        ],
+    },
+    "a transform that is added in one epoch": {
+        "epoch_top": "if epoch == 1:\n    train_dl.collate_fn = lambda batch: {**batch, 'inputs': batch['inputs'] + 1}",
+        "inexact": True,
+    },
+    "exports through a file object": {
+        "helpers": "def export(net, path):\n    path.parent.mkdir(exist_ok=True)\n    with open(path, 'wb') as file:\n"
+        "        torch.save(net.last.weight.detach(), file)",
+        "epoch_top": "export(net, exp_dir / f'before-{epoch}-{rank}.bin')",
+        "epoch_bottom": "export(net, exp_dir / f'after-{epoch}-{rank}.bin')",
+        "seen": "[torch.load(each) for each in sorted(exp_dir.glob(f'*-{rank}.bin'))]",
+    },
+    "a global that a helper below the call counts": {
+        "globals": "EVALUATIONS = 0",
+        "helpers": "def evaluate():\n    global EVALUATIONS\n    EVALUATIONS += 1\n    return EVALUATIONS",
+        "epoch_bottom": "params.evaluation = evaluate()",
+    },
+    "a new name for an old object": {
+        "setup": "tallies = {'cuts': [0]}",
+        "arguments": {"sizes": "[]"},
+        "top": "sizes.append(batch['inputs'].shape[1])",
+        "epoch_top": "if epoch > 1:\n    alias.append(0)\n    a_tally[0] += len(alias)",
+        "epoch_bottom": "alias, a_tally = sizes, tallies['cuts']",
+        "seen": "sizes, tallies",
+    },
+    "a note for each finished epoch": {"epoch_bottom": "kit.note(f'epoch {epoch} has ended')"},
+    "two calls in an epoch": {
+        "second_call": "train_dl.sampler.set_epoch(epoch + 5)\nparams.between_calls = params.batch_idx_train\n"
+        "result = train_one_epoch(KEYWORDS)",
+        "no_rollback": True,
+    },
     # The function
     "arguments with misleading names": {
         "arguments": {"iter_limit": "100", "optim_every": "2", "scheduler_name": "'eden'", "valid_dls": "0"},

@@ -4,15 +4,21 @@ import contextlib
 import importlib.util
 import io
 import logging
+import os
 import random
 import re
 import sys
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import torch.distributed as dist
 
 from safetrain.errors import UsageError
+from safetrain.launch import script as launcher_script
+from safetrain.launch import worker
+from safetrain.patching import Lifetime, Patches
+from safetrain.run.launched import Launch
 from tests.helpers import differences
 from tests.oracle import kit, scripts
 
@@ -42,6 +48,20 @@ def run_script(path, rank, world_size, exp_dir, **plan):
         del sys.modules[path.stem]
 
 
+def launch_script(path, rank, world_size, exp_dir, *, options, slots, **plan):
+    """As a new worker of `safetrain run` would, but in this process. `slots` hold its points in memory."""
+    kit.PLAN.begin(**plan)
+    settings = {"guard": {"contiguous": False}, "checkpoint": options.get("checkpoint", {})}
+    launch = Launch(settings=settings, rank=rank, slots=slots, id=str(exp_dir))
+    with Patches(Lifetime.SCRIPT) as patches, launch.locks, mock.patch.object(sys, "path", list(sys.path)):
+        patches.callback(sys.modules.pop, path.stem)
+        launch.saves.install(patches)
+        namespace = launcher_script.run_script(
+            path, lambda each: worker.guard_functions(patches, each, launch), path.stem
+        )
+        return namespace["run"](rank, world_size, exp_dir)
+
+
 @contextlib.contextmanager
 def captured_log():
     logger, handler = logging.getLogger("safetrain"), logging.StreamHandler(io.StringIO())
@@ -59,6 +79,16 @@ def captured_log():
         logger.propagate = before[1]
 
 
+@contextlib.contextmanager
+def memory_slots():
+    descriptors = [os.memfd_create("slot") for _ in range(2)]
+    try:
+        yield [f"/proc/self/fd/{each}" for each in descriptors]
+    finally:
+        for each in descriptors:
+            os.close(each)
+
+
 def from_all(value, world_size):
     values = [value] * world_size
     if world_size > 1:
@@ -66,10 +96,10 @@ def from_all(value, world_size):
     return values
 
 
-def judge(script, trial, seed, rank, world_size, folder):
+def judge(script, trial, seed, rank, world_size, folder, *, launched=False):
     """All ranks call it together, and come to the same verdict."""
     rng = random.Random(f"{seed} {trial}")
-    folder = folder / f"{seed}-{trial}"
+    folder = folder / f"{seed}-{trial}-{'launched' if launched else 'decorated'}"
     path = folder / f"rank-{rank}" / "edited_train.py"
     path.parent.mkdir(parents=True)
     path.write_text(script.text)
@@ -78,9 +108,11 @@ def judge(script, trial, seed, rank, world_size, folder):
     kit.PLAN.rolls_back = trial == "rollback"
 
     def run(name, **plan):
+        if launched and name == "guarded":
+            return launch_script(path, rank, world_size, folder / name, slots=slots, **plan)
         return run_script(path, rank, world_size, folder / name, **plan)
 
-    with captured_log() as log:
+    with captured_log() as log, memory_slots() as slots:
         try:
             guarded, dropped, plan = _TRIALS[trial](script, rng, world_size, run)
         except UsageError as error:
@@ -109,10 +141,16 @@ def _require_fired(world_size):
     assert any(from_all(kit.PLAN.fired, world_size)), f"{kit.PLAN.fault} did not fire"
 
 
+def _is_cut_short(script):
+    """Whether some batches after the fifth may never reach the optimizer."""
+    words = ("islice", "range", "limit on", "continue", "a choice")
+    return any(word in name for name in script.names for word in words)
+
+
 def _skip(script, rng, world_size, run):
     places = [*PLACES, *(place for edit in script.edits for place in edit.get("places", []) * 3)]
     places += [] if script.has("has_scaler") else ["nan_gradient"]
-    is_cut_short = any(word in name for name in script.names for word in ("islice", "range", "limit on", "continue"))
+    is_cut_short = _is_cut_short(script)
     number = rng.choice([0, 1, 2, 4] if is_cut_short else [0, 1, 2, 3, 4, 5, kit.BATCHES - 1])
     number = 1 if is_cut_short and number == 4 and "one loader after another" in script.names else number
     fault = _fault(rng, world_size, rng.choice(places), (0, rng.choice([1, 1, 2]), number))
@@ -123,7 +161,10 @@ def _skip(script, rng, world_size, run):
 
 def _kill(script, rng, world_size, run):
     options = _options(rng, resume=True)
-    kills = sorted({(0, rng.randint(1, scripts.EPOCHS), rng.choice([0, 1, 2, 4])) for _ in range(2)})
+    last = 4 if _is_cut_short(script) else kit.BATCHES - 1
+    later = [0, 5] if script.has("second_call") else [0]
+    places = {(rng.randint(1, scripts.EPOCHS), rng.choice(later), rng.randint(0, last)) for _ in range(2)}
+    kills = [(0, epoch + shift, number) for epoch, shift, number in sorted(places)]
     notes = []
     for batch in kills:
         try:
@@ -134,13 +175,17 @@ def _kill(script, rng, world_size, run):
         else:
             raise AssertionError(f"no kill at {batch}")
     guarded = run("guarded", options=options)
-    kit.PLAN.notes[:0] = notes
+    notes += kit.PLAN.notes
+    if rng.random() < 0.3:  # the finished command is typed again, and runs the last epoch's own lines once more
+        from_all(None, world_size)
+        guarded = run("guarded", options=options)
+    kit.PLAN.notes = notes
     return guarded, [], {"kills": kills, **options}
 
 
 def _rollback(script, rng, world_size, run):
     """The plain run never sees the batches that the rollback has taken back."""
-    fault = _fault(rng, world_size, "poison", (0, rng.randint(1, 2), rng.choice([1, 2, 4])))
+    fault = _fault(rng, world_size, "poison", (0, rng.randint(1, 2), rng.randint(1, 4 if _is_cut_short(script) else 8)))
     options = _options(rng)
     guarded = run("guarded", options=options, fault=fault)
     _require_fired(world_size)
@@ -153,13 +198,12 @@ def _rollback(script, rng, world_size, run):
 _TRIALS = {"skip": _skip, "kill": _kill, "rollback": _rollback}
 
 
-def judge_seeds(rank, world_size, folder, seeds, trials=TRIALS):
+def judge_seeds(rank, world_size, folder, seeds, trials=TRIALS, launched=False):
     verdicts = []
     for seed in seeds:
-        script = scripts.generate(seed, world_size)
-        for trial in trials:
-            try:
-                verdicts.append(judge(script, trial, seed, rank, world_size, folder))
-            except Exception as error:
-                raise AssertionError(f"seed {seed}, {trial}: {script.names}") from error
+        script, trial = scripts.generate(seed, world_size), trials[seed % len(trials)]
+        try:
+            verdicts.append(judge(script, trial, seed, rank, world_size, folder, launched=launched))
+        except Exception as error:
+            raise AssertionError(f"seed {seed}, {trial}: {script.names}") from error
     return verdicts

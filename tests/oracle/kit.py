@@ -21,7 +21,7 @@ class Plan(io.IOBase):
     rolls_back = False
 
     def begin(self, *, options=None, fault=None, drop=(), kill_at=None):
-        """Without `options`, the script is not guarded."""
+        """Without `options`, the script has no decorator."""
         self.options, self.fault, self.drop, self.kill_at = options, fault, drop, kill_at
         self.fired, self.batches_met, self.notes = 0, 0, []
 
@@ -77,12 +77,12 @@ def note(what):
 
 class Data(torch.utils.data.Dataset):
     def __init__(self, rank):
-        self.rank = rank
+        self.rank, self.gain = rank, 1.0
 
     def __getitem__(self, name):
         source, epoch, number = name
         generator = torch.Generator().manual_seed(1000 * self.rank + 100 * epoch + 50 * source + number)
-        inputs = torch.randn(4, 3 + number % 3, 4, generator=generator)
+        inputs = torch.randn(4, 3 + number % 3, 4, generator=generator) * self.gain
         inputs += 0.01 * (torch.rand(()) + random.random() + np.random.rand())
         batch = {
             "inputs": inputs,

@@ -100,6 +100,7 @@ def run(rank, world_size, exp_dir):
         train_dl.sampler.set_epoch(epoch)
         {epoch_top}
         result = train_one_epoch(KEYWORDS)
+        {second_call}
         {epoch_bottom}
     rates = [group["lr"] for group in OPTIMIZER.param_groups]
     return dict(

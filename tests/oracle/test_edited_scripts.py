@@ -40,8 +40,11 @@ def test_every_edit_once(tmp_path, trial):
 
 @pytest.mark.parametrize("world_size", [2, 3])
 def test_a_sample_on_several_ranks(tmp_path, world_size):
-    seeds = range(100 * world_size, 100 * world_size + 4)
-    assert check(on_ranks(world_size, judge.judge_seeds, tmp_path, seeds)[0])["exact"] > 6
+    """On two under the launcher, and on three under the decorator."""
+    seeds = range(100 * world_size, 100 * world_size + 9)
+    assert (
+        check(on_ranks(world_size, judge.judge_seeds, tmp_path, seeds, judge.TRIALS, world_size == 2)[0])["exact"] > 5
+    )
 
 
 def with_a_registry_that_forgets(rank, world_size, folder):

@@ -38,7 +38,7 @@ def test_a_decorator_on_a_guarded_function_adds_its_settings(tmp_path):
 
 def test_a_training_that_fails_inside_another_leaves_it_alone(tmp_path, monkeypatch):
     """They share even their script, and the inner one ends on a poisoned save."""
-    plain, validate, inner = train_toy(0, 1, tmp_path / "plain"), toy.compute_validation_loss, []
+    plain, validate, inner = train_toy(0, 1, tmp_path / "plain"), toy.compute_validation_loss, toy.Record()
 
     def validate_and_train_another(params, **arguments):
         if params.exp_dir.name == "outer" and not inner:

@@ -106,8 +106,4 @@ def test_after_a_rollback_they_hold_only_the_steps_that_stand(tmp_path):
     meta = totals["safetrain"]
     standing = {step[1]: step[2] for step in given["trace"] if step != "except"}
     numbers = [int(standing[index].split("-")[2][1:]) for index in range(meta["index"])]
-    assert (
-        meta["ranks"][0]["state"]["changed"]["variables", "total", "first"][1]
-        == sum(numbers)
-        > sum(range(meta["index"]))
-    )
+    assert meta["ranks"][0]["changed"]["variables", "total", "first"][1] == sum(numbers) > sum(range(meta["index"]))

@@ -1,0 +1,75 @@
+"""A resume point: all that a run needs to go on. checkpoint/formats.py turns it into a file's contents, and back."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from safetrain.state import rng
+from safetrain.state.entries import Entries
+
+VERSION = 2
+
+
+@dataclass(frozen=True)
+class Position:
+    epoch: int
+    step: int
+    done: bool  # the call of the loop has returned
+    index: int = 0  # the steps that the step loop has made
+    call: int = 0  # the earlier calls of the loop in this epoch
+    loop: int = 0  # the earlier step loops in this call
+    turn: int | None = None  # the value of the epoch loop's variable, where that is known
+
+
+@dataclass
+class Facts:
+    """What does not change within a process."""
+
+    setup: dict[str, Any] = field(default_factory=dict)  # the world size and --max-duration
+    origin: dict[str, Any] = field(default_factory=dict)  # how the line of training began
+    flags: dict[str, float] = field(default_factory=dict)  # the seed and the learning rate
+    args: dict[str, Any] = field(default_factory=dict)  # all of the script's flags
+    params: dict[str, Any] = field(default_factory=dict)  # the other plain entries of `params`, before training
+    sources: dict[str, tuple[str, str]] = field(default_factory=dict)  # the user's modules: each file and its checksum
+    exempt: list[str] = field(default_factory=list)  # buffers that hold infinities by design
+    tokens: Any = None
+
+
+@dataclass
+class RankState:
+    """What differs from rank to rank."""
+
+    feeds: dict[str, dict[str, Any]]
+    rng: "rng.State | None" = None
+    gpu_memory: int | None = None  # bytes in use at the next step's start
+    model: dict[str, Any] | None = None  # its buffers, attributes and switches
+    changed: Entries | None = None  # None if the point was taken at the loop's fetch, as in version 1
+    above: Entries = field(default_factory=dict)  # what was computed before the step loop, and has not changed since
+    epoch_start: dict[str, Any] | None = None  # what the lines at the top of the epoch found
+    not_exact: list[str] = field(default_factory=list)  # the reasons that the run had given
+    other_gradients: dict[str, torch.Tensor] = field(default_factory=dict)  # of weights outside the model
+    unreduced: list[torch.Tensor | None] | bool | None = None  # gradients from under `no_sync`. Rank 0 has True.
+    optimizers: dict[str, Any] = field(default_factory=dict)  # those that train weights outside the model
+    unfinished: dict[str, Any] | None = None  # the `limits` that ended the loop, and fields for when they are raised
+    # In place of `changed`
+    totals: dict[str, Any] = field(default_factory=dict)
+    loop_rng: dict[str, Any] = field(default_factory=dict)
+    next_feed: str = ""
+
+
+@dataclass
+class Point:
+    position: Position
+    objects: dict[str, Any]  # as in icefall's checkpoints: `model`, `optimizer` and so on
+    counters: dict[str, Any]  # the entries of `params` that icefall's checkpoints hold
+    facts: Facts
+    ranks: list[RankState]
+    gradients: list[torch.Tensor | None] | None = None  # that have been accumulated
+    parts: dict[str, Any] = field(default_factory=dict)  # the state of safetrain's own watchers
+    code: int | None = None  # a checksum of the loop's source
+    version: int | None = VERSION  # None for one of icefall's own files
+
+    @property
+    def is_icefalls(self) -> bool:
+        return self.version is None
