@@ -31,10 +31,11 @@ class _Section(BaseModel):
 
 class GuardConfig(_Section):
     on_bad_batch: Literal["skip", "salvage"] = Field(
-        "skip", description="`skip` drops the step's batches. `salvage` drops only the bad cuts, and quarantines them."
+        "salvage",
+        description="`salvage` drops only the bad cuts, and quarantines them. `skip` drops the step's batches.",
     )
     on_oom: Literal["skip", "split"] = Field(
-        "skip", description="`skip` drops a batch that does not fit in memory. `split` trains it in parts."
+        "split", description="`split` trains a batch that does not fit in memory in parts. `skip` drops it."
     )
     strict: bool = Field(False, description="Stop the run at its first warning.")
     loss: str | None = Field(
@@ -49,6 +50,7 @@ class GuardConfig(_Section):
     max_quarantined_share: float = Field(
         0.2, ge=0, le=1, description="Stop when salvage would quarantine more than this share of the cuts."
     )
+    max_storage_wait: float = Field(3600, ge=0, description="Seconds to wait for storage that has gone.")
     max_incident_mb: float = Field(4000, ge=0, description="Megabytes of disk for incidents. 0 saves none.")
 
 

@@ -107,6 +107,10 @@ def rank_main(rank, world_size, folder, seconds, on_gpus):
     os._exit(0)
 
 
+# A toy run's reference is the plain run without a whole batch, so its tests skip unless they say otherwise.
+SKIPPING = {"on_bad_batch": "skip", "on_oom": "skip"}
+
+
 def toy_arguments(rank, world_size, exp_dir, **flags):
     args = toy.get_parser().parse_args(["--exp-dir", str(exp_dir), "--world-size", str(world_size)])
     assert not flags.keys() - vars(args).keys()
@@ -123,7 +127,7 @@ def train_toy(rank, world_size, exp_dir, guard=None, loop=None, fails=False, **f
     loop = loop or toy.train_one_epoch
     error = None
     try:
-        toy.epochs(arguments, loop if guard is None else safetrain.guard(**guard)(loop))
+        toy.epochs(arguments, loop if guard is None else safetrain.guard(**{**SKIPPING, **guard})(loop))
     except BaseException as caught:
         if not fails:
             raise
@@ -161,9 +165,12 @@ def differences(first, second, name=""):
 
 
 def events(exp_dir, *kinds):
+    """Without `kinds`, all but the warning of lost data, which any skip leads to in an epoch of a few batches."""
     path = Path(exp_dir) / "safetrain" / "events.jsonl"
     found = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
-    return [event for event in found if not kinds or event["kind"] in kinds]
+    if kinds:
+        return [event for event in found if event["kind"] in kinds]
+    return [event for event in found if event.get("cause") != "data_lost"]
 
 
 def start(*words, env=None, gpus=None, program=("-m", "safetrain"), **options):
@@ -209,6 +216,7 @@ def flags(**values):
 
 
 def toy_command(exp_dir, *options, **values):
+    options = (*(f"guard.{key}={value}" for key, value in SKIPPING.items()), *options)
     sets = [word for option in options for word in ([option] if str(option).startswith("--") else ["--set", option])]
     return ["run", "--set", "guard.contiguous=false", *sets, TOY, *flags(exp_dir=exp_dir, **values)]
 

@@ -15,6 +15,7 @@ from safetrain.adapt.source import source_of
 from safetrain.checkpoint.planning import Start
 from safetrain.commands import Decorated
 from safetrain.config import Settings
+from safetrain.data import filters
 from safetrain.errors import UsageError
 from safetrain.records.folder import Folder
 from safetrain.run import entry, epoch_loop
@@ -43,7 +44,7 @@ def guard(function: Any = None, /, **options: Any) -> Any:
     if function is None:
         return lambda function: _guarded(function, settings, start)
     if not callable(function):
-        raise UsageError("safetrain.guard takes keywords only, as in @safetrain.guard(on_bad_batch='salvage')")
+        raise UsageError("safetrain.guard takes keywords only, as in @safetrain.guard(resume=True)")
     return _guarded(function, settings, start)
 
 
@@ -117,4 +118,5 @@ def _guarded(function: F, settings: Settings, start: Start | None) -> F:
     if isinstance(original := inspect.unwrap(function), FunctionType):
         source_of(original.__code__)  # now, before the user can edit the file
         epoch_hooks.watch(original)
+    filters.install()
     return cast(F, guarded)

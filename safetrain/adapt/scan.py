@@ -81,7 +81,7 @@ class _Scan(Hooks):
             loader = DataLoader(
                 dataset, None, sampler=[cuts], collate_fn=loaders.unchanged, generator=torch.Generator()
             )
-            self._feed = Feed("scan", loader, self._feeds, self._wiring.banned)
+            self._feed = Feed("scan", loader, self._feeds, self._wiring.bans)
         try:
             return self._step.fetch(self._feed)
         except StopIteration:

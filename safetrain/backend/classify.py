@@ -44,6 +44,7 @@ def fault_of(error: BaseException, phase: Phase, *, skippable: bool = True) -> F
         raise error
     cause: Cause = "oom" if kind is Kind.OUT_OF_MEMORY else "load" if phase == "fetch" else "exception"
     fault = Fault(cause, phase, describe(error), text, storage=errors.is_storage_error(error))
+    fault.unreadable = cause == "load" and errors.is_read_error(error)
     frames = traceback.extract_tb(error.__traceback__)[-1:]
     fault.place = " ".join([type(error).__name__, *(f"{each.filename}:{each.lineno}" for each in frames)])
     if restart_hint(error, kind):

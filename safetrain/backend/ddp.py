@@ -93,6 +93,11 @@ class Replica:
     def expects_backward(self) -> bool:
         return self._expected
 
+    def forget_expectation(self) -> None:
+        """The forward pass is to be made again, and then prepares DDP anew."""
+        self._expected = False
+        self.another_expects = False
+
     def note_collective_in_backward(self) -> None:
         if self._ddp is not None and not getattr(self._ddp, "_comm_hooks", None):
             self.backward_gap = self.backward_gap or "the model's backward pass has collectives of its own"

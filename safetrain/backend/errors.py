@@ -150,6 +150,11 @@ def is_storage_error(error: BaseException) -> bool:
     )
 
 
+def is_read_error(error: BaseException) -> bool:
+    """Whether a file could not be opened or read, as opposed to holding something wrong."""
+    return is_storage_error(error) or any(_error_numbers(link) - {None} for link in chain(error))
+
+
 def is_timeout(error: BaseException) -> bool:
     """Whether this rank gave up waiting for the others, as opposed to losing its connection to them."""
     lost = (link for link in chain(error) if _kind_of_link(link) is Kind.PEER)

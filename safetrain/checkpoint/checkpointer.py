@@ -58,17 +58,17 @@ class Checkpointer:
 
     def request(self, *, wait: bool = False) -> None:
         """Make a point due before the next step. With `wait`, training goes on only when it is on disk."""
-        self._requested, self._must_wait = True, self._must_wait or wait
+        self.is_requested, self._must_wait = True, self._must_wait or wait
 
     def postpone(self, step: int) -> None:
         """Count the interval from now."""
-        self._requested, self._saved_step, self._saved_at = False, step, time.monotonic()
+        self.is_requested, self._saved_step, self._saved_at = False, step, time.monotonic()
         self.pace.postpone()
 
     def is_due(self, config: CheckpointConfig, step: int) -> bool:
         """By this rank's clock. One rank's request is enough."""
         return bool(
-            self._requested
+            self.is_requested
             or self.is_due_by_steps(config, step)
             or (config.every_minutes and time.monotonic() - self._saved_at >= 60 * config.every_minutes)
         )
@@ -105,7 +105,7 @@ class Checkpointer:
             self.postpone(loop.step)
             self._must_wait, self.points_are_ours = False, self.points_are_ours or written.path is not None
         if lost:
-            self.memory.why_given_up, self._requested = None, self._requested or keep is None
+            self.memory.why_given_up, self.is_requested = None, self.is_requested or keep is None
             self.reporter.say(f"no resume points in memory, so a crash goes back to the last one on disk: {lost}")
         return written
 

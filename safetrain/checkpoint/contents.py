@@ -14,11 +14,12 @@ from safetrain.checkpoint import icefall_files, misfits, sharing
 from safetrain.checkpoint.point import Facts, Point, Position, RankState
 from safetrain.errors import UsageError
 from safetrain.recipe import rates, tokens
+from safetrain.records import ledger
 from safetrain.state import health, snapshot
 from safetrain.state.entries import Entries
 from safetrain.state.registry import Registry
 from safetrain.state.training import Training, is_stateful
-from safetrain.text import one_line, some
+from safetrain.text import one_line
 
 
 class Stateful(Protocol):
@@ -138,6 +139,13 @@ class TrainingState:
             changed=None if own.changed is None else _without_random(own.changed),
             above=_without_random(own.above),
         )
+
+    def own_page(self, point: Point) -> ledger.Page:
+        """Of the ledger. With another number of ranks, rank 0 takes over all of them."""
+        pages = [ledger.Page.of(own.ledger) for own in point.ranks]
+        if len(pages) == self.facts.setup["world_size"]:
+            return pages[self.rank]
+        return ledger.total([] if self.rank else pages)
 
     def has_same_settings(self, loop: Training, point: Point) -> bool:
         """Whether the flags, the number of ranks and the loop's source are as they were."""

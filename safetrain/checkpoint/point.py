@@ -48,6 +48,7 @@ class RankState:
     above: Entries = field(default_factory=dict)  # what was computed before the step loop, and has not changed since
     epoch_start: dict[str, Any] | None = None  # what the lines at the top of the epoch found
     not_exact: list[str] = field(default_factory=list)  # the reasons that the run had given
+    ledger: dict[str, Any] | None = None  # its page for this epoch
     other_gradients: dict[str, torch.Tensor] = field(default_factory=dict)  # of weights outside the model
     unreduced: list[torch.Tensor | None] | bool | None = None  # gradients from under `no_sync`. Rank 0 has True.
     optimizers: dict[str, Any] = field(default_factory=dict)  # those that train weights outside the model

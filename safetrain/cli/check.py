@@ -137,4 +137,5 @@ def _show(result: "Result") -> None:
             click.echo(f"  and {reason.cuts - len(reason.examples)} more")
         if rule in BY_NAME:
             click.echo(f"  {BY_NAME[rule].remedy}")
+            click.echo(f"    cuts = {BY_NAME[rule].code}")
     click.echo()

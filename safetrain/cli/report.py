@@ -28,6 +28,7 @@ def command(exp_dir: Path, page_path: Path | None) -> None:
     sections = {
         str(report.exp_dir): [f"{name}: {value}" for name, value in report.headline],
         "What to do next": report.advice,
+        "Data": [f"{epoch} {page}" for epoch, page in report.data],
         "Time lost": [f"{kind}: {time}" for kind, time in report.lost],
         "Incidents": [
             f"by {name}: {', '.join(f'{key} ({times})' for key, times in tally.most_common(12))}"

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from safetrain.errors import UsageError
+from safetrain.records.ledger import Page
 from safetrain.text import duration, one_line
 
 _COLOURS = {"running": "green", "finished": "blue", "stopped": "yellow", "gave_up": "red", "dead": "red"}
@@ -69,6 +70,8 @@ def _table(runs: list[dict[str, Any]]) -> list[str]:
         notes = (
             [one_line(run["message"], 400)] if run["message"] and run["state"] != "finished" or not run["host"] else []
         )
+        pages = [(epoch, Page.of(page)) for epoch, page in run["data"].items()]
+        notes += [f"epoch {epoch} {page}" for epoch, page in pages if page.offered.cuts][-1:]
         recent = [each for each in run["interventions"] if each["kind"] not in ("stop", "preempt")]
         for each in (*run["warnings"], *recent[-3:]):
             notes.append(one_line(f"{each['kind']} at step {each['step']}: {each['message']}", 200))

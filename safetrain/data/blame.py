@@ -16,7 +16,6 @@ from safetrain.patching import do_nothing
 from safetrain.policy.faults import NUMERIC, Culprit, Fault
 from safetrain.text import one_line, some
 
-_WHOLE_BATCH = 4  # when this many cuts are all that a batch has and none loads, the storage is the likelier fault
 _LARGEST_SET = 3  # a fault that needs more cuts than that follows the batch's size
 _DRAWS = 4  # a transform that fails at random is unlikely to meet one cut that often
 
@@ -179,19 +178,23 @@ class Blame:
 
     def _name(self, alone: Chosen, sets: Sequence[Chosen] = ()) -> None:
         fault, remedies = self._fault, Counter[str]()
-        is_storage = len(alone) == len(self._all) >= _WHOLE_BATCH and fault.cause == "load"
         for part in sorted(alone):
             own, violation = self._try([part]).fault, self._violation(part)
             assert own is not None
             reason = violation.reason if violation else f"fails by itself: {own.message}"
             # An error outside the model, as from a tokenizer, cannot depend on the weights.
             certain = bool(violation) or (own.cause == "exception" and not own.in_model)
-            in_itself = certain and self._parts.named and not own.storage and not is_storage
-            fault.culprits.append(Culprit(self._parts.ids[part], reason, in_itself))
+            fault.culprits.append(self._culprit(part, reason, in_itself=certain))
             remedies.update([BY_NAME[violation.rule].remedy] if violation else [])
         for members in sets:
             fault.culprits += self._misfits(members, remedies)
         fault.remedy = max(remedies, key=remedies.__getitem__, default="")
+
+    def _culprit(self, part: int, reason: str, *, in_itself: bool = False) -> Culprit:
+        in_itself = in_itself and self._parts.named
+        return Culprit(
+            self._parts.ids[part], reason, in_itself, self._parts.fingerprint(part) if in_itself else "", part
+        )
 
     def _misfits(self, members: Chosen, remedies: Counter[str]) -> list[Culprit]:
         ids = self._parts.ids
@@ -202,14 +205,14 @@ class Blame:
             reason = f"has {has}, and cannot share a batch with cut {one_line(other)}, which has {usual}"
             remedies.update([BY_NAME[name].remedy] if name in BY_NAME else [])
             odd_ones = [part for part in members if self._parts.traits(part)[name] == odd]
-            return [Culprit(ids[part], reason, name == "feature size") for part in odd_ones]
+            return [self._culprit(part, reason, in_itself=name == "feature size") for part in odd_ones]
         if len({ids[part] for part in members}) == 1:
             remedies.update(["Give each cut an id of its own, as CutSet.repeat does without preserve_id."])
-            return [Culprit(ids[members[0]], "comes twice in this batch, and fails only so")]
+            return [self._culprit(members[0], "comes twice in this batch, and fails only so")]
         sizes = " and ".join(str(self._parts.utterance(part).frames or "unknown") for part in members)
         reason = "passes alone, and fails beside {}. These cuts have {} frames"
         return [
-            Culprit(ids[part], reason.format(some(one_line(ids[each]) for each in members if each != part), sizes))
+            self._culprit(part, reason.format(some(one_line(ids[each]) for each in members if each != part), sizes))
             for part in members
         ]
 
@@ -218,7 +221,7 @@ class Blame:
         alone = [each[0] for each in self._needed(self._peeled([], search=True)) if len(each) == 1]
         for part in alone:
             if all(self._run(self._parts.batch([part])).fault for _ in range(_DRAWS)):
-                fault.culprits.append(Culprit(self._parts.ids[part], f"fails, but only with augmentation by {name}"))
+                fault.culprits.append(self._culprit(part, f"fails, but only with augmentation by {name}"))
         if not fault.culprits:
             fault.message += f". The same cuts pass without the transform {name}"
             fault.remedy = _FLAGS.get(name, f"Mend {name}, or train without it.")

@@ -1,31 +1,33 @@
 """One rank's stream of batches from one loader, with its position."""
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from safetrain.backend import classify
-from safetrain.data import layouts, loaders, samplers, stateful, streams
+from safetrain.data import contents, layouts, loaders, samplers, stateful, streams, transforms
+from safetrain.data.accounts import Account, Accounts
 from safetrain.data.edits import AsLoaded
 from safetrain.data.loaders import Reader, State, Wanted
 from safetrain.data.parts import CutParts, Parts, RowParts
-from safetrain.data.quarantine import original_id
+from safetrain.data.quarantine import Bans
 from safetrain.data.recording import Recording
 from safetrain.data.sampled import SampledReader
+from safetrain.data.storage import Storage
 from safetrain.patching import Patches
-from safetrain.policy.faults import Fault
+from safetrain.policy.faults import Culprit, Fault
 from safetrain.records import presence
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.state import rng
 from safetrain.state.owned import Owned
 
 _CRASHED = "this batch was in flight at two crashes"
-_NEARLY = 0.9  # data that ends this close to an estimated position has simply been used up
 
 
 @dataclass
@@ -36,11 +38,23 @@ class Fetched:
     fault: Fault | None = None
     cuts: Any = None
     ended: bool = False
-    overshot: bool = False  # it ended before the saved position
+    overshot: bool = False  # the saved position is not one of this data
+    choice: Any = None  # the sampler's, where the reader can load that again
+    worker: int = 0  # that made the batch
+    reader_before: State = field(default_factory=dict)
+    reloads: int = 0
+    account: Account = field(default_factory=lambda: Account.of(None, None, None))
     as_loaded: AsLoaded | None = None
     rng_before: Any = None
     rng_after: Any = None
     split: Any = None  # how it is to be trained in parts, after an OOM
+
+    def leave_out_rows(self, rows: Sequence[int], reason: str) -> None:
+        """In the account. A dataset sorts its cuts, so a row goes by its rank in length."""
+        lengths, frames = self.account.lengths, layouts.row_frames(self.batch)
+        parts = sorted(range(len(lengths)), key=lengths.__getitem__)
+        part_of = dict(zip(sorted(range(len(frames)), key=lambda row: frames[row] or 0), parts, strict=False))
+        self.account.leave_out([part_of[row] for row in rows if row in part_of], reason)
 
     def cut_ids(self) -> list[str]:
         if self.cuts is not None:
@@ -61,19 +75,23 @@ class Feeds:
 
     def __init__(self, generators: rng.Generators, heartbeat: Heartbeat, rank: int = 0, world_size: int = 1) -> None:
         self.generators, self.heartbeat, self.rank, self.world_size = generators, heartbeat, rank, world_size
+        self.accounts = Accounts()
+        self.storage = Storage()
         self._iterators: dict[str, Feed] = {}
         self._lasting: weakref.WeakKeyDictionary[Any, Reader] = weakref.WeakKeyDictionary()
         self._recordings: dict[str, Recording] = {}
 
-    def for_epoch(
-        self, given: dict[str, Any], banned: Collection[str], patches: Patches, cache: Path | None
-    ) -> dict[str, "Feed"]:
+    def for_epoch(self, given: dict[str, Any], bans: Bans, patches: Patches, cache: Path | None) -> dict[str, "Feed"]:
         """Samplers are recorded under `cache`."""
         feeds = {}
         for name, loader in given.items():
             feed = self._iterators.get(name)
             feeds[name] = feed = feed if feed and feed.loader is loader else Feed(name, loader, self, training=True)
-            feed.wanted.banned = banned
+            feed.wanted.bans = bans
+            if not getattr(loader, "persistent_workers", False):  # which would keep the noise that they began with
+                transforms.leave_out_noise(
+                    feed.reader.dataset, functools.partial(feed.wanted.kept, position=None), patches
+                )
             if isinstance(feed.reader, SampledReader):
                 feed.reader.recording = self._recording(cache, name) if cache else None
             self._iterators.update({name: feed}) if feed.outlasts_epoch else patches.callback(feed.close)
@@ -117,9 +135,9 @@ class Feeds:
 
 class Feed:
     def __init__(
-        self, name: str, loader: Any, feeds: Feeds, banned: Collection[str] = (), *, training: bool = False
+        self, name: str, loader: Any, feeds: Feeds, bans: Bans | None = None, *, training: bool = False
     ) -> None:
-        self.name, self.loader, self.wanted = name, loader, Wanted(banned)
+        self.name, self.loader, self.wanted = name, loader, Wanted(bans or Bans())
         self.reader = feeds.reader_of(loader, training=training)
         self.outlasts_epoch = isinstance(loader, Iterator)  # it comes already started
         self.position = self._cuts = 0
@@ -130,11 +148,18 @@ class Feed:
         self.taken_back: set[int] = set()  # positions whose training a rollback has undone
         self._at_start: State = {"rng": None}  # the generators that the pass began with
         self._feeds, self._generators, self._heartbeat = feeds, feeds.generators, feeds.heartbeat
+        self.last_trained: Any = None  # the choice of the last batch that was
+        self._is_training = training
         self._held: Fetched | None = None
         self._fresh = self._short = False
         self._is_early = False
         if self.reader.dataset is not None and (training or not loader.num_workers):
             self._generators.watch(name, self.reader.dataset)  # workers start with copies of these
+
+    @property
+    def first_undrawn(self) -> int:
+        """The first position for which the sampler has not yet chosen."""
+        return self.position + self.reader.prefetch
 
     def _owned(self) -> Owned:
         return Owned(None if isinstance(self.loader, Iterator) else self.loader, "loader", pass_counts=True)
@@ -174,28 +199,36 @@ class Feed:
             self._owned().restore(saved.get("owned") or {})
             self.reader.carry(self.loader, saved)
 
+    def start_over(self, saved: State) -> None:
+        """Resume from the pass's first batch, since `saved` has a position in other data."""
+        self.saved = {"position": 0, "rng": saved.get("rng"), "owned": saved.get("owned")}
+
     def go_on_with_other_batches(self, saved: State, old_world_size: int, duration_factor: float) -> bool:
         """Resume with another world size or batch size. True if the pass will hold just the cuts that it had left."""
         feeds, stretches = self._feeds, saved.get("stretches", [])
-        position = int(saved["position"] * duration_factor * old_world_size / feeds.world_size)
-        self.saved = {"position": position, "cuts": saved.get("cuts", 0) * old_world_size // feeds.world_size}
-        self.saved.update(rng=saved.get("rng"), owned=saved.get("owned"), estimated=True)
-        if not saved["position"] and not stretches:
+        self.start_over(saved)
+        assert self.saved is not None
+        if not saved["position"] and not stretches and saved.get("only") is None:
             return True
         if not (
             isinstance(self.reader, SampledReader)
             and samplers.can_deal_again(self.reader.sampler, feeds.world_size)
             and saved.get("sampler_world_size", old_world_size) == old_world_size
-            and saved.get("only") is None
         ):
             return False
+        position = int(saved["position"] * duration_factor * old_world_size / feeds.world_size)
+        self.saved.update(position=position, cuts=saved.get("cuts", 0) * old_world_size // feeds.world_size)
+        first = stretches[-1]["next_position"] if stretches else 0
+        to_come = [each for each in saved.get("only") or () if each >= saved["position"]]
         stretch = samplers.Stretch(
             world_size=old_world_size,
             duration_factor=duration_factor,
-            batches=saved["position"] - (stretches[-1]["next_position"] if stretches else 0),
+            batches=saved["position"] - first,
             rank=feeds.rank if feeds.rank < old_world_size else 0,
             digest=saved.get("digest"),
             next_position=position,
+            again=[each - first for each in (*saved.get("taken_back", ()), *to_come)],
+            is_second_pass=saved.get("only") is not None,
         )
         self.saved["stretches"] = [*stretches, stretch]
         return True
@@ -247,7 +280,7 @@ class Feed:
         with self._heartbeat.during("sampling"):
             reached = reader.start(self.loader, saved, self.wanted)
         reader.passes += 1
-        self._short = reached < self.position * (_NEARLY if saved.get("estimated") else 1)
+        self._short = reached < self.position
         if live is not None:
             self._generators.restore(live)
 
@@ -283,6 +316,7 @@ class Feed:
         """The next batch. Errors come back as its fault; only a dataset's own can be skipped."""
         if self._held is not None:
             held, self._held = self._held, None
+            held.account.is_held = False
             self._generators.restore(held.rng_after)
             return held
         self._is_early = False
@@ -292,15 +326,19 @@ class Feed:
             fetched = self._take_wanted()
         except BaseException as error:
             fetched = Fetched(fault=classify.fault_of(error, "fetch", skippable=False))
-        can_start_over = self._fresh and not isinstance(self.loader, Iterator)
-        fetched.overshot = fetched.ended and can_start_over and (self._short or self.reader.changed)
+        is_elsewhere = self.reader.changed or (fetched.ended and self._fresh and self._short)
+        if is_elsewhere and not isinstance(self.loader, Iterator):
+            fetched = Fetched(ended=True, overshot=True)
         self._fresh = False
         self.exhausted = fetched.ended
         if not fetched.ended:
             if self.position in self.wanted.shunned:
-                fetched = Fetched(fault=Fault("crash", "fetch", _CRASHED), cuts=fetched.cuts)
+                fetched = replace(fetched, batch=None, fault=Fault("crash", "fetch", _CRASHED))
             cuts = layouts.count_rows(fetched.batch) if fetched.cuts is None else len(fetched.cuts)
             self.position, self._cuts, self.cuts_met = self.position + 1, self._cuts + cuts, self.cuts_met + cuts
+            if self._is_training:
+                fetched.account.is_second_pass = self.wanted.only is not None
+                self._feeds.accounts.open(fetched.account)
         fetched.rng_before, fetched.rng_after = before, self._generators.capture()
         fetched.as_loaded = AsLoaded(fetched.batch)
         return fetched
@@ -311,30 +349,59 @@ class Feed:
             if (loaded := self.reader.next()) is None:
                 return Fetched(ended=True)
             if not self.wanted.is_passed_over(self.position):
-                return self._without_banned(Fetched(loaded.batch, loaded.fault, loaded.cuts))
+                fetched = Fetched(loaded.batch, loaded.fault, loaded.cuts, choice=loaded.choice, worker=loaded.worker)
+                fetched.reader_before = self.mark.reader
+                fetched.account = Account.of(loaded.choice, loaded.cuts, loaded.batch)
+                return self._without_banned(fetched)
             self.position += 1
             self._heartbeat.beat()
 
+    def trained(self, fetched: Fetched) -> None:
+        self.last_trained = fetched.choice if fetched.cuts is None else fetched.cuts
+        self._feeds.storage.has_read(fetched.cuts or ())
+
     def put_back(self, fetched: Fetched) -> None:
+        fetched.account.is_held = True
         self._held = fetched
 
     def _without_banned(self, fetched: Fetched) -> Fetched:
         """For a reader that could not leave them out before it loaded the batch."""
-        banned = self.wanted.banned
-        if not banned or isinstance(self.reader, SampledReader) and fetched.cuts is not None:
+        bans, batch = self.wanted.bans, fetched.batch
+        if not bans or (isinstance(self.reader, SampledReader) and fetched.cuts is not None):
             return fetched
         if fetched.cuts is not None:
-            if (kept := self.wanted.kept(fetched.cuts)) is fetched.cuts:
-                return fetched
-            if not len(kept):
-                return Fetched(cuts=kept)
-            return Fetched(*loaders.load(self.reader.dataset, kept, self.reader.collate), kept)
-        ids = [] if fetched.batch is None else layouts.row_ids(fetched.batch)
-        rows = [row for row, name in enumerate(ids) if name is None or original_id(name) not in banned]
-        if len(rows) == len(ids):
+            known = [(cut.id, functools.partial(contents.fingerprint, cut)) for cut in fetched.cuts]
+        else:
+            ids = [] if batch is None else layouts.row_ids(batch)
+            known = [
+                (name or "", functools.partial(contents.row_fingerprint, batch, row)) for row, name in enumerate(ids)
+            ]
+        banned = [part for part, cut in enumerate(known) if bans.hold(*cut, self.position)]
+        if not banned:
             return fetched
-        batch = layouts.select_rows(fetched.batch, rows) if rows else None
-        return Fetched(batch, loaders.check_inputs(batch))
+        fetched.account.leave_out(banned, "bad")
+        return self._made_again(fetched, [part for part in range(len(known)) if part not in banned])
+
+    def _made_again(self, fetched: Fetched, kept: Sequence[int] | None, *, discarded: int = 0) -> Fetched:
+        """Of those parts, or of all, with the random numbers that it had. The first few results may be `discarded`."""
+        cuts = fetched.cuts
+        if cuts is not None and kept is not None:
+            listed = list(cuts)
+            cuts = type(cuts).from_cuts([listed[part] for part in kept])
+        if kept is not None and not kept:
+            return replace(fetched, batch=None, fault=None, cuts=cuts)
+        if cuts is None and kept is not None:
+            batch, fault = loaders.load_safely(lambda: layouts.select_rows(fetched.batch, kept))
+            return replace(fetched, batch=batch, fault=fault)
+        own = self._generators.capture()
+        self.reader.draw_as(fetched.worker, fetched.reader_before)
+        for _ in range(discarded + 1):
+            batch, fault = self.reader.load(fetched.choice if cuts is None else cuts)
+        if self.loader.num_workers:
+            self._generators.restore(own)
+        if cuts is None and batch is not None:  # only now can its rows be counted
+            vars(fetched.account).update(vars(Account.of(fetched.choice, None, batch)))
+        return replace(fetched, batch=batch, fault=fault, cuts=cuts)
 
     def parts(self, fetched: Fetched) -> Parts | None:
         if fetched.cuts is not None:
@@ -347,23 +414,29 @@ class Feed:
     def can_reuse(self, fetched: Fetched) -> bool:
         return fetched.cuts is not None or fetched.as_loaded is None or fetched.as_loaded.can_be_restored()
 
-    def without(self, fetched: Fetched, ids: Collection[str]) -> Fetched:
+    def without(self, fetched: Fetched, culprits: Sequence[Culprit] = ()) -> Fetched:
         """`fetched` as it would have come had those cuts been in quarantine, random draws included.
 
         It is free of the changes that the loop has made to the batch, since the loop will make them again.
         """
-        if fetched.as_loaded is not None and fetched.as_loaded.can_be_restored():
+        dropped = {culprit.part for culprit in culprits} - {None}
+        is_whole = fetched.as_loaded is not None and fetched.as_loaded.can_be_restored()
+        if fetched.as_loaded is not None and is_whole:
             fetched.as_loaded.restore()
-            if not ids:
-                return fetched
-        parts = self.parts(fetched)
-        assert parts is not None
-        kept = [part for part, name in enumerate(parts.ids) if name not in ids]
+        if is_whole and not dropped:
+            return fetched
+        kept = [part for part in range(len(fetched.account.lengths)) if part not in dropped] if dropped else None
+        fetched.account.leave_out_culprits(culprits)
+        return self._ready(fetched, kept)
+
+    def reloaded(self, fetched: Fetched, *, with_new_draws: bool) -> Fetched:
+        fetched.reloads += 1
+        return self._ready(fetched, None, discarded=fetched.reloads if with_new_draws else 0)
+
+    def _ready(self, fetched: Fetched, kept: Sequence[int] | None, *, discarded: int = 0) -> Fetched:
         self._generators.restore(fetched.rng_before)
-        batch, fault = parts.batch(kept)
-        result = replace(fetched, batch=batch, fault=fault, as_loaded=AsLoaded(batch), split=None)
-        if fetched.cuts is not None:
-            result.cuts = type(fetched.cuts).from_cuts([cut for cut in fetched.cuts if cut.id not in ids])
-            if not self.loader.num_workers:
-                result.rng_after = self._generators.capture()
+        result = self._made_again(fetched, kept, discarded=discarded)
+        result.as_loaded, result.split = AsLoaded(result.batch), None
+        if fetched.cuts is not None or kept is None:
+            result.rng_after = self._generators.capture()
         return result

@@ -1,19 +1,20 @@
 """A reader runs one kind of loader. Here is what all readers offer, and the one for loaders of an unknown kind."""
 
+import functools
 import itertools
 import math
 import os
 import threading
 from collections.abc import Callable, Collection, Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
 
 from safetrain.backend import classify, internals
-from safetrain.data import layouts, transforms
-from safetrain.data.quarantine import original_id
+from safetrain.data import contents, layouts, transforms
+from safetrain.data.quarantine import Bans
 from safetrain.policy.faults import Fault
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.state import health
@@ -26,7 +27,8 @@ class Loaded(NamedTuple):
 
     batch: Any = None
     fault: Fault | None = None
-    cuts: Any = None  # that the sampler chose, if it yields a CutSet
+    cuts: Any = None  # that are in the batch, if the sampler yields a CutSet
+    choice: Any = None  # all that the sampler chose, if that is known
     worker: int = 0
     worker_state: bytes | None = None  # after this batch
 
@@ -35,15 +37,19 @@ class Loaded(NamedTuple):
 class Wanted:
     """What a pass leaves out. A reader that can tell beforehand does not load it."""
 
-    banned: Collection[str] = ()  # cut ids
+    bans: Bans = field(default_factory=Bans)
     shunned: Container[int] = ()  # positions
     only: Collection[int] | None = None  # the positions of a second pass
 
     def is_passed_over(self, position: int) -> bool:
         return self.only is not None and position not in self.only
 
-    def kept(self, cuts: Any) -> Any:
-        kept = [cut for cut in cuts if original_id(cut.id) not in self.banned] if self.banned else cuts
+    def kept(self, cuts: Any, position: int | None) -> Any:
+        if not self.bans:
+            return cuts
+        kept = [
+            cut for cut in cuts if not self.bans.hold(cut.id, functools.partial(contents.fingerprint, cut), position)
+        ]
         return cuts if len(kept) == len(cuts) else type(cuts).from_cuts(kept)
 
 
@@ -54,6 +60,7 @@ class Reader:
     is_twin = False  # its dataset reports its own errors, so any that is raised is the loader's
     dataset: Any = None  # that makes a batch of a CutSet, with `collate`
     collate: Any = None
+    prefetch = 0  # batches that it has had the sampler choose, beyond those that it has given
 
     def __init__(self, heartbeat: Heartbeat) -> None:
         self.heartbeat = heartbeat
@@ -81,6 +88,13 @@ class Reader:
                 raise
             return Loaded(fault=classify.fault_of(error, "fetch"))
         return batch if isinstance(batch, Loaded) else Loaded(batch, check_inputs(batch))
+
+    def load(self, choice: Any) -> tuple[Any, Fault | None]:
+        """Make the batch of one of its sampler's choices, in this process."""
+        return load(self.dataset, choice, self.collate)
+
+    def draw_as(self, worker: int, state: State) -> None:
+        """Give this process the random state that the worker had in `state`."""
 
     def state(self) -> State:
         """What `start` needs, beside the position, to go on from here. It is taken before every fetch."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-from safetrain.data import layouts, loaders, transforms
+from safetrain.data import contents, layouts, loaders, transforms
 from safetrain.data.rules import Rules, Utterance, Violation
 from safetrain.data.transforms import Place
 from safetrain.policy.faults import Fault
@@ -25,6 +25,8 @@ class Parts(Protocol):
         """A batch of that part with one supervision that spans it, and with `text` if given. None if it cannot be."""
 
     def utterance(self, part: int) -> Utterance: ...
+
+    def fingerprint(self, part: int) -> str: ...
 
     def judge(self, part: int, rules: Rules) -> Violation | None:
         """What the rules say of a part, without reading it."""
@@ -62,6 +64,9 @@ class CutParts:
 
     def utterance(self, part: int) -> Utterance:
         return Utterance.of(self._cuts[part])
+
+    def fingerprint(self, part: int) -> str:
+        return contents.fingerprint(self._cuts[part])
 
     def judge(self, part: int, rules: Rules) -> Violation | None:
         return replace(rules, feature_size=self._usual_size).judge(self.utterance(part))
@@ -101,6 +106,9 @@ class RowParts:
 
     def utterance(self, part: int) -> Utterance:
         return Utterance(texts=self._texts[part] if any(self._texts) else None, frames=self._frames[part])
+
+    def fingerprint(self, part: int) -> str:
+        return contents.row_fingerprint(self._batch, part)
 
     def judge(self, part: int, rules: Rules) -> Violation | None:
         return rules.judge(self.utterance(part))

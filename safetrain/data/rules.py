@@ -114,8 +114,12 @@ def _sampling_rate(it: Utterance, rules: Rules) -> str | None:
     )
 
 
+def _no_supervision(it: Utterance, rules: Rules) -> str | None:
+    return "has 0 supervisions, and the recipe expects exactly one" if it.texts is not None and not it.texts else None
+
+
 def _supervision_count(it: Utterance, rules: Rules) -> str | None:
-    if it.texts is None or len(it.texts) == 1:
+    if it.texts is None or len(it.texts) < 2:
         return None
     return f"has {len(it.texts)} supervisions, and the recipe expects exactly one"
 
@@ -188,29 +192,44 @@ class Rule(NamedTuple):
     name: str
     test: Callable[[Utterance, Rules], str | None]
     remedy: str
+    code: str  # that carries out the remedy on the CutSet `cuts`
     mended_by: Literal["supervision", "text"] | None = None  # what blame replaces, to see if the rule is the cause
     warning: str | None = None  # the cause of the warning, for a rule that training can break with no error
 
 
 _EXTRACT = "Compute their features again, or leave them out."
 _FILTER = "Filter out cuts with more tokens than frames, or mend their transcripts."
-_TRIM = "Make one cut of each supervision, with CutSet.trim_to_supervisions(keep_overlapping=False)."
+_TRIM = "Make one cut of each supervision, and none longer than its audio."
 _NORMALIZE = "Normalize the transcripts as the tokenizer's own text was, or use the tokenizer that was made for them."
 
+_EXTRACTED = 'cuts.compute_and_store_features(extractor, "new-features")'
+_FILTERED = (
+    "cuts.filter(lambda cut: len(tokens := sp.encode(cut.supervisions[0].text)) "
+    "+ sum(a == b for a, b in zip(tokens, tokens[1:])) <= (round(100 * cut.duration) - 5) // 4)"
+)
+_TRIMMED = (
+    "CutSet.from_cuts(piece for cut in cuts for piece in cut.map_supervisions(lambda each: each.trim(cut.duration))"
+    ".trim_to_supervisions(keep_overlapping=False) or [cut])"
+)
+_WITH_SUPERVISION = "cuts.filter(lambda cut: cut.supervisions)"
+_WITH_TEXT = 'cuts.filter(lambda cut: all((each.text or "").strip() for each in cut.supervisions))'
+_NORMALIZED = "cuts.transform_text(normalize)"
+
 TABLE = (
-    Rule("unreadable", _unreadable, "Restore their files, or leave them out."),
-    Rule("non-finite values", _not_finite, _EXTRACT),
-    Rule("huge values", _huge, _EXTRACT),
-    Rule("feature size", _feature_size, "Compute all features with the model's number of bins."),
-    Rule("sampling rate", _sampling_rate, "Give all cuts one rate, with CutSet.resample."),
-    Rule("supervision count", _supervision_count, _TRIM, "supervision"),
-    Rule("supervision span", _supervision_span, _TRIM, "supervision"),
-    Rule("empty text", _empty_text, "Filter out cuts with no transcript.", "text"),
-    Rule("no frames", _no_frames, "Filter out the shortest cuts."),
-    Rule("bad text", _bad_text, _NORMALIZE, "text"),
-    Rule("too many tokens", _too_many_tokens, _FILTER, "text", warning="unaligned"),
-    Rule("infinite loss", _infinite_loss, f"Such cuts cannot be aligned. {_FILTER}", warning="unaligned"),
-    Rule("unknown tokens", _unknown_tokens, _NORMALIZE, "text", warning="unknown_tokens"),
+    Rule("unreadable", _unreadable, "Restore their files, or leave them out.", _EXTRACTED),
+    Rule("non-finite values", _not_finite, _EXTRACT, _EXTRACTED),
+    Rule("huge values", _huge, _EXTRACT, _EXTRACTED),
+    Rule("feature size", _feature_size, "Compute all features with the model's number of bins.", _EXTRACTED),
+    Rule("sampling rate", _sampling_rate, "Give all cuts one rate, with CutSet.resample.", "cuts.resample(rate)"),
+    Rule("no supervision", _no_supervision, "Transcribe those cuts, or filter them out.", _WITH_SUPERVISION),
+    Rule("supervision count", _supervision_count, _TRIM, _TRIMMED, "supervision"),
+    Rule("supervision span", _supervision_span, _TRIM, _TRIMMED, "supervision"),
+    Rule("empty text", _empty_text, "Filter out cuts with no transcript.", _WITH_TEXT, "text"),
+    Rule("no frames", _no_frames, "Filter out the shortest cuts.", "cuts.filter(lambda cut: cut.duration >= 0.09)"),
+    Rule("bad text", _bad_text, _NORMALIZE, _NORMALIZED, "text"),
+    Rule("too many tokens", _too_many_tokens, _FILTER, _FILTERED, "text", warning="unaligned"),
+    Rule("infinite loss", _infinite_loss, f"Such cuts cannot be aligned. {_FILTER}", _FILTERED, warning="unaligned"),
+    Rule("unknown tokens", _unknown_tokens, _NORMALIZE, _NORMALIZED, "text", warning="unknown_tokens"),
 )
 BY_NAME = {rule.name: rule for rule in TABLE}
 SILENT = tuple(rule for rule in TABLE if rule.warning)

@@ -14,6 +14,7 @@ from safetrain.data.choices import Choices
 from safetrain.data.loaders import Loaded, State, Wanted, load, load_safely
 from safetrain.data.recording import Recording
 from safetrain.data.workers import LoaderWorkers, ReaderWithWorkers, StandIn
+from safetrain.policy.faults import Fault
 from safetrain.records.heartbeat import Heartbeat
 
 
@@ -22,9 +23,10 @@ class SampledReader(ReaderWithWorkers):
         super().__init__(loader, loader.dataset, heartbeat)
         self.sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self.recording: Recording | None = None
-        self._prefetch = self._count * (loader.prefetch_factor or 0)
+        self.prefetch = self._count * (loader.prefetch_factor or 0)
         self._tasks = _Tasks()
-        self._loader = self._twin(loader, _Dataset(loader, self._workers), self._tasks)
+        self._stand_in = _Dataset(loader, self._workers)
+        self._loader = self._twin(loader, self._stand_in, self._tasks)
         self._digest: int | None = 0
         self._stretches: list[samplers.Stretch] = []
 
@@ -32,7 +34,7 @@ class SampledReader(ReaderWithWorkers):
         position, self._stretches = saved.get("position", 0), saved.get("stretches", [])
         self._prepare_workers(saved)
         choices = Choices(self.sampler, self._stretches, position, saved.get("digest"), self.heartbeat, self.recording)
-        choices.remember(self._prefetch + 2)
+        choices.remember(self.prefetch + 2)
         # The workers take turns. After a resume, those that are not next pass their first turn.
         self._begin(choices, wanted, position % self._count if self._count else 0)
         self._digest = choices.reach()
@@ -50,8 +52,11 @@ class SampledReader(ReaderWithWorkers):
             self.changed, choices.changed = True, False
         if loaded is None:
             return None
-        cuts, self._digest = self._tasks.in_flight.popleft()
-        return loaded._replace(cuts=cuts)
+        choice, cuts, self._digest = self._tasks.in_flight.popleft()
+        return loaded._replace(cuts=cuts, choice=choice)
+
+    def load(self, choice: Any) -> tuple[Any, Fault | None]:
+        return self._stand_in.load(choice)
 
     def state(self) -> State:
         world_size = getattr(self.sampler, "world_size", None)
@@ -95,7 +100,7 @@ class _Tasks:
     def __init__(self) -> None:
         self.choices: Choices | None = None
         self.wanted, self.blanks = Wanted(), 0
-        self.in_flight: deque[tuple[Any, int]] = deque()  # the cuts, and the digest of all choices up to them
+        self.in_flight: deque[tuple[Any, Any, int]] = deque()  # each choice, its kept cuts, and the digest so far
 
     def __iter__(self) -> Iterator[Any]:
         self.in_flight.clear()
@@ -106,8 +111,8 @@ class _Tasks:
     def _tasks(self, choices: Choices | None, wanted: Wanted) -> Iterator[Any]:
         yield from [None] * self.blanks
         for position, index, digest in choices or ():
-            cuts = wanted.kept(index) if layouts.is_cut_set(index) else None
-            self.in_flight.append((cuts, digest))
+            cuts = wanted.kept(index, position) if layouts.is_cut_set(index) else None
+            self.in_flight.append((index, cuts, digest))
             if position in wanted.shunned or wanted.is_passed_over(position) or (cuts is not None and not len(cuts)):
                 yield None
             else:
@@ -122,9 +127,9 @@ class _Dataset(StandIn, Dataset[Loaded]):
         self._batched = loader.batch_sampler is not None
 
     def __getitem__(self, index: Any) -> Loaded:
-        return self._workers.sign(Loaded() if index is None else Loaded(*self._load(index)))
+        return self._workers.sign(Loaded() if index is None else Loaded(*self.load(index)))
 
-    def _load(self, index: Any) -> Any:
+    def load(self, index: Any) -> tuple[Any, Fault | None]:
         if not self._batched:
             return load(self._inner, index, self._collate)
         several = getattr(self._inner, "__getitems__", lambda items: [self._inner[item] for item in items])

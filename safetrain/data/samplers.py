@@ -27,6 +27,8 @@ class Stretch(TypedDict):
     rank: int  # whose batches `digest` is of
     digest: int | None
     next_position: int  # at which the stretch after it began
+    again: list[int]  # batches, counted from its first, that a rollback has taken back
+    is_second_pass: bool  # of the batches that it had not consumed, it was to train only those in `again`
 
 
 def is_known(sampler: Any) -> bool:
@@ -178,12 +180,17 @@ class _Leftover:
 
     def __iter__(self) -> Iterator[Any]:
         steps, stretch, found = self._steps(), self._stretch, 0
-        for batches in counted(steps, stretch["batches"], self._heartbeat):
+        again = set(stretch.get("again", ()))
+        taken_back: list[Any] = []
+        for number, batches in enumerate(counted(steps, stretch["batches"], self._heartbeat)):
+            taken_back += batches if number in again else []
             found = digest(batches[min(stretch["rank"], len(batches) - 1)], found)
         if stretch["digest"] not in (None, found):
             self._on_change()
-        for batches in steps:
-            yield from itertools.chain.from_iterable(batches)
+        for number, batches in enumerate(steps, stretch["batches"]):
+            if number in again or not stretch.get("is_second_pass"):
+                yield from itertools.chain.from_iterable(batches)
+        yield from itertools.chain.from_iterable(taken_back)
 
     def _steps(self) -> Iterator[list[Any]]:
         sampler = self._sampler

@@ -135,7 +135,7 @@ class _Hooks(StandIn):
         if not self._is_on.value:
             return self._inner[index]
         cuts = index if layouts.is_cut_set(index) else None
-        return Loaded(*load(self._inner, index, self._collate), cuts)
+        return Loaded(*load(self._inner, index, self._collate), cuts, cuts)
 
     def collate(self, items: Any) -> Any:
         if not isinstance(items, Loaded):

@@ -44,10 +44,9 @@ class StreamReader(ReaderWithWorkers):
         position, count, plan = saved.get("position", 0), self._count or 1, self._stream.plan
         self._prepare_workers(saved)
         is_known = "workers" in saved and saved.get("num_workers") == self._count
-        plan.catches_up, plan.wanted, self._turn = not self.passes, wanted, saved.get("turn", 0) if is_known else 0
-        if position and not is_known and not self.passes and ("workers" in saved or saved.get("estimated")):
-            shares = (len(range(worker, position, count)) for worker in range(count))
-            self._workers.states, is_known = {worker: {"drawn": share} for worker, share in enumerate(shares)}, True
+        plan.catches_up, self._turn = not self.passes, saved.get("turn", 0) if is_known else 0
+        # Workers that live on would not hear of later bans, while those of a resumed run would.
+        plan.wanted = Wanted() if loader.persistent_workers else wanted
         plan.turn = self._turn
         self._begin(reporting=False)
         if plan.catches_up:
@@ -157,7 +156,8 @@ class _Stream(StandIn, IterableDataset[Loaded]):
             yield self._workers.sign(self._load(choice), **self._place)
 
     def _load(self, choice: Any) -> Loaded:
-        cuts = self._plan.wanted.kept(choice) if layouts.is_cut_set(choice) else None
-        if cuts is not None and not len(cuts):
-            return Loaded(cuts=cuts)
-        return Loaded(*load(self._inner.dataset, choice if cuts is None else cuts, self._collate), cuts)
+        if not layouts.is_cut_set(choice):
+            return Loaded(*load(self._inner.dataset, choice, self._collate))
+        cuts = self._plan.wanted.kept(choice, None)
+        batch, fault = load(self._inner.dataset, cuts, self._collate) if len(cuts) else (None, None)
+        return Loaded(batch, fault, cuts, choice)

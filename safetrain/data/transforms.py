@@ -2,10 +2,13 @@
 
 import contextlib
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+from safetrain.data import layouts
+from safetrain.data.contents import fingerprint
 from safetrain.data.rules import Rules, Utterance
+from safetrain.patching import Patches
 from safetrain.policy.faults import Culprit, Fault
 
 Place = tuple[str, int]  # a list of the dataset's, and an index in it
@@ -61,17 +64,28 @@ def explain(fault: Fault, dataset: Any, cuts: Any) -> None:
         tracks = [track.cut for cut in cuts for track in getattr(cut, "tracks", ()) if _is_noise(track.cut)]
         for noise, violation in ((each, Rules().judge(Utterance.stored(each))) for each in tracks):
             if violation and (source := _source_of(noise, dataset)):
-                culprit = Culprit(source[0], f"{violation.reason}. It is noise that {source[1]} mixes in")
+                cut, name = source
+                culprit = Culprit(
+                    cut.id, f"{violation.reason}. It is noise that {name} mixes in", True, fingerprint(cut)
+                )
                 fault.culprits += [culprit] * (culprit.id not in {each.id for each in fault.culprits})
-                fault.remedy = "Take that cut out of the noise manifest. The speech is not to blame."
+                fault.remedy = "The speech is not to blame. Mend that cut, or take it out of the noise manifest."
                 fault.drawn = True
+
+
+def leave_out_noise(dataset: Any, kept: Callable[[Any], Any], patches: Patches) -> None:
+    """Have each transform that mixes in cuts from memory take only those that are `kept`."""
+    for transform in _list(dataset, "cut_transforms"):
+        noise: Any = getattr(transform, "__dict__", {}).get("cuts")
+        if layouts.is_cut_set(noise) and not noise.is_lazy and (rest := kept(noise)) is not noise and len(rest):
+            patches.set(transform, "cuts", rest)
 
 
 def _is_noise(cut: Any) -> bool:
     return not cut.supervisions and type(cut).__name__ != "PaddingCut"
 
 
-def _source_of(piece: Any, dataset: Any) -> tuple[str, str] | None:
+def _source_of(piece: Any, dataset: Any) -> tuple[Any, str] | None:
     """The noise cut that `piece` was cut from, and its transform. The piece itself has a random id."""
 
     def storage(cut: Any) -> Any:
@@ -81,5 +95,5 @@ def _source_of(piece: Any, dataset: Any) -> tuple[str, str] | None:
     for transform in _list(dataset, "cut_transforms"):
         for cut in getattr(transform, "cuts", ()):
             if storage(cut) == storage(piece) and cut.start - 0.01 <= piece.start < cut.start + cut.duration:
-                return cut.id, type(transform).__name__
+                return cut, type(transform).__name__
     return None

@@ -115,6 +115,9 @@ class ReaderWithWorkers(Reader):
             self._workers.consumed(loaded)
         return loaded
 
+    def draw_as(self, worker: int, state: State) -> None:
+        self._workers.restore(_unpacked(state["workers"].get(worker, {})))
+
     def state(self) -> State:
         return {"num_workers": self._count, "workers": self._workers.states}
 

@@ -12,6 +12,7 @@ from typing import Any
 from safetrain.adapt.loop import Loop
 from safetrain.backend import devices, driver, placement
 from safetrain.backend.classify import describe
+from safetrain.data import filters
 from safetrain.errors import UsageError
 from safetrain.launch import script, threads
 from safetrain.launch.recipe_file import Recipe
@@ -80,6 +81,7 @@ def _attach(patches: Patches, namespace: script.Namespace, scratch: Path) -> Non
 
         return get_params_in_scratch
 
+    filters.install()
     for name, wrap in {EPOCH_FUNCTION: reach, "get_params": in_scratch}.items():
         if name in namespace and getattr(namespace[name], "__module__", None) != __name__:
             patches.put(namespace, name, wrap(namespace[name]))

@@ -13,7 +13,7 @@ from typing import Any
 
 from safetrain import files
 from safetrain.errors import UsageError
-from safetrain.records import events, locks, presence
+from safetrain.records import events, ledger, locks, presence
 from safetrain.records.folder import Folder
 from safetrain.records.presence import State
 from safetrain.text import duration, one_line
@@ -62,6 +62,7 @@ def status(folder: Folder) -> dict[str, Any]:
         "seconds_left": _seconds_left(record, pace) if state == "running" else None,
         "last_point": point and str(point[3]),
         "last_point_age": point and max(0.0, (now or time.time()) - point[4]),
+        "data": {str(epoch): page.as_dict() for epoch, page in ledger.read(folder).items()},
         "interventions": interventions[-_RECENT:],
         "warnings": record.get("warnings")
         or [events.brief(each) for each in recent if each["kind"] == "warning"][-_RECENT:],

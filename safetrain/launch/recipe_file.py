@@ -94,7 +94,7 @@ class _Reader:
         key, equals, text = override.partition("=")
         place = f"--set {one_line(re.split('[=: ]', override)[0] if holds_secret(override) else override)}"
         if not equals or not key:
-            raise UsageError(f"{place}: write KEY=VALUE, for example --set guard.on_bad_batch=salvage")
+            raise UsageError(f"{place}: write KEY=VALUE, for example --set guard.strict=true")
         section, _, name = key.partition(".")
         path: KeyPath = (_normal((), section), _normal((section,), name)) if name else (_normal((), section),)
         if name:

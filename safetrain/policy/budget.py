@@ -7,6 +7,7 @@ from safetrain.config import GuardConfig
 from safetrain.policy.faults import NUMERIC, Fault
 
 WINDOW = 200
+_FEW = 4  # failed steps, which say nothing of a run
 HEALTHY_SECONDS = 3600.0  # of training, after which earlier restarts and rollbacks no longer count
 
 
@@ -18,18 +19,28 @@ class SkipBudget:
         self.streak: list[tuple[int, Fault]] = []
         self.failed_validations = 0  # batches in a row
         self.has_trained = False  # in this process
+        self._epoch_steps = 0
+        self._epoch_skips: deque[tuple[int, Fault]] = deque(maxlen=WINDOW)
+
+    def begin_epoch(self) -> None:
+        self._epoch_steps = 0
+        self._epoch_skips.clear()
 
     def trained(self) -> None:
         self._window.append(None)
+        self._epoch_steps += 1
         self.streak, self.has_trained = [], True
 
-    def failed(self, step: int, fault: Fault) -> None:
+    def failed(self, step: int, fault: Fault, *, skipped: bool) -> None:
+        if skipped:
+            self._epoch_skips.append((step, fault))
         self._window.append((step, fault))
         self.streak.append((step, fault))
 
     def clear(self) -> None:
         self._window.clear()
         self.streak = []
+        self._epoch_skips.clear()
 
     def recent(self) -> list[tuple[int, Fault]]:
         """The failed steps among the last 200."""
@@ -46,10 +57,18 @@ class SkipBudget:
             return words, recent
         return None
 
+    def spent_by_epoch(self, config: GuardConfig) -> tuple[str, list[tuple[int, Fault]]] | None:
+        """As `spent`, at the end of an epoch that was too short for those budgets: one error has failed most of it."""
+        skips, attempts = self._epoch_skips, len(self._epoch_skips) + self._epoch_steps
+        alike = max(([each for each in skips if each[1].is_like(fault)] for _, fault in skips), key=len, default=[])
+        if len(alike) <= max(_FEW, attempts / 2, attempts * config.max_skips_per_200 / WINDOW):
+            return None
+        return f"{len(alike)} of this epoch's {attempts} failed in the same way", alike
+
 
 def blames_model(faults: list[Fault]) -> bool:
-    """Whether most faults are clean inputs that gave NaN, which only a rollback can cure."""
-    return 2 * sum(fault.cause in NUMERIC and not fault.culprits for fault in faults) > len(faults)
+    """Whether most faults are inputs that break no rule and gave NaN, which only a rollback can cure."""
+    return 2 * sum(fault.cause in NUMERIC and not fault.remedy for fault in faults) > len(faults)
 
 
 def advice(faults: list[Fault], config: GuardConfig, invocation: commands.Invocation) -> str:
@@ -71,9 +90,9 @@ def advice(faults: list[Fault], config: GuardConfig, invocation: commands.Invoca
     explained = next((fault for fault in faults if fault.remedy and not fault.salvageable), None)
     if explained and most([fault.is_like(explained) and not fault.salvageable for fault in faults]):
         return explained.remedy + f" To list such cuts:\n  {invocation.check()}" * bool(explained.culprits)
+    if blames_model(faults):
+        return f"Clean inputs give numbers that are not finite: suspect the model or the precision.{replay}"
     if most([bool(fault.culprits) or fault.cause in ("load", "input", "dropped") for fault in faults]):
         salvage = "" if config.on_bad_batch == "salvage" else " Train around it with guard.on_bad_batch: salvage."
         return f"The data is the likely cause.{salvage} Find the bad cuts with:\n  {invocation.check()}"
-    if blames_model(faults):
-        return f"Clean inputs give numbers that are not finite: suspect the model or the precision.{replay}"
     return f"A fault that meets so many batches is likely a bug in the recipe.{replay}"

@@ -1,6 +1,6 @@
 """What went wrong on one rank in one step, as plain values that can be sent to the others."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from safetrain.text import count, one_line
@@ -19,6 +19,8 @@ class Culprit:
     id: str
     reason: str
     in_itself: bool = False  # bad whatever the augmentation and the weights
+    fingerprint: str = ""  # of such a cut's contents
+    part: int | None = None  # its place in the batch. Noise that was mixed in has none.
 
 
 @dataclass
@@ -30,6 +32,10 @@ class Fault:
     severity: Severity = "skip"
     in_model: bool = False  # raised inside the model's forward, or later
     storage: bool = False  # the disk or the network failed, whatever was being read
+    unreadable: bool = False  # some file could not be read
+    outage: bool = False  # nor can others that were read before
+    reloads: bool = False  # no cut is to blame, and the batch may pass when it is loaded again
+    is_examined: bool = False
     shared: bool = False  # seen on every rank, and traced to none
     rank: int = 0
     device: str = ""
@@ -49,9 +55,15 @@ class Fault:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "original": None}
 
+    @property
+    def can_be_mended(self) -> bool:
+        return (self.salvageable or self.reloads) and not (self.outage or self.poisoned or self.set_up)
+
     def is_like(self, other: "Fault") -> bool:
         """Whether it is the same failure. A bad number may be noticed at any stage."""
         if self.cause in (*NUMERIC, "input") and other.cause in (*NUMERIC, "input"):
+            return True
+        if self.phase == other.phase == "fetch":  # a transform may stumble over a cut before the collation does
             return True
         return (self.cause, self.place) == (other.cause, other.place) or "input" in (self.cause, other.cause)
 
@@ -90,7 +102,7 @@ def fault_fields(faults: list[Fault], *, salvaged: bool = False) -> dict[str, An
         "device": None if first.shared else first.device,
         "size": first.size,
         "cut_ids": [each.id for each in culprits] if salvaged else [name for fault in faults for name in fault.cut_ids],
-        "culprits": [asdict(culprit) for culprit in culprits],
+        "culprits": [{"id": each.id, "reason": each.reason, "in_itself": each.in_itself} for each in culprits],
         "incident": first.incident,
         "remedy": first.remedy or None,
     }

@@ -213,6 +213,17 @@ class Machine:
         """Note this rank's failure. The others hear of it in `settle`, when the failed attempt's memory is free."""
         self._failure = ballot
 
+    @property
+    def can_retry_alone(self) -> bool:
+        """Whether this rank has failed before it has sent anything for the step, so that no other need know."""
+        return self._failure is not None and not (self._has_sent or self._began_backward or self._must_meet)
+
+    def retry_alone(self) -> None:
+        """The caller has rewound the step. To the other ranks, its next attempt is still the first."""
+        self._failure = None
+        self.is_open = False
+        self._attempt -= 1
+
     def settle(self) -> None:
         """After the body of the loop. If the step has failed, come to the vote and rewind."""
         if self._failure is not None:

@@ -23,6 +23,9 @@ class Kind(NamedTuple):
 KINDS = {
     "skip": Kind("All ranks dropped their batch, and trained the step on the next one.", "skipped step"),
     "salvage": Kind("The bad cuts were dropped, and the rest of the batch was trained.", "salvaged step"),
+    "reload": Kind("A batch failed with no cut to blame, and was loaded again and trained whole.", "reloaded batch"),
+    "outage": Kind("The data's storage had gone, and the run waited for it.", "outage"),
+    "filtered": Kind("The recipe's filter raised an error on a malformed cut, which was left out.", "malformed cut"),
     "split": Kind("A batch that did not fit in memory was trained in parts.", "split step"),
     "scan_skip": Kind("A batch of the recipe's OOM scan failed, and was left out.", "skipped OOM-scan batch"),
     "valid_skip": Kind("A validation batch failed, and was left out.", "skipped validation batch"),
@@ -35,9 +38,7 @@ KINDS = {
     "stop": Kind("The run gave up. The message says why."),
     "uneven": Kind("Some ranks ran out of data first, so the epoch ended on all."),
     "pass_over": Kind("A step was left out, because one rank's batch held only quarantined cuts."),
-    "data_changed": Kind(
-        "A resumed run found other data than it had, so cuts may be repeated or missed in this epoch."
-    ),
+    "data_changed": Kind("A resumed run found other data than it had, so the epoch's data started over."),
     "save_failed": Kind("A resume point could not be written. The earlier ones are intact, and training goes on."),
     "not_exact": Kind("The run has come upon something that a skip cannot take back, or a resume point cannot hold."),
 }

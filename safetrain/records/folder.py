@@ -18,6 +18,7 @@ class Folder:
         self.stop_request = self.root / "stop"
         self.metrics = self.root / "metrics.csv"
         self.quarantine = self.root / "quarantine.txt"
+        self.ledger = self.root / "ledger.json"
         self.saves = self.root / "saves.jsonl"
         self.incidents = self.root / "incidents"
         self.checkpoints = self.root / "checkpoints"

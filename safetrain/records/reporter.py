@@ -9,6 +9,7 @@ from typing import Any
 from safetrain.errors import GaveUp
 from safetrain.records import events
 from safetrain.records.folder import Folder
+from safetrain.records.ledger import Page
 from safetrain.text import count, printable
 
 _log = logging.getLogger("safetrain")
@@ -46,8 +47,9 @@ class Reporter:
         self.report("stop", str(error), step, quiet=True, cause=error.cause)
         error.recorded = True
 
-    def summary(self, steps: int) -> None:
+    def summary(self, steps: int, page: Page) -> None:
         words = events.summarize(self.tally)
         where = f"; see `safetrain report {shlex.quote(str(self._folder.exp_dir))}`" if self.tally else ""
+        data = f"\n  this epoch {page}" if page.offered.cuts else ""
         level = logging.WARNING if self.tally else logging.INFO
-        self.say(f"summary after epoch {self.epoch}: {count(steps, 'step')} trained, {words}{where}", level)
+        self.say(f"summary after epoch {self.epoch}: {count(steps, 'step')} trained, {words}{where}{data}", level)

@@ -13,6 +13,7 @@ from safetrain.backend import devices
 from safetrain.checkpoint import saving
 from safetrain.checkpoint.point import Point, Position, RankState
 from safetrain.config import Settings
+from safetrain.data import filters
 from safetrain.data.feed import Feed, Fetched
 from safetrain.errors import BadSetUp, Exhausted, GaveUp, Preempted
 from safetrain.patching import Patches
@@ -23,6 +24,7 @@ from safetrain.policy.leaks import Growth
 from safetrain.policy.splits import Split
 from safetrain.protocol.ballots import Ballot
 from safetrain.recipe import rates
+from safetrain.records import ledger
 from safetrain.run import first_format, protections, setup
 from safetrain.run.rollback import Rollback
 from safetrain.run.session import Session
@@ -67,7 +69,7 @@ class Epoch(Hooks):
         wanted = intervals.every_steps or intervals.every_minutes or rollbacks
         self._saves_points = bool(wanted) and loop.can_resume
         cache = session.folder.cache if self._saves_points else None
-        self.feeds = session.feeds.for_epoch(loop.train_loaders, self.wiring.banned, patches, cache)
+        self.feeds = session.feeds.for_epoch(loop.train_loaders, self.wiring.bans, patches, cache)
         self.step.fetcher.feeds = self.feeds
         for name, feed in self.feeds.items():
             feed.wanted.shunned = {place[2] for place in session.crashes.shunned if place[:2] == (number, name)}
@@ -83,6 +85,9 @@ class Epoch(Hooks):
         self._sanitized: Counter[str] = Counter()
         self._first_step = loop.step
         self._alarms, session.first_alarms = session.first_alarms, []  # that wait for a place where all can stop
+        self._accounts = session.feeds.accounts
+        self._accounts.begin(number)
+        session.budget.begin_epoch()
         session.checkpointer.request()  # an epoch starts with a point
         patches.callback(session.progress.metrics.flush)
 
@@ -209,6 +214,7 @@ class Epoch(Hooks):
         for name, saved in self._go_on_from(point, point.position.index).items():
             if name in self.feeds and not self.feeds[name].outlasts_epoch:
                 self.feeds[name].take_back(saved, suspects)
+        self._accounts.take_back(session.checkpointer.state.own_page(point))
         self._is_whole = False
         self._failures_since_step = 0
         session.budget.clear()
@@ -235,6 +241,7 @@ class Epoch(Hooks):
             return True
         if not self._steps + self.step.index:
             raise self._nothing_trained()
+        self.wiring.failures.end_epoch()
         return False
 
     def finish(self, result: object = None) -> None:
@@ -253,11 +260,21 @@ class Epoch(Hooks):
                 self._save_point(done=True, wait=True, unfinished=unfinished)
                 if session.votes.rank == 0:
                     shutil.rmtree(session.folder.cache, ignore_errors=True)
-            self._warn(session.checkup.compare(loop, session.replica, ended=True, whole_epoch=self._is_whole))
+            page = self._write_ledger()
+            alarms = session.checkup.compare(loop, session.replica, ended=True, whole_epoch=self._is_whole)
+            self._warn([*alarms, *filter(None, [checkup.lost_data(page, self.number)])])
         except Unwind as unwind:
             raise (unwind.then if isinstance(unwind.then, BaseException) else self._too_late(unwind.then)) from None
-        session.reporter.summary(session.progress.steps)
+        session.reporter.summary(session.progress.steps, page)
         session.progress.had_healthy_epoch |= self._is_whole
+
+    def _write_ledger(self) -> ledger.Page:
+        """A collective call. Returns the epoch's page, of all ranks together."""
+        session = self._session
+        page = ledger.total(session.votes.gather(self._accounts.settle()))
+        if session.votes.rank == 0:
+            ledger.write(session.folder, self.number, page)
+        return page
 
     def _unfinished(self) -> dict[str, Any] | None:
         """If the loop has left at a limit of its own: what it takes to go on once that is raised."""
@@ -324,6 +341,7 @@ class Epoch(Hooks):
                 above=state.above,
                 epoch_start=outer.start if outer else None,
                 not_exact=list(session.not_exact),
+                ledger=self._accounts.settle().as_dict(),
                 unfinished=unfinished,
             )
 
@@ -332,6 +350,8 @@ class Epoch(Hooks):
         if written.poison:
             raise Unwind(session.monitor.poisoned(list(written.poison), written.step - 1))
         self._saved = written.path
+        if on_disk and not done:
+            self._write_ledger()
         session.progress.restart_clock()
 
     def _report(self, kind: str, text: str, **fields: Any) -> None:
@@ -374,7 +394,8 @@ class Epoch(Hooks):
         checks = leaks.has_news or session.checkup.is_due or is_due_next or self._alarms
         sanitized = self._sanitized or self.step.passes.sanitizer.counts
         # Under `no_sync` each rank has gradients of its own, so a point waits until they have been reduced.
-        can_save = self._saves_points and not session.replica.has_unreduced
+        # One that was asked for does not, since a rollback needs the epoch's first.
+        can_save = self._saves_points and (session.checkpointer.is_requested or not session.replica.has_unreduced)
         return Ballot(
             news=bool(
                 self.wiring.validation.has_news
@@ -382,6 +403,8 @@ class Epoch(Hooks):
                 or session.saves.poison
                 or session.checkpointer.has_result
                 or checks
+                or self.wiring.failures.mended
+                or filters.has_news()
             ),
             save=can_save and session.checkpointer.is_due(self._settings.checkpoint, self._loop.step),
             copy=can_save and session.checkpointer.is_due_in_memory(),
@@ -407,7 +430,12 @@ class Epoch(Hooks):
         leaks = session.resources
         exhausted = next(filter(None, map(leaks.explain, own.faults[-1:])), None) if self._loop.can_resume else None
         news = own, self._sanitized + own.sanitized, poison, leaks.take_news(), exhausted, session.checkup.is_due
-        reports, sanitized, poisons, growths, ran_out, due = zip(*session.votes.gather(news), strict=True)
+        undrawn = max(feed.first_undrawn for feed in self.feeds.values())
+        of_data = attached.failures.take_mended(), filters.take_news(), undrawn
+        everyones = zip(*session.votes.gather((*news, *of_data)), strict=True)
+        reports, sanitized, poisons, growths, ran_out, due, mended, filtered, positions = everyones
+        attached.failures.report_filtered(sum(filtered, []), self._loop.step)
+        attached.failures.report_mended(sum(mended, []), max(positions))
         self._alarms += self._leaks(growths)
         if any(ran_out):  # the validation is repeated, from the last point
             leaks.urgent, self._saved = exhausted, None
@@ -464,12 +492,6 @@ class Epoch(Hooks):
 
     def _note_fetch(self, feed: Feed) -> None:
         self._session.quarantine.cuts_met = max(self._session.quarantine.cuts_met, feed.cuts_met)
-        if feed.reader.changed:
-            feed.reader.changed, position = False, feed.mark.position
-            text = f"the data or its order is not what it was. The new data wins: its first {position} batches"
-            self._report(
-                "data_changed", f"{text} are passed over, so some cuts may be repeated or missed in this epoch"
-            )
 
     def before_forward(self, feed: Feed, fetched: Fetched, call: Call) -> None:
         session = self._session
@@ -497,6 +519,7 @@ class Epoch(Hooks):
         if measures is None:
             return
         self._failures_since_step = 0
+        self._accounts.settle()
         self._loop.count_step()
         session.budget.trained()
         was_urgent = session.resources.urgent
@@ -512,6 +535,10 @@ class Epoch(Hooks):
         if self._watches:
             session.monitor.observe(self._loop.step, measures.loss if self._watches_loss else math.nan, measures.scale)
 
+    def mends(self, failure: Failure) -> bool:
+        self._session.monitor.withdraw()
+        return self.wiring.failures.mends(failure)
+
     def failed(self, failure: Failure) -> Remedy:
         self._session.monitor.withdraw()
         self._failures_since_step += 1
@@ -525,10 +552,8 @@ class Epoch(Hooks):
         self.wiring.failures.split(own, self.step.number)
 
     def started_over(self) -> None:
-        text = f"the saved position lies past the end of the data, which must have changed. Epoch {self.number} goes"
-        self._report(
-            "data_changed", f"{text} on from the first batch of the new data, so some cuts may be repeated in it"
-        )
+        text = f"the data or its order is not what it was. So that no cut is missed, epoch {self.number} goes on from"
+        self._report("data_changed", f"{text} the first batch of the new data. Some cuts may be trained twice in it")
         self._session.checkpointer.request()
 
     def ran_out(self, feed: Feed | None) -> None:

@@ -14,6 +14,7 @@ from safetrain.checkpoint import changes, formats, icefall_files
 from safetrain.checkpoint.contents import TrainingState
 from safetrain.checkpoint.point import Point, Position
 from safetrain.checkpoint.saving import Hold
+from safetrain.data.feed import Feed
 from safetrain.errors import GpuLost, UsageError
 from safetrain.run import first_format
 from safetrain.run.epoch import Epoch, ResumeAt
@@ -78,6 +79,7 @@ def restore(session: Session, loop: Training, epoch: Epoch) -> bool:
     if plan.points_are_ours and session.votes.rank == 0:
         notes += _set_later_points_aside(session, point.position)
     notes += _reopen(point, loop)
+    session.feeds.accounts.begin(epoch.number, state.own_page(point))
     position = point.position
     if position.done:
         _go_on_after(session, loop, epoch, point, path)
@@ -123,11 +125,12 @@ def _go_on_within(session: Session, loop: Training, epoch: Epoch, point: Point) 
     if state.has_same_settings(loop, point):  # the line of the call may have computed them from state
         loop.assign_arguments(session.registry.plain_arguments({**own.above, **(own.changed or {})}))
     if _go_on_with_other_batches(epoch, point, state, notes):
+        session.feeds.accounts.offer_again()
         return notes
     for name, saved in own.feeds.items():
         if name in epoch.feeds:
             epoch.feeds[name].saved = saved
-            notes += [] if point.is_icefalls else _on_workers(name, epoch.feeds[name].loader, saved)
+            notes += [] if point.is_icefalls else _on_workers(epoch, epoch.feeds[name], saved)
     if session.plan.continues:
         session.checkpointer.postpone(loop.step)
     return notes
@@ -182,7 +185,7 @@ def _go_on_with_other_batches(epoch: Epoch, point: Point, state: TrainingState, 
         return False
     ratio, world_size = math.prod(factors.values()), old.get("world_size") or new["world_size"]
     epoch.resume_at.index = int(index * ratio)
-    scaled = [
+    anew = [
         name
         for name, saved in state.own_part(point).feeds.items()
         if name in epoch.feeds
@@ -190,28 +193,34 @@ def _go_on_with_other_batches(epoch: Epoch, point: Point, state: TrainingState, 
     ]
     changes = (f"--{key.replace('_', '-')} changed from {old[key]:g} to {new[key]:g}" for key in changed)
     outcome = "and the rest of this epoch holds just the cuts that it had left"
-    if scaled:
-        feeds = [own.feeds[name] for own in point.ranks for name in scaled if name in own.feeds]
-        trained = count(sum(feed.get("cuts", 0) for feed in feeds), "cut")
-        if not all("cuts" in feed for feed in feeds):
-            trained = f"the cuts of {count(index * world_size, 'batch', 'batches')}"
-        outcome = (
-            f"and the position is multiplied by {ratio:.3g} to keep the share of the epoch that is done. This loader "
-            f"cannot tell which cuts are left: up to {trained}, all that the epoch has had, may be repeated, and as "
-            "many missed"
-        )
+    if anew:
+        outcome = f"and {_start_over(epoch, anew)}"
     notes.append(f"{' and '.join(changes)}. The new value wins, {outcome}")
     return True
 
 
-def _on_workers(name: str, loader: Any, saved: dict[str, Any]) -> list[str]:
-    workers, before = getattr(loader, "num_workers", 0), saved.get("num_workers")
-    if not saved["position"] or before == workers or not isinstance(loader, DataLoader):
+def _start_over(epoch: Epoch, names: list[str]) -> str:
+    """Passing over batches of other data would miss cuts. Returns the words for it."""
+    assert epoch.resume_at is not None
+    if not all(epoch.feeds[name].outlasts_epoch for name in names):
+        epoch.resume_at.index = 0
+    return (
+        f"{some(names)} cannot tell which cuts are left. So that none is missed, its data starts over, and those that "
+        "this epoch has had are trained twice"
+    )
+
+
+def _on_workers(epoch: Epoch, feed: Feed, saved: dict[str, Any]) -> list[str]:
+    workers, before = getattr(feed.loader, "num_workers", 0), saved.get("num_workers")
+    if not saved["position"] or before == workers or not isinstance(feed.loader, DataLoader):
         return []
     if before is None:
         lacks_states = workers and "cuts" not in saved  # it is from the first release
-        return [f"this point holds no state of {name}'s workers, so their draws start over"] if lacks_states else []
-    outcome = "its random draws differ from those of the uninterrupted run"
-    if isinstance(loader.dataset, IterableDataset):
-        outcome = f"up to {count(saved['cuts'], 'cut')} on each rank may be repeated, and as many missed"
-    return [f"{name} had {count(before, 'worker')} and has {workers}, so {outcome}"]
+        return (
+            [f"this point holds no state of {feed.name}'s workers, so their draws start over"] if lacks_states else []
+        )
+    change = f"{feed.name} had {count(before, 'worker')} and has {workers}"
+    if not isinstance(feed.loader.dataset, IterableDataset):
+        return [f"{change}, so its random draws differ from those of the uninterrupted run"]
+    feed.start_over(saved)
+    return [f"{change}, and {_start_over(epoch, [feed.name])}"]

@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,11 @@ from safetrain.checkpoint import incidents
 from safetrain.checkpoint.contents import TrainingState
 from safetrain.checkpoint.points import Entry
 from safetrain.config import GuardConfig
-from safetrain.data import layouts
+from safetrain.data import layouts, storage
 from safetrain.data.blame import Blame
-from safetrain.policy.faults import Fault
+from safetrain.data.feed import Feed
+from safetrain.data.quarantine import UNREADABLE
+from safetrain.policy.faults import NUMERIC, Fault
 from safetrain.recipe import tokens
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.run import setup
@@ -30,7 +32,21 @@ from safetrain.step.hooks import Failure
 from safetrain.step.passes import Call
 
 _FRUITLESS = 2  # after this many failures in a row with no culprit, bisecting is a waste
-_NOT_FACTS = ("original", "incident", "severity", "storage", "emptied", "drawn", "place")
+_MOST_RELOADS = 3  # of one batch
+_WHOLE_BATCH = 4  # when this many cuts are all that a batch has and none loads, the storage is the likelier fault
+_NOT_FACTS = [
+    "original",
+    "incident",
+    "severity",
+    "storage",
+    "emptied",
+    "drawn",
+    "place",
+    "unreadable",
+    "outage",
+    "reloads",
+    "is_examined",
+]
 
 
 @dataclass
@@ -44,6 +60,7 @@ class Triage:
     heartbeat: Heartbeat
     state: TrainingState
     points: Callable[[], list[Entry]]
+    storage: storage.Storage
 
     def poisoned(self) -> list[str]:
         own = health.poisoned(self.loop.module.state_dict(), "model", self.state.facts.exempt)
@@ -53,6 +70,7 @@ class Triage:
         """Fill in `fault`, and save the incident. `fruitless` failures just before it have had no culprit."""
         loop, fetched = self.loop, failure.fetched
         self.locate(failure, fault)
+        fault.is_examined = True
         if fault.cause == "crash":
             return
         if tokenize := tokens.tokenizer_of(loop.arguments):
@@ -63,15 +81,69 @@ class Triage:
         if not fault.poisoned and not fault.culprits:
             setup.examine(loop, failure, fault, has_trained=has_trained)
         is_explained = fault.poisoned or fault.shared or fault.remedy or fault.cause == "oom"
-        if not is_explained and failure.feed and (parts := failure.feed.parts(fetched)) is not None:
-            rules = tokens.rules_of(loop.arguments, loop.params)
-            Blame(fault, parts, rules, failure.trial, self.heartbeat.beat).examine(search=fruitless < _FRUITLESS)
-            named = {culprit.id for culprit in fault.culprits}
-            fault.salvageable = bool(named) and not named.issuperset(parts.ids)
-            if "lhotse" in sys.modules:  # loader workers that are forked later must not share this process's handles
-                sys.modules["lhotse"].close_cached_file_handles()
-        path = self._save(failure, fault)
-        fault.incident = str(path) if path else None
+        if not is_explained and failure.feed and not self._fails_on_good_data(failure, failure.feed, fault):
+            self._blame(failure, failure.feed, fault, search=fruitless < _FRUITLESS)
+        if fault.unreadable and not fault.set_up:
+            self._doubt_the_storage(failure, fault)
+        may_pass = fault.drawn or (fault.phase == "fetch" and (fault.unreadable or fetched.cuts is not None))
+        is_blameless = all(culprit.part is None for culprit in fault.culprits) and not fault.emptied
+        fault.reloads = may_pass and is_blameless and fetched.choice is not None and fetched.reloads < _MOST_RELOADS
+        if "lhotse" in sys.modules:  # loader workers that are forked later must not share this process's handles
+            sys.modules["lhotse"].close_cached_file_handles()
+        if not (fault.outage or (fault.reloads and fault.unreadable)):
+            path = self._save(failure, fault)
+            fault.incident = str(path) if path else None
+
+    def _fails_on_good_data(self, failure: Failure, feed: Feed, fault: Fault) -> bool:
+        """A model that has diverged fails on any cut, so it must first pass the batch that it trained last."""
+        if failure.trial is None or feed.last_trained is None or not (fault.cause in NUMERIC or fault.in_model):
+            return False
+        batch, unloaded = feed.reader.load(feed.last_trained)
+        again = None if unloaded else failure.trial(batch).fault
+        if again is None or not again.is_like(fault):
+            return False
+        fault.message += ". The last batch that was trained now fails too, so no cut is to blame"
+        return True
+
+    def _blame(self, failure: Failure, feed: Feed, fault: Fault, *, search: bool) -> None:
+        if (parts := feed.parts(failure.fetched)) is not None:
+            rules = tokens.rules_of(self.loop.arguments, self.loop.params)
+            Blame(fault, parts, rules, failure.trial, self.heartbeat.beat).examine(search=search)
+            named = {culprit.part for culprit in fault.culprits} - {None}
+            fault.salvageable = 0 < len(named) < len(parts.ids)
+
+    def _doubt_the_storage(self, failure: Failure, fault: Fault) -> None:
+        """A cut counts as unreadable only if it still is after something else has been read beside it."""
+        cuts = list(failure.fetched.cuts or ())
+        unread = [each for each in fault.culprits if each.part is not None and each.fingerprint == UNREADABLE]
+        fault.outage = failure.fetched.choice is not None and not self.has_storage(failure)
+        if fault.outage:
+            fault.culprits, fault.remedy, fault.salvageable = [], "", False
+            return
+        are_back = [each for each in unread if each.part is not None and storage.is_readable(cuts[each.part])]
+        # These failed to load, and could then be read for their fingerprints.
+        are_back += [each for each in fault.culprits if "[Errno" in each.reason and each.fingerprint != UNREADABLE]
+        if are_back:
+            fault.culprits = [each for each in fault.culprits if each not in are_back]
+            fault.salvageable = 0 < len(fault.culprits) < len(cuts)
+            fault.remedy = fault.remedy if fault.culprits else ""
+        if len(fault.culprits) == len(cuts) >= _WHOLE_BATCH:
+            fault.culprits = [replace(each, in_itself=False) for each in fault.culprits]
+
+    def has_storage(self, failure: Failure) -> bool:
+        """Whether what was read before, near the batch's unreadable cuts, can be read now."""
+        feed, cuts = failure.feed, list(failure.fetched.cuts or ())
+        assert feed is not None
+        if "lhotse" in sys.modules:  # a handle that is open may outlast its mount
+            sys.modules["lhotse"].close_cached_file_handles()
+        if not cuts:
+            unloaded = None if feed.last_trained is None else feed.reader.load(feed.last_trained)[1]
+            return unloaded is None or not unloaded.unreadable
+        unread = [cut for cut in cuts if not storage.is_readable(cut)]
+        witnesses = [each for each in map(self.storage.witness_for, unread) if each is not None]
+        if not witnesses:  # a process that has just resumed has read nothing yet
+            return not (len(unread) == len(cuts) >= _WHOLE_BATCH and failure.number > 1)
+        return all(map(storage.is_readable, {id(each): each for each in witnesses}.values()))
 
     def save_suspect(self, failure: Failure, fault: Fault) -> None:
         """Save a step that has not failed in this process."""

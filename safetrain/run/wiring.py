@@ -1,6 +1,7 @@
 """The parts of the guarded step that depend on one call's arguments or settings, wired to a session's."""
 
 from safetrain.config import GuardConfig
+from safetrain.data.quarantine import Bans
 from safetrain.patching import Patches
 from safetrain.protocol.ballots import Ballot
 from safetrain.run.failures import FailureHandler
@@ -30,10 +31,20 @@ class Wiring:
         self.guards = Guards(self.step)
         self.validation = Validation(self.guards, session.feeds)
         stored = session.incidents, votes, heartbeat, session.checkpointer.state, session.checkpointer.entries
-        self.triage = Triage(training, reporter.epoch, config, session.progress.device, *stored)
+        self.triage = Triage(training, reporter.epoch, config, session.progress.device, *stored, session.feeds.storage)
         parts = session.budget, session.quarantine, session.monitor, session.start.invocation
-        self.failures = FailureHandler(config, votes, reporter, self.triage, *parts, session.splits, session.resources)
-        self.banned = session.quarantine.load(reporter.say) if config.on_bad_batch == "salvage" else set()
+        self.failures = FailureHandler(
+            config,
+            votes,
+            reporter,
+            self.triage,
+            *parts,
+            session.splits,
+            session.resources,
+            is_stopped=lambda: session.showing.stop_requested,
+        )
+        self.bans = session.quarantine.load(reporter.say) if config.on_bad_batch == "salvage" else Bans()
+        self.bans.epoch = f"{str(session.plan.origin.get('line'))[:8]}:{reporter.epoch}"
 
         self.guards.install(patches)
         session.saves.install(patches)

@@ -5,6 +5,7 @@ from typing import Any
 
 from safetrain.backend.votes import VoteGroup
 from safetrain.data.feed import Feed, Fetched
+from safetrain.policy.faults import Fault
 from safetrain.protocol.ballots import Ballot
 from safetrain.state import rng
 from safetrain.step.attempt import Attempt
@@ -72,6 +73,7 @@ class Fetcher:
             if fetched.fault is not None and fetched.fault.original is not None:
                 raise fetched.fault.original
             if fetched.fault is None and fetched.batch is not None:
+                fetched.account.outcome = "script"
                 return fetched.batch
             self._hooks.not_exact(f"a batch of {feed.name} that was fetched outside a step was bad, and was left out")
         raise StopIteration
@@ -106,17 +108,20 @@ class Fetcher:
         self.put_back(fetches[:place])
         return fetches[place][0] if place < len(fetches) else None
 
-    def put_back(self, fetches: list[tuple[Feed, Fetched]], without: set[str] | None = None) -> None:
-        """Have the same batches come again, as they were loaded, but for those cuts."""
+    def put_back(self, fetches: list[tuple[Feed, Fetched]], fault: Fault | None = None) -> None:
+        """Have the same batches come again, as they were loaded, but for what the last one's fault needs."""
         for feed, fetched in reversed(fetches):
-            if not fetched.ended and feed.can_reuse(fetched):
-                feed.put_back(feed.without(fetched, without or set()))
+            if fault is not None and (fault.reloads or fault.outage):
+                feed.put_back(feed.reloaded(fetched, with_new_draws=fault.drawn))
+            elif not fetched.ended and feed.can_reuse(fetched):
+                feed.put_back(feed.without(fetched, fault.culprits if fault else ()))
+            fault = None
 
     def after_failure(self, attempt: Attempt) -> None:
         """Set the random generators for the next attempt."""
         fetched = attempt.last_fetch[1]
         fault = fetched.fault
-        if fault is not None and fault.drawn:
+        if fault is not None and fault.drawn and not fault.reloads:
             self._generators.restore(fetched.rng_after)  # a transform has drawn badly, and would draw the same again
         elif attempt.is_rewound:
             self._generators.restore(attempt.rng)

@@ -247,6 +247,8 @@ class Guards:
             step.registry.stop_recording()
         if tally.split:
             plan, fetched.split = fetched.split, None
+            if plan is not None:
+                fetched.leave_out_rows(plan.division.left_out, "too_large")
             step.hooks.split(plan and plan.account())
 
     def _usual_backwards(self, attempt: Attempt) -> float:

@@ -111,6 +111,10 @@ class Hooks:
         """All ranks must give the same answer."""
         return False
 
+    def mends(self, failure: Failure) -> bool:
+        """Whether the batch is tried again at once, without its culprits. The others hear of it after the step."""
+        return False
+
     def before_fetch(self, feed: Feed) -> Feed:
         """Before a step's first fetch. Returns the feed to take it from."""
         return feed

@@ -18,6 +18,7 @@ from typing import Any
 from safetrain.backend import classify, errors
 from safetrain.backend.ddp import Replica
 from safetrain.backend.votes import VoteGroup
+from safetrain.data.accounts import TRAINED
 from safetrain.data.blame import Trial
 from safetrain.data.feed import Feed
 from safetrain.errors import GaveUp, PeerLost, SafetrainError
@@ -217,7 +218,30 @@ class Step:
             attempt.free(self.body.temporaries)
         if attempt.owes_reduction:
             self._finish_reduction(attempt)
-        self.machine.settle()
+        if not self._retries_alone(attempt):
+            self.machine.settle()
+
+    def _retries_alone(self, attempt: Attempt) -> bool:
+        """A fault in the forward pass then costs the other ranks no step of their own."""
+        if not self.machine.can_retry_alone or not _is_in_the_batch(attempt.fault) or len(attempt.fetches) != 1:
+            return False
+        self.rewind()
+        if not self._mends(attempt):
+            return False
+        self.machine.retry_alone()
+        self.replica.forget_expectation()
+        self.fetcher.after_failure(attempt)
+        self._release()
+        return True
+
+    def _mends(self, attempt: Attempt) -> bool:
+        """If the last batch can be mended, the next fetch gives it again."""
+        if not _is_in_the_batch(attempt.fault):
+            return False
+        with self.own_work():
+            if is_mended := self.hooks.mends(self._failure(attempt)):
+                self.fetcher.put_back(attempt.fetches[-1:], attempt.fault)
+        return is_mended
 
     def _finish_reduction(self, attempt: Attempt) -> None:
         assert attempt.fault is not None
@@ -244,6 +268,10 @@ class Step:
             return self.fetcher.take_unguarded(feed)
         self.machine.require_health()
         while (ballot := self.fetcher.take(feed, attempt)).is_bad:
+            if self._mends(attempt):
+                attempt.fetches.pop()
+                attempt.forget_failure()
+                continue
             before_shadowing = self.registry.model_state.take()
             has_ended = self.machine.without_batch(ballot, can_retry=len(attempt.fetches) == 1)
             self.registry.model_state.restore(before_shadowing)
@@ -297,8 +325,13 @@ class Step:
         self.most_backwards = max(self.most_backwards, attempt.backwards)
         self.usual_memory = None
         self.fetcher.forget()
+        is_trained = trained or attempt.has_gradients
+        for feed, fetched in attempt.fetches:
+            fetched.account.outcome = TRAINED if is_trained else "script"
+            if is_trained and not fetched.ended:
+                feed.trained(fetched)
         attempt.measures.waiting += self.votes.waited - self._waited
-        self.hooks.committed(*attempt.last_fetch, attempt.measures if trained or attempt.has_gradients else None)
+        self.hooks.committed(*attempt.last_fetch, attempt.measures if is_trained else None)
 
     def _release(self) -> Attempt | None:
         attempt, self.attempt = self.attempt, None
@@ -392,8 +425,9 @@ class Step:
             attempt.rewind()
             raise Unwind(self.hooks.restart())
         if remedy is not Remedy.SKIP:
-            culprits = attempt.fault.culprits if attempt.fault else []
-            self.fetcher.put_back(attempt.fetches, {culprit.id for culprit in culprits})
+            self.fetcher.put_back(attempt.fetches, attempt.fault)
+        elif attempt.fault is not None and attempt.fetches:
+            attempt.last_fetch[1].account.leave_out_culprits(attempt.fault.culprits)
         if remedy is Remedy.SPLIT:
             self.replica.forget_forward()
 
@@ -446,3 +480,8 @@ class Step:
             self.generators.restore(attempt.at_forward.rng if attempt.at_forward else attempt.rng)
 
         return self.trials.of_call(attempt, attempt.calls[0], restore, backward=backward)
+
+
+def _is_in_the_batch(fault: Fault | None) -> bool:
+    """A lack of memory is for all ranks to respond to."""
+    return fault is not None and fault.severity == "skip" and fault.cause not in ("oom", "crash", "dropped")

@@ -15,6 +15,7 @@ from safetrain.policy.alarms import Alarm
 from safetrain.policy.repeats import Drawn, Repeats, Source
 from safetrain.policy.waits import Times, Waits
 from safetrain.recipe import tokens
+from safetrain.records.ledger import Page
 from safetrain.state.training import Training
 from safetrain.step.hooks import Measures
 from safetrain.text import one_line
@@ -27,6 +28,7 @@ _ABOUT_CUTS = {
     "unaligned": ("cannot be aligned, and the recipe masks their loss, so they teach nothing", 0.01, 3),
     "unknown_tokens": ("do not fit the tokenizer, so the model learns <unk> from them", 0.02, None),
 }
+_MOST_LOST = 0.01  # of an epoch's good data
 
 
 @dataclass
@@ -162,3 +164,10 @@ def unequal_data(counts: Sequence[int | None], most: int) -> Alarm | None:
         "or use shards of equal length."
     )
     return Alarm("unequal_data", seen, advice, {"batches": known, "share": round(share, 3)})
+
+
+def lost_data(page: Page, epoch: int) -> Alarm | None:
+    if page.lost_share <= _MOST_LOST:
+        return None
+    seen = f"epoch {epoch} has lost {page.lost_share:.1%} of its good data: it {page}"
+    return Alarm("data_lost", seen, "`safetrain report` has the causes, and what to do about each.")

@@ -5,7 +5,6 @@ import os
 import shlex
 
 import pytest
-import torch
 
 import safetrain
 from safetrain.backend import elastic

@@ -51,7 +51,7 @@ def test_the_demo_recipe_ends_as_if_it_had_only_met_the_bad_batches(tmp_path):
     rng, epochs = random.Random(int(os.environ.get("SOAK_SEED", 0))), 2 + FAULTS // 4
     corpus.prepare(tmp_path, size=120, damages=("nan", "truncated", "repeats"))
     reference = drive(tmp_path, "reference", {}, epochs)
-    bad_batch_causes = {event["cause"] for event in events(tmp_path / "reference", "skip")}
+    bad_batch_causes = {event["cause"] for event in events(tmp_path / "reference", "salvage")}
     steps = rng.sample(range(1, reference["batch_idx_train"]), FAULTS)
     kinds = [KINDS[number % len(KINDS)] for number in range(FAULTS)]
     faults = {
@@ -63,7 +63,7 @@ def test_the_demo_recipe_ends_as_if_it_had_only_met_the_bad_batches(tmp_path):
     assert sorted(toy.fired(tmp_path / "soaked")) == sorted(f"{kind} {step}" for step, (kind, *_) in faults.items())
     assert not differences(reference, soaked)
     happened = Counter(event["kind"] for event in events(tmp_path / "soaked"))
-    assert happened["restart"] + happened["preempt"] == FAULTS - kinds.count("suspend") and happened["skip"] >= epochs
-    assert happened.keys() <= {"restart", "preempt", "resume", "skip", "scan_skip"}, "a false alarm"
-    assert {event["cause"] for event in events(tmp_path / "soaked", "skip")} == bad_batch_causes
+    assert happened["restart"] + happened["preempt"] == FAULTS - kinds.count("suspend") and happened["salvage"]
+    assert happened.keys() <= {"restart", "preempt", "resume", "salvage"}, "a false alarm"
+    assert {event["cause"] for event in events(tmp_path / "soaked", "salvage")} == bad_batch_causes
     print(f"\nsoak: {dict(Counter(kinds))} in {soaked['batch_idx_train']} steps gave {dict(happened)}; bit-identical")

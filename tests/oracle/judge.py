@@ -116,7 +116,9 @@ def judge(script, trial, seed, rank, world_size, folder, *, launched=False):
         try:
             guarded, dropped, plan = _TRIALS[trial](script, rng, world_size, run)
         except UsageError as error:
-            is_right = script.has("refused") and "safetrain.Run(" in str(error) and not (folder / "guarded").exists()
+            is_right = (
+                script.has("refused") and "safetrain.Run(" in str(error) and not list(folder.glob("guarded/**/*.pt"))
+            )
             return Verdict("refused" if is_right else "wrong", trial, seed, f"{script.names}: {error}")
         notes = kit.PLAN.notes
         different = differences(run("plain", drop=dropped), guarded)

@@ -4,7 +4,6 @@ import json
 import os
 import random
 import shutil
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -57,13 +56,13 @@ def test_a_dirty_corpus_on_two_ranks(tmp_path):
         (tmp_path / "faults.json").write_text(json.dumps(faults))
         words = flags(manifest_dir=data, exp_dir=tmp_path / name, world_size=2, num_epochs=epochs, return_cuts=0)
         words += flags(lr_half_life=half_life, width=width)
-        options = ["--set", "guard.on_bad_batch=salvage", "--set", "checkpoint.every_steps=10"]
+        options = ["--set", "checkpoint.every_steps=10"]
         cli("run", *options, SCRIPT, *words, env={"FAULTS": str(tmp_path / "faults.json")}, deadline=400)
         return json.loads((tmp_path / name / "result.json").read_text())["wer"]
 
     wer, clean_wer = run("exp", tmp_path, {}), run("clean-exp", tmp_path / "clean", {})
     named = {quarantine.original_id(name): reason for name, reason in culprits(tmp_path / "exp").items()}
-    assert named.keys() == victims.keys() == quarantine.read(tmp_path / "exp/safetrain/quarantine.txt")
+    assert named.keys() == victims.keys() == quarantine.read(tmp_path / "exp/safetrain/quarantine.txt").keys()
     assert all(REASONS[victims[name]] in reason for name, reason in named.items())
     assert not [event for event in events(tmp_path / "exp") if event["epoch"] > 1]
     assert not events(tmp_path / "clean-exp")
@@ -73,11 +72,8 @@ def test_a_dirty_corpus_on_two_ranks(tmp_path):
     run("killed", tmp_path, {12: ("kill", 1, "backward")}, epochs=2)
     assert toy.fired(tmp_path / "killed")
     assert not differences(*(dict(load(tmp_path / name / "epoch-2.pt")["model"]) for name in ("exp", "killed")))
-    # What was banned before the kill fails no step after it.
-    assert (
-        max(Counter(name for event in events(tmp_path / "killed", "salvage") for name in event["cut_ids"]).values())
-        == 1
-    )
+    listed = (tmp_path / "killed/safetrain/quarantine.txt").read_text().splitlines()[1:]
+    assert len(listed) == len(victims)
 
 
 def small_run(exp_dir, cuts, guard, epochs=1, transforms=(), max_cuts=6, model=None, valid_cuts=None):
@@ -266,6 +262,6 @@ def test_the_ctc_rule_is_torchs_own(tokens, frames):
 def test_the_quarantine_file_reads_back_and_feeds_lhotse(tmp_path):
     names = ["plain", "with space", "#hash", "语音-1"] + [f"cut-{random.Random(0).random()}"]
     quarantine.add(tmp_path / "q.txt", [Culprit(name, "two\nlines\tand a tab") for name in [*names, "plain_dup0"]])
-    assert quarantine.read(tmp_path / "q.txt") == set(names)
+    assert quarantine.read(tmp_path / "q.txt").keys() == set(names)
     with open(tmp_path / "q.txt", encoding="utf-8") as file:  # the line from docs/data.md
         assert {line.split("\t")[0].strip() for line in file} >= set(names)

@@ -69,7 +69,7 @@ def _findings(given: float, best: float, worst: WorstBatch | None, gpu: str) -> 
         f"{best:.0f} s give, it trains in {gpu}, beside the optimizer's state."
     )
     verdict = f"--max-duration {advised} is the largest that fits with a margin of {MARGIN:.0%}."
-    remedy = f"Use --max-duration {advised}, or set guard.on_oom: split."
+    remedy = f"Use --max-duration {advised}. A batch that does not fit is split, which is slow."
     if given <= advised:
         outcome = Finding("memory", "ok", f"{verdict} The recipe has {given:g}.")
     elif given <= best:

@@ -11,7 +11,7 @@ from safetrain.text import some
 Kind = Literal["data", "precision", "model", "memory", "code", "transient", "unknown"]
 
 _NEXT: dict[Kind, str] = {
-    "data": "Find the others with `safetrain check --read`, or train around them with guard.on_bad_batch: salvage.",
+    "data": "Find the others with `safetrain check --read`. Salvage trains around them, unless it is turned off.",
     "precision": "Train with bf16 or fp32, or run that module with autocast off, or name it in guard.sanitize.",
     "model": "Go back to a healthy checkpoint with --resume-from, with a lower learning rate.",
     "memory": "Lower --max-duration, or filter out the longest cuts and transcripts.",

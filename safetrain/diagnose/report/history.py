@@ -8,7 +8,7 @@ from typing import Any
 
 from safetrain.records.events import Event
 
-FAULTS = ("skip", "salvage", "split", "scan_skip", "valid_skip", "restart", "rollback")
+FAULTS = ("skip", "salvage", "reload", "filtered", "split", "scan_skip", "valid_skip", "restart", "rollback")
 TIMED = (*FAULTS, "preempt", "stop", "resume")
 MARKED = ("skip", "salvage", "split", "warning", "rollback", "restart", "preempt", "stop")
 LISTED = 200

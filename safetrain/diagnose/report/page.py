@@ -57,6 +57,7 @@ def render(report: Report) -> str:
     sections = {
         "What to do next": f"<ul>{''.join(f'<li>{_with_code(line)}</li>' for line in report.advice)}</ul>",
         "Training": f'<p class="legend">{legend}</p>{charts}',
+        "Data": _table(("epoch", "cuts"), report.data),
         "Time lost": _table(("to", "time, and share of the run"), report.lost),
         "Incidents": f'<div class="side">{tallies}</div>' if tallies else "",
         culprits: _table(("cut", "times", "reason"), report.culprits),

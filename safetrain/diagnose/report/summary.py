@@ -11,7 +11,7 @@ from safetrain.diagnose import status
 from safetrain.diagnose.report.curves import Curves
 from safetrain.diagnose.report.history import History
 from safetrain.policy import crashes
-from safetrain.records import events
+from safetrain.records import events, ledger
 from safetrain.records.folder import Folder
 from safetrain.text import count, duration, one_line
 
@@ -35,6 +35,7 @@ class Report:
     curves: Curves
     headline: list[tuple[str, str]]
     lost: list[tuple[str, str]]  # to each kind of fault
+    data: list[tuple[str, str]]  # the ledger, by epoch
     culprits: list[tuple[str, int, str]]  # id, times, reason
     advice: list[str]
     paste: str
@@ -45,14 +46,19 @@ def build(exp_dir: Path) -> Report:
     run, history = status.status(folder), History(events.read(folder))
     curves = Curves(folder.metrics, history)
     headline = [("State", _STATES.get(run["state"], run["state"]))]
+    pages = ledger.read(folder)
+    data = ledger.total(pages.values())
     if curves.rows:
+        useful = curves.useful / max(curves.spent, 1e-9) * (1 - data.lost_share)
         # A live run's status file lags behind the rows that the charts show.
         step, epoch = curves.reached if run["state"] == "running" else (run["step"], run["epoch"])
         headline += [
             ("Reached", f"step {step}, epoch {epoch}"),
             ("Loss", "not known" if run["loss"] is None else f"{run['loss']:.4g} a frame"),
-            ("Useful training", f"{curves.useful / max(curves.spent, 1e-9):.1%} of {duration(curves.spent)}"),
+            ("Useful training", f"{useful:.1%} of {duration(curves.spent)}"),
         ]
+    if data.offered.cuts:
+        headline.append(("Good data lost", f"{data.lost_share:.1%}"))
     headline.append(("Interventions", events.summarize(history.kinds)))
     lost = [
         (_LOSSES[kind], f"{duration(seconds)}, {seconds / curves.spent:.1%}")
@@ -61,9 +67,9 @@ def build(exp_dir: Path) -> Report:
     ]
     culprits = [(name, times, history.reasons[name]) for name, times in history.culprits.most_common()]
     advice = [*_on_the_state(run), *_advice(folder, history)] or ["Nothing needs your attention."]
-    return Report(
-        folder.exp_dir, run["state"], history, curves, headline, lost, culprits, advice, _paste(headline, history)
-    )
+    by_epoch = [(f"Epoch {epoch}", str(page)) for epoch, page in pages.items() if page.offered.cuts]
+    paste = _paste(headline, history)
+    return Report(folder.exp_dir, run["state"], history, curves, headline, lost, by_epoch, culprits, advice, paste)
 
 
 def _on_the_state(run: dict[str, Any]) -> list[str]:
@@ -87,7 +93,7 @@ def _advice(folder: Folder, history: History) -> list[str]:
     ]
     advice += [f"{finding[0].upper()}{finding[1:]}." for finding in crashes.findings(list(history.crashes))]
     if history.culprits:
-        remedy = "Salvage leaves them out." if folder.quarantine.exists() else "Set guard.on_bad_batch: salvage."
+        remedy = "Salvage leaves them out." if folder.quarantine.exists() else "None of them is in quarantine."
         rest = "To find the rest, run `safetrain check --read` on the recipe or its manifests."
         number = "Thousands of cuts" if history.culprits.is_cut else count(len(history.culprits), "cut")
         advice.append(f"{number} made steps fail. {remedy} {rest}")
@@ -95,7 +101,7 @@ def _advice(folder: Folder, history: History) -> list[str]:
         cuts = f", on cuts like {history.examples[remedy]}" if remedy in history.examples else ""
         advice.append(f"{count(times, 'step')} failed{cuts}. {remedy}")
     if history.ooms:
-        remedy = "Lower --max-duration, or set guard.on_oom: split, to keep those batches."
+        remedy = "Lower --max-duration to keep those batches, unless guard.on_oom is set to skip them."
         advice.append(f"Memory ran out {count(history.ooms, 'time')}. {remedy}")
     if history.fitting:
         advice.append(
