@@ -1,14 +1,17 @@
 """The demo recipe, with crashes, hangs and signals planted from outside it.
 
 FAULTS names a JSON file of {step: [kind, rank, place]}. Each fault fires once, and is noted in fired.txt.
+Each step of the optimizer notes its cuts in cuts-RANK.jsonl.
 """
 
 import json
 import os
 import sys
+import traceback
 from pathlib import Path
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -38,7 +41,16 @@ def faulty_loss(params, **arguments):
     return loss, info
 
 
+def note_cuts(*_):
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    loop = next(frame for frame in frames if frame.f_code.co_name == "train_one_epoch").f_locals
+    params, ids = loop["params"], [cut.id for cut in loop["batch"]["supervisions"].get("cut", ())]
+    with open(params.exp_dir / f"cuts-{os.environ['RANK']}.jsonl", "a") as file:
+        file.write(json.dumps([params.cur_epoch, params.batch_idx_train, ids]) + "\n")
+
+
 train.compute_loss = faulty_loss
+register_optimizer_step_post_hook(note_cuts)
 
 if __name__ == "__main__":
     torch.set_num_threads(1)

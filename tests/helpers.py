@@ -173,6 +173,17 @@ def events(exp_dir, *kinds):
     return [event for event in found if event.get("cause") != "data_lost"]
 
 
+def trained_cuts(exp_dir):
+    """By epoch, the ids in each rank's cuts-RANK.jsonl. A step that was trained again after a restart counts once."""
+    steps = {}
+    for path in exp_dir.glob("cuts-*.jsonl"):
+        steps.update({(path, epoch, step): ids for epoch, step, ids in map(json.loads, path.read_text().splitlines())})
+    by_epoch = {}
+    for (_, epoch, _), ids in steps.items():
+        by_epoch.setdefault(epoch, []).extend(ids)
+    return by_epoch
+
+
 def start(*words, env=None, gpus=None, program=("-m", "safetrain"), **options):
     """Start the command line, or another Python `program`. Its output goes to a file, which `finish` reads."""
     log = tempfile.NamedTemporaryFile()  # noqa: SIM115

@@ -30,7 +30,7 @@ def test_the_table_of_event_kinds_has_those_that_the_source_records():
     for node in (node for tree in SOURCES for node in ast.walk(tree)):
         if isinstance(node, ast.Call) and re.search(r"reporter\.report$|\._report$|\._record$", ast.unparse(node.func)):
             recorded |= {arg.value for arg in node.args[:1] if isinstance(arg, ast.Constant) and arg.value}
-    chosen_in_a_variable = {"skip", "salvage", "scan_skip"}
+    chosen_in_a_variable = {"skip", "salvage", "reload", "scan_skip"}
     assert recorded | chosen_in_a_variable == set(events.KINDS)
 
 

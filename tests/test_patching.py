@@ -82,7 +82,7 @@ def test_every_patch_is_undone(tmp_path):
             "__setattr__",
         } <= patched
         assert {lifetime for _, lifetime in left} == {Lifetime.PROCESS}
-        assert {name for name, _ in left} == {"save_checkpoint", "__safetrain_epochs__"}
+        assert {name for name, _ in left} == {"save_checkpoint", "__safetrain_epochs__", "filter"}
 
 
 if __name__ == "__main__":

@@ -35,6 +35,10 @@ class Account:
             lengths = [_FRAME * (frames or 0) for frames in layouts.row_frames(batch)]
         return cls(amount(lengths), lengths)
 
+    def add(self, cuts: Any) -> None:
+        self.offered += amount(_lengths(cuts))
+        self.lengths += _lengths(cuts)
+
     def leave_out(self, parts: Collection[int], reason: str) -> None:
         self.left_out.append((reason, amount([self.lengths[part] for part in parts])))
         self.lengths = [length for part, length in enumerate(self.lengths) if part not in parts]

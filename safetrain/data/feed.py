@@ -43,6 +43,7 @@ class Fetched:
     worker: int = 0  # that made the batch
     reader_before: State = field(default_factory=dict)
     reloads: int = 0
+    is_filled: bool = False  # with a copy of another rank's cut, in place of its own
     account: Account = field(default_factory=lambda: Account.of(None, None, None))
     as_loaded: AsLoaded | None = None
     rng_before: Any = None
@@ -428,6 +429,12 @@ class Feed:
         kept = [part for part in range(len(fetched.account.lengths)) if part not in dropped] if dropped else None
         fetched.account.leave_out_culprits(culprits)
         return self._ready(fetched, kept)
+
+    def filled(self, fetched: Fetched, cut: Any) -> Fetched:
+        fetched.cuts = type(fetched.cuts).from_cuts([cut.with_id(f"{cut.id}_dup0")])
+        fetched.account.add(fetched.cuts)
+        fetched.is_filled = True
+        return self._ready(fetched, None)
 
     def reloaded(self, fetched: Fetched, *, with_new_draws: bool) -> Fetched:
         fetched.reloads += 1

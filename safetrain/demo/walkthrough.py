@@ -6,7 +6,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import yaml
 
 from safetrain.backend import driver, network
 from safetrain.errors import GaveUp, UsageError
-from safetrain.records import events
+from safetrain.records import events, ledger
 from safetrain.records.folder import Folder
 from safetrain.text import one_line
 
@@ -97,14 +96,16 @@ def _python(words: list[str], log: Path, cwd: Path | None = None, env: dict[str,
 
 def _show_interventions(folder: Folder, show: Show) -> None:
     """Each bad cut once, as safetrain first named it, and then the totals."""
-    recorded, named = list(events.read(folder)), set()
-    for event in (each for each in recorded if each["kind"] == "skip"):
+    named = set()
+    for event in (each for each in events.read(folder) if each["kind"] == "salvage"):
         for culprit in event["culprits"]:
             if culprit["id"] not in named:
                 named.add(culprit["id"])
-                show(f"   skipped step {event['step']}, because cut {culprit['id']}")
+                show(f"   trained step {event['step']} without cut {culprit['id']}, which")
                 show(_cut(f"     {culprit['reason']}"))
-    show(_cut(f"   finished with {events.summarize(Counter(event['kind'] for event in recorded))}"))
+    pages = ledger.read(folder)
+    page = pages[max(pages)]
+    show(f"   the last epoch trained {page.trained.cuts} of its {page.offered.cuts} cuts")
 
 
 def _cut(line: str) -> str:

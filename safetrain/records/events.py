@@ -37,7 +37,7 @@ KINDS = {
     "preempt": Kind("A signal or `safetrain stop` made the run save and exit."),
     "stop": Kind("The run gave up. The message says why."),
     "uneven": Kind("Some ranks ran out of data first, so the epoch ended on all."),
-    "pass_over": Kind("A step was left out, because one rank's batch held only quarantined cuts."),
+    "pass_over": Kind("A step was left out, because a batch held only quarantined cuts, and could not be filled."),
     "data_changed": Kind("A resumed run found other data than it had, so the epoch's data started over."),
     "save_failed": Kind("A resume point could not be written. The earlier ones are intact, and training goes on."),
     "not_exact": Kind("The run has come upon something that a skip cannot take back, or a resume point cannot hold."),

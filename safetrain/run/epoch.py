@@ -570,4 +570,4 @@ class Epoch(Hooks):
         self._report("uneven", "some ranks ran out of data first, so the epoch ends here on all of them")
 
     def passed_over(self) -> None:
-        self._report("pass_over", "passed over a step, because one rank's batch held only quarantined cuts")
+        self._report("pass_over", "passed over a step, because a batch held only quarantined cuts")

@@ -110,7 +110,10 @@ class Triage:
             rules = tokens.rules_of(self.loop.arguments, self.loop.params)
             Blame(fault, parts, rules, failure.trial, self.heartbeat.beat).examine(search=search)
             named = {culprit.part for culprit in fault.culprits} - {None}
-            fault.salvageable = 0 < len(named) < len(parts.ids)
+            # A rank that has nothing left gets a cut from another.
+            can_be_filled = self.votes.world_size > 1 and failure.fetched.cuts is not None
+            can_be_filled &= len(named) < _WHOLE_BATCH and all(culprit.in_itself for culprit in fault.culprits)
+            fault.salvageable = bool(named) and (len(named) < len(parts.ids) or can_be_filled)
 
     def _doubt_the_storage(self, failure: Failure, fault: Fault) -> None:
         """A cut counts as unreadable only if it still is after something else has been read beside it."""

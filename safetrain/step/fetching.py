@@ -117,6 +117,22 @@ class Fetcher:
                 feed.put_back(feed.without(fetched, fault.culprits if fault else ()))
             fault = None
 
+    def fill_empty_batches(self, fetches: list[tuple[Feed, Fetched]]) -> bool:
+        """A collective call, when a rank's batch held only bad cuts. True if the step is to be tried again.
+
+        So that the other ranks keep their batches, it gets a copy of one of their cuts. lhotse does the same for the
+        last batches of an epoch.
+        """
+        feed, fetched = fetches[0] if len(fetches) == 1 else (None, Fetched())
+        is_ready = feed is not None and fetched.cuts is not None and not fetched.is_filled
+        shortest = min(fetched.cuts or (), key=lambda cut: cut.duration, default=None)
+        readies, offers = zip(*self._votes.gather((is_ready, shortest)), strict=True)
+        lent = next((cut for cut in offers if cut is not None), None)
+        if feed is None or not all(readies) or lent is None:
+            return False
+        feed.put_back(feed.filled(fetched, lent) if shortest is None else feed.without(fetched))
+        return True
+
     def after_failure(self, attempt: Attempt) -> None:
         """Set the random generators for the next attempt."""
         fetched = attempt.last_fetch[1]

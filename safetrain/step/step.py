@@ -360,7 +360,7 @@ class Step:
         self.passes.sanitizer.reset()
         if attempt.has_stepped:
             self.hooks.not_exact(f"step {attempt.number} failed after an optimizer had stepped, and that stands")
-        elif missed := attempt.missed():
+        elif not attempt.is_rewound and (missed := attempt.missed()):  # a rewind changes tensors too
             names = some(self.registry.names_of(missed), 3)
             self.hooks.not_exact(f"step {attempt.number} changed {names} before it failed, and that stands")
         if attempt.fault is not None or attempt.bad_gradient is not None:
@@ -414,7 +414,7 @@ class Step:
         attempt = self.attempt
         assert attempt is not None
         if tally.passed:
-            return self.hooks.passed_over()
+            return None if self.fetcher.fill_empty_batches(attempt.fetches) else self.hooks.passed_over()
         if tally.bad_gradients and not (tally.faults or tally.dropped):
             self._trace_gradient(attempt, tally)
         elif tally.dropped and self.machine.has_dropped:

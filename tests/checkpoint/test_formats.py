@@ -25,7 +25,7 @@ def test_a_stored_experiment_opens_whole(tmp_path, stored):
     assert (report.curves.rows, report.curves.first, report.curves.last) == (5, 1, 5) and report.culprits[0][
         0
     ] == culprit
-    assert quarantine.read(exp_dir / "safetrain/quarantine.txt") == {culprit}
+    assert quarantine.read(exp_dir / "safetrain/quarantine.txt").keys() == {culprit}
     incident = exp_dir / "safetrain/incidents/step-2-rank-0"
     assert incidents.read_facts(incident)["cause"] == "input"
     assert inspection.inspect(incident, trust=loading.TORCH < (2, 6))["suspect_rows"] == [1]

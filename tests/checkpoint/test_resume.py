@@ -18,6 +18,7 @@ from safetrain.records.heartbeat import Heartbeat
 from safetrain.run.launched import Launch
 from tests import toy
 from tests.helpers import (
+    SKIPPING,
     cli,
     differences,
     events,
@@ -79,7 +80,7 @@ def as_worker(rank, **fields):
     launch = Launch(rank=rank, **fields)
 
     def guarded(loop, **options):
-        loop = safetrain.guard(**{**EXACT, **options})(loop)
+        loop = safetrain.guard(**{**EXACT, **SKIPPING, **options})(loop)
         Guard.of(loop).launch = launch
         return loop
 
@@ -168,10 +169,10 @@ def test_changes_of_world_size_duration_and_data_win_and_are_explained(tmp_path)
     for name in "bc":
         shutil.copytree(tmp_path / "a", tmp_path / name)
     result = launched(0, 1, tmp_path / "a", batches=20, max_duration=50)
-    assert result.trace[0][1:3] == (16, toy.cut_id(0, 1, 16, 0))
+    assert result.trace[0][1:3] == (0, toy.cut_id(0, 1, 0, 0)), "this loader cannot be dealt out again"
     message = events(tmp_path / "a", "resume")[0]["message"]
     assert "--world-size changed from 2 to 1 and --max-duration changed from 100 to 50" in message
-    assert [result.trace[0][1] for result in on_ranks(3, launched, tmp_path / "b", batches=8)] == [2] * 3
+    assert [result.trace[0][1] for result in on_ranks(3, launched, tmp_path / "b", batches=8)] == [0] * 3
     on_ranks(2, launched, tmp_path / "c", drop=[[1, 1]])
     assert [event["kind"] for event in events(tmp_path / "c")] == ["resume", "data_changed"]
 

@@ -58,7 +58,7 @@ def test_a_position_past_the_end_of_new_data_does_not_drop_the_epoch(tmp_path, b
     flags = {"batches": batches + 1, "drop": [[1, 0]], "extra_batches": [0, 4]}  # rank 1 alone would reach it
     for result in on_ranks(2, launched, tmp_path, **flags):
         assert [step[1] for step in result.trace] == list(range(batches)) and result.state["step"] == 6 + batches
-    assert "past the end of the data" in events(tmp_path, "data_changed")[0]["message"]
+    assert "from the first batch of the new data" in events(tmp_path, "data_changed")[0]["message"]
 
 
 def test_icefalls_position_is_checked_against_the_data_too(tmp_path):

@@ -50,9 +50,8 @@ def test_data_that_has_changed_as_well_is_reported(data, tmp_path):
     assert [event["kind"] for event in events(tmp_path)] == ["preempt", "resume", "data_changed"]
 
 
-def test_a_stream_says_how_many_cuts_are_affected_and_decodes_none_that_it_skips(data, tmp_path):
-    before = leg(1, data, tmp_path, 6, shape="shar", workers=2)
-    speech.loaded(tmp_path)
+def test_a_stream_starts_over_so_that_no_cut_is_missed(data, tmp_path):
+    leg(1, data, tmp_path, 6, shape="shar", workers=2)
     after = leg(1, data, tmp_path, shape="shar", workers=2, max_duration=2)
-    assert f"up to {len(cuts(before))} cuts, all that the epoch has had" in events(tmp_path, "resume")[0]["message"]
-    assert sorted(speech.loaded(tmp_path)) == cuts(after)
+    assert "batch 0 of epoch 1" in events(tmp_path, "resume")[0]["message"]
+    assert cuts(after) == cuts(leg(1, data, tmp_path / "whole", shape="shar", workers=2, max_duration=2))

@@ -17,7 +17,7 @@ from lhotse.dataset import DynamicBucketingSampler, SimpleCutSampler
 
 from safetrain import processes, resources
 from safetrain.backend import groups
-from safetrain.data import fingerprint, loaders, recorder, samplers
+from safetrain.data import filters, fingerprint, loaders, recorder, samplers
 from safetrain.data import segments as segment_files
 from safetrain.data.inputs import Unknowable
 from safetrain.policy import hangs
@@ -47,6 +47,9 @@ def drawn(monkeypatch):
 def segments(exp_dir):
     paths = (exp_dir / "safetrain/cache").glob("*/[!.]*")
     return dict(sorted((int(path.name.rpartition("-")[2]), path) for path in paths))
+
+
+filters.install()  # as in a guarded script, before any sampler is made
 
 
 def recorders():

@@ -8,8 +8,9 @@ def test_the_plain_run_fails_and_the_guarded_one_learns(tmp_path):
     output = cli("demo", "--exp-dir", folder, deadline=300).output
     assert "Without safetrain the run crashed" in output
     assert float(output.rstrip("%.\n").split()[-1]) < 5
-    assert {event["cause"] for event in events(folder / "guarded", "skip")} == {"input", "load", "loss"}
-    assert "because cut train-00430\n     does not load: ValueError" in output
+    assert {event["cause"] for event in events(folder / "guarded", "salvage")} == {"input", "load", "loss"}
+    assert "without cut train-00430, which\n     does not load: ValueError" in output
+    assert "the last epoch trained 597 of its 600 cuts" in output
     screen = output.replace(str(folder), "/tmp/safetrain-demo-12345678").splitlines()
     assert len(screen) <= 23 and max(map(len, screen)) <= 80
     assert "Traceback" in (folder / "plain.log").read_text()

@@ -11,7 +11,7 @@ import safetrain
 from safetrain.checkpoint import loading
 from safetrain.diagnose.replay.verdict import Case, Observed, judge
 from tests import toy
-from tests.helpers import TOY, cli, events, flags, needs_cpu_scaler, on_ranks, toy_arguments
+from tests.helpers import SKIPPING, TOY, cli, events, flags, needs_cpu_scaler, on_ranks, toy_arguments
 
 TRUST = ["--trust"] if loading.TORCH < (2, 6) else []
 
@@ -25,7 +25,8 @@ def train_as_script(rank, world_size, exp_dir, values, prepare):
         prepare(arguments)
     try:
         toy.epochs(
-            arguments, safetrain.guard(max_consecutive_skips=1, rollback={"max_rollbacks": 0})(toy.train_one_epoch)
+            arguments,
+            safetrain.guard(max_consecutive_skips=1, rollback={"max_rollbacks": 0}, **SKIPPING)(toy.train_one_epoch),
         )
     except safetrain.SafetrainError:
         assert events(exp_dir, "stop")

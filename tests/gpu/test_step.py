@@ -9,7 +9,7 @@ import safetrain
 from benchmarks.counting import counting
 from tests import families, toy
 from tests.checkpoint.test_resume import EVERY_2, dies, launched
-from tests.helpers import differences, events, on_ranks, toy_arguments, train_toy
+from tests.helpers import SKIPPING, differences, events, on_ranks, toy_arguments, train_toy
 from tests.run.test_skip import EXACT, GPU_CAUSES, check
 
 
@@ -78,7 +78,10 @@ def accumulate_in_tight_memory(rank, world_size, folder):
     plain, _, peak = measured(train, "plain")
     room = 2048  # for the guard's few single numbers. The gradients take ten times as much.
     torch.cuda.set_per_process_memory_fraction((peak + room) / torch.cuda.mem_get_info()[1])
-    guard, faults = safetrain.guard(**EXACT), [{"kind": "backward:exhaust", "rank": world_size - 1, "batch": 2}]
+    guard, faults = (
+        safetrain.guard(**EXACT, **SKIPPING),
+        [{"kind": "backward:exhaust", "rank": world_size - 1, "batch": 2}],
+    )
     guarded, skipping = measured(train, "guarded", guard)[0], measured(train, "skip", guard, faults=faults)[0]
     return differences(plain, guarded) + differences(without, skipping)
 

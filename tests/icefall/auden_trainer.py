@@ -21,7 +21,7 @@ class Trainer(BaseTrainer):
 
 
 class Guarded(Trainer):
-    guard = safetrain.guard(resume=True, contiguous=False, checkpoint={"every_steps": 2})
+    guard = safetrain.guard(resume=True, contiguous=False, on_oom="skip", checkpoint={"every_steps": 2})
     train_one_epoch = guard(BaseTrainer.train_one_epoch)
 
 

@@ -1,6 +1,7 @@
 """Data for icefall's own scripts, made from spoken digits, and ways to run them."""
 
 import io
+import itertools
 import json
 import os
 import random
@@ -43,6 +44,10 @@ SMALL_ZIPFORMER = {
 }
 
 
+# icefall's default loader, with 2 workers, SpecAugment and MUSAN, and batches of about 25 cuts
+DEFAULT_LOADER = {"num_workers": 2, "enable_musan": 1, "enable_spec_aug": 1, "max_duration": 60, "drop_last": 0}
+
+
 def voice(test=False):
     assert FSDD.is_dir(), f"set FSDD to a folder of Free Spoken Digit Dataset recordings; {FSDD} is none"
     return corpus.recorded(FSDD, test=test)
@@ -78,6 +83,24 @@ def librispeech_like(folder, size, damages=()):
         cuts = corpus.make_cuts(folder, name, 12, voice(test=True), mel_bins=80)
         CutSet.from_cuts(cuts).to_file(folder / f"librispeech_cuts_{name}.jsonl.gz")
     return victims
+
+
+def dirty_like(folder, size):
+    """With 3% of its cuts bad in six ways, and noise to mix in. Returns the ids of the good cuts and of the bad."""
+    librispeech_like(folder, size)
+    musan_like(folder)
+    manifest = folder / "librispeech_cuts_train-clean-100.jsonl.gz"
+    cuts = list(CutSet.from_file(manifest))
+    bad = random.Random(0).sample(cuts, size * 3 // 100)
+    kinds = itertools.cycle(["nan", "inf", "missing", "truncated", "60-bins", "two-supervisions"])
+    for cut, kind in zip(bad, kinds, strict=False):
+        if kind == "60-bins":
+            np.save(Path(cut.features.storage_path, cut.features.storage_key), cut.load_features()[:, :60])
+            cut.features.num_features = 60
+        else:
+            corpus.damage(cut, kind)
+    CutSet.from_cuts(cuts).to_file(manifest)
+    return {cut.id for cut in cuts} - {cut.id for cut in bad}, {cut.id for cut in bad}
 
 
 def musan_like(folder):

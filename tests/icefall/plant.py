@@ -11,6 +11,7 @@ nan       after this many optimizer steps, that rank's next training batch holds
 dead      after this many optimizer steps, a device assert kills that rank's CUDA context
 kill      after this many optimizer steps, that rank is killed
 flow2gan  make Flow2GAN's model tiny, and stand in for the sox effect that torchaudio has dropped
+cuts      note in cuts-RANK.jsonl the epoch, the step and the cuts of each step of the optimizer
 log       note in trained.jsonl the rows of each backward pass that ends, and its peak of GPU memory
 
 Each of `oom`, `nan`, `dead` and `kill` fires once in the life of the folder `notes`.
@@ -19,6 +20,7 @@ Each of `oom`, `nan`, `dead` and `kill` fires once in the life of the folder `no
 import json
 import os
 import signal
+import sys
 import traceback
 import types
 from pathlib import Path
@@ -151,9 +153,19 @@ def before_step(optimizer, args, kwargs):
             group["lr"] *= 100
 
 
+def log_cuts():
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    loop = next(frame for frame in frames if frame.f_code.co_name == "train_one_epoch").f_locals
+    params, ids = loop["params"], [cut.id for cut in loop["batch"]["supervisions"]["cut"]]
+    with open(Path(PLANT["notes"], f"cuts-{loop['rank']}.jsonl"), "a") as file:
+        file.write(json.dumps([params.cur_epoch, params.batch_idx_train, ids]) + "\n")
+
+
 def after_step(optimizer, args, kwargs):
     global steps
     steps += 1
+    if "cuts" in PLANT:
+        log_cuts()
     if steps == PLANT.get("poison"):
         note("poison")
         optimizer.param_groups[0]["params"][-1].data.fill_(float("nan"))

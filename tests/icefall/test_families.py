@@ -36,7 +36,7 @@ TRANSDUCERS = {
 
 def check_trained(family, exp_dir, causes, epoch=1):
     assert "oom" in toy.fired(exp_dir)
-    found = {event["cause"] for event in events(exp_dir, "skip", "scan_skip")}
+    found = {event["cause"] for event in events(exp_dir, "salvage", "skip", "scan_skip")}
     assert found == causes and not events(exp_dir, "warning")
     checkpoint = load(exp_dir / f"epoch-{epoch}.pt")
     assert not health.non_finite(checkpoint["model"]) and checkpoint["batch_idx_train"] > 1
@@ -89,13 +89,13 @@ def test_yesno_through_k2_ctc_loss(tmp_path):
         env={"PYTHONDONTWRITEBYTECODE": "1"},
     )
     exp_dir = tmp_path / "tdnn/exp"
-    skips = events(exp_dir, "skip")
-    assert {each["id"] for event in skips for each in event["culprits"]} == {cuts["train"][i].id for i in victims}
+    salvages = events(exp_dir, "salvage")
+    assert {each["id"] for event in salvages for each in event["culprits"]} == {cuts["train"][i].id for i in victims}
     assert not health.non_finite(load(exp_dir / "epoch-3.pt")["model"])
     losses = kit.losses(exp_dir)
     first, last = kit.mean(losses[:3]), kit.mean(losses[-10:])
     assert last < first / 3 and not events(exp_dir, "warning")
-    print(f"\nyesno: {len(losses)} steps on 2 ranks, {len(skips)} skipped, loss {first:.3f} -> {last:.3f}")
+    print(f"\nyesno: {len(losses)} steps on 2 ranks, {len(salvages)} salvaged, loss {first:.3f} -> {last:.3f}")
 
 
 def test_language_model(tmp_path):

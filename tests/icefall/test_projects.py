@@ -17,7 +17,7 @@ from tests.icefall.kit import recorded_cuts
 
 pytestmark = pytest.mark.icefall
 
-EXACT = ("guard.contiguous=false", "checkpoint.every_steps=2")
+EXACT = ("guard.contiguous=false", "guard.on_oom=skip", "checkpoint.every_steps=2")
 TINY_ZIPVOICE = {
     **{"fm_decoder_downsampling_factor": [1, 2, 1], "fm_decoder_num_layers": [1, 1, 1], "fm_decoder_dim": 32},
     **{"fm_decoder_cnn_module_kernel": [7, 7, 7], "fm_decoder_feedforward_dim": 48, "fm_decoder_num_heads": 2},

@@ -108,7 +108,7 @@ def test_icefall_424_recordings_that_were_not_cut_at_their_supervisions(data):
 
     rewrite(data, join)
     output = train(data, 3)[0]
-    assert "has 2 supervisions" in output and "trim_to_supervisions" in output
+    assert "has 2 supervisions" in output and "one cut of each supervision" in output
 
 
 def test_icefall_1920_a_batch_with_empty_transcripts_only(data):

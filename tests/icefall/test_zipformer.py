@@ -14,19 +14,22 @@ import pytest
 import sentencepiece
 import torch
 
-from safetrain.data import fingerprint
+from safetrain.data import fingerprint, quarantine
 from safetrain.demo import corpus
 from safetrain.diagnose.rebuild import rebuilt
 from safetrain.launch.recipe_file import load_recipe
+from safetrain.records import ledger
+from safetrain.records.folder import Folder
 from safetrain.state import health
 from tests import toy
-from tests.helpers import cli, differences, events, flags, kill_at, load, on_ranks, start
+from tests.helpers import cli, differences, events, flags, kill_at, load, on_ranks, start, trained_cuts
 from tests.icefall import kit
 
 pytestmark = pytest.mark.icefall
 
 SCRIPT = "egs/librispeech/ASR/zipformer/train.py"
 EXACT = "guard.contiguous=false"
+SKIPS = ("guard.on_bad_batch=skip", "guard.on_oom=skip")  # to compare with a plain run that lacks whole batches
 SAVED = ("model", "model_avg", "optimizer", "scheduler", "batch_idx_train", "train_loss", "best_train_loss")
 DECORATED = """
 import sys
@@ -75,7 +78,7 @@ def test_a_healthy_run_equals_the_plain_run(small, reference, tmp_path):
 
 def test_a_backward_oom_equals_never_having_had_the_batch(small, tmp_path):
     assert kit.plain(SCRIPT, tmp_path / "plain", {"drop": [3]}, **small).returncode == 0
-    kit.guarded(SCRIPT, tmp_path / "exp", EXACT, plant={"oom": 3}, **small)
+    kit.guarded(SCRIPT, tmp_path / "exp", EXACT, *SKIPS, plant={"oom": 3}, **small)
     assert (toy.fired(tmp_path / "plain"), toy.fired(tmp_path / "exp")) == (["drop"] * 2, ["oom"])
     (skip,) = events(tmp_path / "exp")
     assert (skip["cause"], skip["phase"], skip["rank"], skip["step"]) == ("oom", "backward", 1, 4)
@@ -88,7 +91,7 @@ def test_two_gpus_in_fp16_through_a_nan_batch_an_oom_and_a_dead_context(small, g
     result = kit.plain(SCRIPT, tmp_path / "plain", {"drop": [2, 5]}, env, **values)
     assert result.returncode == 0 and "Device: cuda:1" in result.stderr, result.stderr[-3000:]
     plant = {"nan": 2, "oom": 4, "dead": 9}
-    kit.guarded(SCRIPT, tmp_path / "exp", EXACT, "checkpoint.every_steps=2", plant=plant, gpus=env, **values)
+    kit.guarded(SCRIPT, tmp_path / "exp", EXACT, *SKIPS, "checkpoint.every_steps=2", plant=plant, gpus=env, **values)
     assert toy.fired(tmp_path / "exp") == ["nan", "oom", "dead"]
     happened = events(tmp_path / "exp")
     assert [(event["kind"], event.get("cause"), event.get("rank")) for event in happened] == [
@@ -109,7 +112,7 @@ def test_under_a_cap_that_a_fifth_of_the_batches_exceed_every_cut_is_trained(sma
 
     def train(name, **env):
         env = {**simulated.env, "SIMULATED_K2": "1", **env}
-        kit.guarded(SCRIPT, tmp_path / name, "guard.on_oom=split", plant={"log": 1}, gpus=env, **values)
+        kit.guarded(SCRIPT, tmp_path / name, plant={"log": 1}, gpus=env, **values)
         passes = [json.loads(line) for line in (tmp_path / name / "trained.jsonl").read_text().splitlines()]
         return {row for each in passes for row in each["rows"]}, sorted(each["peak"] for each in passes)
 
@@ -303,27 +306,42 @@ def dirty(tmp_path_factory):
 
 def test_it_trains_through_bad_cuts(dirty):
     folder, victims, _ = dirty
-    skips = events(folder / "exp", "skip")
-    named = {culprit["id"]: culprit["reason"] for event in skips for culprit in event["culprits"]}
+    salvages = events(folder / "exp", "salvage")
+    named = {culprit["id"]: culprit["reason"] for event in salvages for culprit in event["culprits"]}
     assert named.keys() == victims.keys()
-    assert {event["cause"] for event in skips} == {"input", "load", "loss"}
-    assert not events(folder / "exp", "rollback", "restart")
+    assert {event["cause"] for event in salvages} == {"input", "load", "loss"}
+    assert not events(folder / "exp", "skip", "rollback", "restart")
     assert not health.non_finite(saved(folder / "exp", 5)["model"])
     losses = kit.losses(folder / "exp")
     first, last = kit.mean(losses[:5]), kit.mean(losses[-20:])
     assert last < first / 3
-    print(f"\nzipformer: {len(losses)} steps on 2 ranks, {len(skips)} skipped, loss parts {first:.2f} -> {last:.2f}")
+    print(f"\nzipformer: {len(losses)} steps on 2 ranks, {len(salvages)} salvaged, loss {first:.2f} -> {last:.2f}")
     print("".join(f"  {name} {reason[:110]}\n" for name, reason in named.items()))
 
 
 def test_replay_and_check_name_the_same_cuts(dirty):
     folder, victims, values = dirty
-    skip = next(event for event in events(folder / "exp", "skip") if event["cause"] == "loss")
-    verdict = json.loads(cli("replay", skip["incident"], "--json").output)
+    salvage = next(event for event in events(folder / "exp", "salvage") if event["cause"] == "loss")
+    verdict = json.loads(cli("replay", salvage["incident"], "--json").output)
     assert (verdict["verdict"], [victims[name] for name in verdict["cut_ids"]]) == ("data", ["repeats"])
     output = cli("check", "--read", kit.recipe(SCRIPT, folder / "unused", **values), expect=1).output
     assert ": 3 bad" in output and all(name in output for name in victims)
     print(f"\nzipformer: replay says {verdict['verdict']}: {verdict['evidence'][-1]}; check finds the same 3 cuts")
+
+
+def test_with_no_setting_every_good_cut_is_trained_and_no_bad_one_through_a_kill(tmp_path):
+    good, bad = kit.dirty_like(tmp_path / "data", 1200)
+    values = {**kit.SMALL_ZIPFORMER, **kit.data_flags(tmp_path / "data"), **kit.DEFAULT_LOADER}
+    exp_dir = tmp_path / "exp"
+    kit.guarded(SCRIPT, exp_dir, plant={"kill": 9, "cuts": 1}, **values, world_size=2, num_epochs=2)
+    assert toy.fired(exp_dir) == ["kill"] and quarantine.read(Folder(exp_dir).quarantine).keys() == bad
+    assert {event["kind"] for event in events(exp_dir)} - {"scan_skip"} == {"salvage", "restart", "resume"}
+    trained, pages = trained_cuts(exp_dir), ledger.read(Folder(exp_dir))
+    for epoch in (1, 2):
+        assert sorted(name for name in trained[epoch] if "_dup" not in name) == sorted(good)
+        assert {quarantine.base_id(name) for name in trained[epoch]} == good
+        assert pages[epoch].trained.cuts == len(trained[epoch]) and pages[epoch].left_out.keys() == {"bad"}
+        print(f"\nzipformer: epoch {epoch} {pages[epoch]}")
 
 
 def test_an_induced_divergence_is_rolled_back(tmp_path):

@@ -62,7 +62,7 @@ def test_a_decorated_script_with_a_profile_py_beside_it_and_its_own_world_size(t
     )
     result = cli("run", tmp_path / "recipe.yaml", cwd=TOY.parents[1], fresh=True)
     exp_dir = tmp_path / "exp $(touch hacked) ${local_rank}"
-    assert [event["kind"] for event in events(exp_dir)] == ["skip"] and (exp_dir / "final-1.pt").exists()
+    assert [event["kind"] for event in events(exp_dir)] == ["salvage"] and (exp_dir / "final-1.pt").exists()
     assert "shadows the standard library's profile module" in result.output
     assert not (tmp_path / "shadowed").exists() and not (tmp_path / "hacked").exists()
     assert (tmp_path / "train.py").read_text().startswith(source)

@@ -6,10 +6,15 @@ import random
 from collections import Counter
 from pathlib import Path
 
+from lhotse import CutSet
+
+from safetrain.data import quarantine
 from safetrain.demo import corpus
+from safetrain.records import ledger
+from safetrain.records.folder import Folder
 from tests import toy
 from tests.checkpoint.test_stored_state import zero_a_block
-from tests.helpers import cli, contents, differences, events, flags, load
+from tests.helpers import cli, contents, differences, events, flags, load, trained_cuts
 
 SCRIPT = Path(__file__).parent.with_name("demo_with_faults.py")
 KINDS = ("abort", "sighup", "sleep", "suspend", "sigterm", "kill", "segfault", "cuda", "stop")
@@ -47,9 +52,21 @@ def drive(folder, name, faults, epochs):
     return {key: checkpoint[key] for key in ("model", "optimizer", "batch_idx_train", "best_valid_loss")}
 
 
+def check_ledger(exp_dir, cuts, bad):
+    """Against the cuts that have really reached the optimizer."""
+    lengths = {cut.id: round(1000 * cut.duration) for cut in cuts}
+    pages, trained = ledger.read(Folder(exp_dir)), trained_cuts(exp_dir)
+    assert pages.keys() == trained.keys()
+    for epoch, page in pages.items():
+        ids = [quarantine.base_id(name) for name in trained[epoch]]
+        assert page.trained == ledger.Amount(len(ids), sum(lengths[name] for name in ids))
+        assert page.offered == sum(page.left_out.values(), page.trained) and page.left_out.keys() == {"bad"}
+        assert set(ids) == lengths.keys() - bad
+
+
 def test_the_demo_recipe_ends_as_if_it_had_only_met_the_bad_batches(tmp_path):
     rng, epochs = random.Random(int(os.environ.get("SOAK_SEED", 0))), 2 + FAULTS // 4
-    corpus.prepare(tmp_path, size=120, damages=("nan", "truncated", "repeats"))
+    bad = corpus.prepare(tmp_path, size=120, damages=("nan", "truncated", "repeats"))
     reference = drive(tmp_path, "reference", {}, epochs)
     bad_batch_causes = {event["cause"] for event in events(tmp_path / "reference", "salvage")}
     steps = rng.sample(range(1, reference["batch_idx_train"]), FAULTS)
@@ -62,6 +79,7 @@ def test_the_demo_recipe_ends_as_if_it_had_only_met_the_bad_batches(tmp_path):
 
     assert sorted(toy.fired(tmp_path / "soaked")) == sorted(f"{kind} {step}" for step, (kind, *_) in faults.items())
     assert not differences(reference, soaked)
+    check_ledger(tmp_path / "soaked", CutSet.from_file(tmp_path / "cuts_train.jsonl.gz"), bad.keys())
     happened = Counter(event["kind"] for event in events(tmp_path / "soaked"))
     assert happened["restart"] + happened["preempt"] == FAULTS - kinds.count("suspend") and happened["salvage"]
     assert happened.keys() <= {"restart", "preempt", "resume", "salvage"}, "a false alarm"

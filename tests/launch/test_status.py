@@ -335,7 +335,7 @@ def test_check_doctor_and_replay_take_a_script_with_its_flags(tmp_path):
     assert ": 1 bad" in cli("check", *script, "--examples", 3, expect=1).output
     assert "--memory measures a GPU" in cli("doctor", *script, "--memory", expect=2).output
     cli("run", *script, "--num-epochs", 1)
-    received_from_elsewhere = shutil.copytree(events(tmp_path / "exp", "skip")[0]["incident"], tmp_path / "incident")
+    received_from_elsewhere = shutil.copytree(events(tmp_path / "exp", "salvage")[0]["incident"], tmp_path / "incident")
     for words in ([received_from_elsewhere, *script], [*script, received_from_elsewhere]):
         assert json.loads(cli("replay", "--json", *words).output)["verdict"] == "data"
     assert "no such option: --raed" in cli("check", tmp_path / "cuts_test.jsonl.gz", "--raed", expect=2).output

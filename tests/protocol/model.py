@@ -12,7 +12,19 @@ from safetrain.protocol.machine import Machine, Skip
 
 RANKS, BATCHES = 3, 2
 FAULTS = ("load", "before_forward", "after_forward", "backward", "gradient")
-EVENTS = (*FAULTS, "quarantined", "continue", "ended", "break_before", "break_after", "diverged", "fatal", "stop")
+MENDED = ("mended_before_forward", "mended_after_forward")  # faults that go once a cut has been dropped
+EVENTS = (
+    *FAULTS,
+    *MENDED,
+    "quarantined",
+    "continue",
+    "ended",
+    "break_before",
+    "break_after",
+    "diverged",
+    "fatal",
+    "stop",
+)
 
 
 class Loop(NamedTuple):
@@ -104,7 +116,12 @@ class Rank:
                 if self.owes_reduction:
                     self.owes_reduction = False
                     self.collective("reduce")
-                self.machine.settle()
+                if self.meets(*MENDED) and self.machine.can_retry_alone:
+                    self.rewind()
+                    self.machine.retry_alone()
+                    self.position, self.event = self.batch, ("", None)
+                else:
+                    self.machine.settle()
         self.machine.close()
 
     def body(self):
@@ -134,12 +151,14 @@ class Rank:
     def train_once(self, is_last):
         machine, loop = self.machine, self.loop
         self.fail_if("before_forward", Ballot(faults=1), is_last)
+        self.fail_if("mended_before_forward", Ballot(faults=1), is_last)
         self.own_collective("before")
         machine.before_pass()
         if loop.syncs_buffers:
             machine.announce_forward(syncs_buffers=True, with_grad=True)
             self.collective("buffers")
         self.fail_if("after_forward", Ballot(faults=1), is_last)
+        self.fail_if("mended_after_forward", Ballot(faults=1), is_last)
         self.fail_if("fatal", Ballot(faults=1, fatal=1), is_last)
         if loop.reduces and not loop.shadows_backward:
             machine.before_collective()
@@ -228,7 +247,8 @@ def problem_with(loop, events, machine=Machine):
     first = ranks[0]
     harmless = ("stop", "break_after", "diverged", *(() if loop.shadows_backward else ("backward",)))
     bad = {batch for kind, batch in events if kind not in harmless}
-    if bad & set(first.stepped):
+    unmended = {rank.event[1] for rank in ranks if rank.event[0] not in harmless}
+    if unmended & set(first.stepped):
         return "a bad step has reached the optimizer"
     if len(set(first.stepped)) < len(first.stepped) or set(first.stepped) & set(first.given_up):
         return "a batch was used twice"
@@ -236,7 +256,7 @@ def problem_with(loop, events, machine=Machine):
     if first.ending == "finished" and not is_unanimous and any(rank.counted != len(rank.stepped) for rank in ranks):
         has_own_breaks = all(kind.startswith("break") for kind, _ in events)
         return None if has_own_breaks else "a step that was given up has left a trace"
-    if all(kind in (*FAULTS, "quarantined", "") for kind, _ in events):
+    if all(kind in (*FAULTS, *MENDED, "quarantined", "") for kind, _ in events):
         if first.ending != "finished" or sorted(first.stepped + first.given_up) != list(range(BATCHES)):
             return "a batch was lost without a word"
         if set(first.given_up) - bad:

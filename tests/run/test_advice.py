@@ -76,7 +76,8 @@ def test_a_new_rate_takes_effect_with_every_scheduler(tmp_path, kind):
 def test_the_commands_for_bad_data_and_for_a_bug_work(tmp_path):
     corpus.prepare(tmp_path, size=40, damages=("nan",))
     words = flags(manifest_dir=tmp_path, exp_dir=tmp_path / "exp")
-    output = cli("run", "--set", "guard.max_consecutive_skips=0", train.__file__, *words, expect=3).output
+    sets = ["--set", "guard.on_bad_batch=skip", "--set", "guard.max_consecutive_skips=0"]
+    output = cli("run", *sets, train.__file__, *words, expect=3).output
     assert ": 1 bad" in cli(*printed_commands(output)[0], expect=1).output
 
     output = cli(*toy_command(tmp_path / "a b", "guard.max_consecutive_skips=0", bug=1), expect=3).output
@@ -97,7 +98,7 @@ def test_a_quarantine_line_bans_its_cut_however_it_is_typed(tmp_path, line):
 
 def test_an_id_with_a_space_is_whole_before_a_tab(tmp_path):
     (tmp_path / "list").write_text("take 2\tnoisy\n")
-    assert quarantine.read(tmp_path / "list") == {"take 2"}
+    assert quarantine.read(tmp_path / "list").keys() == {"take 2"}
 
 
 def test_the_count_of_cuts_added_is_that_of_the_new_lines(tmp_path, monkeypatch, caplog):
@@ -107,6 +108,7 @@ def test_the_count_of_cuts_added_is_that_of_the_new_lines(tmp_path, monkeypatch,
         batch = load_batch(self, index)
         if index == [1, 3]:
             batch["ids"][2], batch["inputs"][2] = batch["ids"][1] + "_dup0", batch["inputs"][1]
+            batch["supervisions"]["text"][2] = batch["supervisions"]["text"][1]
         return batch
 
     monkeypatch.setattr(toy.Data, "__getitem__", with_a_padding_copy)

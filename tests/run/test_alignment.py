@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from safetrain.demo import corpus, train
-from tests.helpers import differences, events
+from tests.helpers import SKIPPING, differences, events
 from tests.run.test_salvage import SALVAGE, culprits, small_run
 
 
@@ -20,7 +20,7 @@ def cuts(tmp_path):
 
 def test_the_step_is_skipped_or_salvaged_and_both_cuts_are_named(tmp_path, cuts):
     cuts, bad = cuts
-    skipped = small_run(tmp_path / "skip", cuts, {"contiguous": False})
+    skipped = small_run(tmp_path / "skip", cuts, {"contiguous": False, **SKIPPING})
     assert not differences(dict(skipped), dict(small_run(tmp_path / "plain", cuts[:6] + cuts[12:], SALVAGE)))
     small_run(tmp_path / "salvage", cuts, SALVAGE)
     for kind in ("skip", "salvage"):

@@ -182,7 +182,7 @@ def test_the_example_under_python_torchrun_and_the_launcher(tmp_path):
         words = [] if name == "python" else ["--nproc-per-node", 2, EXAMPLE]
         output = cli(*words, cwd=tmp_path / name, env={"GLOO_SOCKET_IFNAME": "lo"}, **options).output
         assert "protections on: loading, forward, backward, exact skip, exact resume, rollback" in output
-        assert [event["kind"] for event in events(tmp_path / name / "exp")] == ["skip"] * 3
+        assert [event["kind"] for event in events(tmp_path / name / "exp")] == ["salvage"] * 3
     last = [max((tmp_path / name).glob("exp/safetrain/checkpoints/epoch-3-end-*")) for name in ways]
     assert not differences(*(dict(load(path)["model"]) for path in last[1:]))
     whole = load(last[0])["model"]

@@ -52,9 +52,9 @@ def test_of_the_cuts_that_are_one_frame_short_only_the_longest_fails_its_batch(t
         cut.supervisions[0].duration = round(cut.duration - 0.01, 5)
     result = run(tmp_path, loader(cuts), cuts[0], guard=SALVAGE)
     assert list(result.named) == [longest.id] and "its supervision spans" in result.named[longest.id]
-    assert [event["kind"] for event in result.events] == ["salvage"] and "trim_to_supervisions" in result.events[0][
-        "remedy"
-    ]
+    assert [event["kind"] for event in result.events] == ["salvage"] and "one cut of each supervision" in result.events[
+        0
+    ]["remedy"]
 
 
 def test_a_cut_that_breaks_a_rule_is_not_the_cause_for_that_alone(tmp_path, cuts):
@@ -122,7 +122,7 @@ def test_bad_noise_is_named_and_not_the_speech(tmp_path, cuts, workers, damage):
     corpus.damage(noise[2], damage)
     result = trained("bad")
     assert list(result.named) == [noise[2].id] and "noise that CutMix mixes in" in result.named[noise[2].id]
-    assert all(event["kind"] == "skip" and event["culprits"] for event in result.events)
+    assert all(event["kind"] == "reload" and event["culprits"] for event in result.events)
 
 
 def with_an_unused_head(rank, world_size, folder, cuts):
@@ -261,7 +261,7 @@ def test_check_and_replay_agree_with_the_run(tmp_path):
     output = cli("check", "--read", *words, expect=1).output
     assert "unknown tokens: 30" in output and "in lower case" in output and "cut noise-00001 has NaN" in output
     cli("run", *words, "--max-duration", 5, expect=None)
-    incident = events(tmp_path / "exp", "skip")[0]["incident"]
+    incident = events(tmp_path / "exp", "reload")[0]["incident"]
     verdict = json.loads(cli("replay", incident, "--json").output)
     assert (verdict["verdict"], verdict["cut_ids"]) == ("data", ["noise-00001"])
     assert "what was mixed into it: noise-00001" in cli("inspect", incident).output

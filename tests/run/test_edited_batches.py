@@ -4,7 +4,7 @@ import random
 
 import safetrain
 from tests import toy
-from tests.helpers import differences, events, on_ranks, toy_arguments
+from tests.helpers import SKIPPING, differences, events, on_ranks, toy_arguments
 
 
 def compute_loss(params, model, batch, is_training, texts=None, weight=1):
@@ -103,7 +103,8 @@ def each_loop(rank, world_size, folder):
         for kind in ("nan_loss", "backward:oom"):
             exp_dir, faults = folder / f"{loop.__name__}-{kind}", [{"kind": kind, "rank": 1, "batch": 3}]
             if differences(
-                plain, train(safetrain.guard(contiguous=False)(loop), rank, world_size, exp_dir, faults=faults)
+                plain,
+                train(safetrain.guard(contiguous=False, **SKIPPING)(loop), rank, world_size, exp_dir, faults=faults),
             ):
                 wrong.append(exp_dir.name)
             assert rank or [event["kind"] for event in events(exp_dir)] == ["skip"]

@@ -208,6 +208,21 @@ def test_a_kill_after_a_salvage_changes_no_weight(tmp_path, cuts, step):
     assert pages(tmp_path / "whole") == pages(tmp_path / "killed")
 
 
+def one_cut_in_each_batch(rank, world_size, folder, cuts):
+    return train(folder, cuts, world_size=world_size, epochs=2, seconds=0.1).seen
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_batch_of_bad_cuts_alone_costs_the_other_ranks_nothing(tmp_path, cuts):
+    for number, damage in ((3, "nan"), (7, "missing"), (8, "two-supervisions")):
+        corpus.damage(cuts[number], damage)
+    seen = sum(on_ranks(3, one_cut_in_each_batch, tmp_path, cuts[:12]), Counter())
+    good = [cuts[number] for number in range(12) if number not in (3, 7, 8)]
+    assert Counter(each for each in seen.elements() if "_dup" not in each[1]) == once_each(good, 2)
+    assert kinds(tmp_path).keys() == {"salvage"}
+    assert [(page.trained.cuts, page.left_out["bad"].cuts) for page in pages(tmp_path).values()] == [(12, 3)] * 2
+
+
 # Blame
 
 

@@ -10,9 +10,9 @@ from safetrain.backend.internals import TORCH
 from safetrain.errors import Preempted
 from tests import families, toy
 from tests.checkpoint.test_resume import as_worker
-from tests.helpers import differences, events, needs_cpu_scaler, on_ranks
+from tests.helpers import SKIPPING, differences, events, needs_cpu_scaler, on_ranks
 
-GUARD = safetrain.guard(contiguous=False)
+GUARD = safetrain.guard(contiguous=False, **SKIPPING)
 FAULTS = [("load:error", 0), ("model:oom", 2), ("nan_backward", 5), ("nan_output", 7)]
 FAULTS += [("backward:oom", 3), ("backward_late:oom", 7)] if TORCH >= (2, 2) else []
 

@@ -18,7 +18,7 @@ import safetrain
 from benchmarks.common import counting_reads
 from safetrain.checkpoint import incidents, loading
 from tests import toy
-from tests.helpers import differences, events, load, needs_cpu_scaler, on_ranks, toy_arguments, train_toy
+from tests.helpers import SKIPPING, differences, events, load, needs_cpu_scaler, on_ranks, toy_arguments, train_toy
 
 EXACT = {"contiguous": False}
 
@@ -138,11 +138,12 @@ def test_every_patch_is_undone(tmp_path, flags):
 
     def callables():
         found = [{key: value for key, value in vars(owner).items() if callable(value)} for owner in owners]
-        return [{key: value for key, value in each.items() if key != "save_checkpoint"} for each in found]
+        lasting = ("save_checkpoint", "__safetrain_epochs__")
+        return [{key: value for key, value in each.items() if key not in lasting} for each in found]
 
     before = callables()
     with pytest.raises(safetrain.SafetrainError) if flags else pytest.MonkeyPatch.context():
-        safetrain.guard(sanitize=["aux"])(toy.train_one_epoch)(**arguments)
+        safetrain.guard(sanitize=["aux"], **SKIPPING)(toy.train_one_epoch)(**arguments)
     assert events(tmp_path, "skip")
     assert callables() == before
     assert "step" not in vars(arguments["optimizer"]) and not arguments["model"].aux._forward_hooks
@@ -245,7 +246,7 @@ def test_a_full_disk_never_turns_a_skip_into_a_crash(tmp_path, monkeypatch, capl
 def test_a_skip_reaches_the_log_the_events_and_tensorboard(tmp_path, caplog):
     arguments = toy_arguments(0, 1, tmp_path, faults=[{"kind": "nan_input", "batch": 3}])
     with SummaryWriter(tmp_path / "tb") as arguments["tb_writer"], caplog.at_level(logging.INFO):
-        toy.epochs(arguments, safetrain.guard(safetrain.guard(toy.train_one_epoch)))
+        toy.epochs(arguments, safetrain.guard(safetrain.guard(**SKIPPING)(toy.train_one_epoch)))
     assert caplog.text.count("skipped step 4") == 1
     assert f"cut {toy.cut_id(0, 1, 3)} has NaN or inf" in caplog.text
     assert "7 steps trained, 1 skipped step" in caplog.text
@@ -259,7 +260,7 @@ def test_a_list_of_batches_is_not_changed_by_a_redo(tmp_path):
     arguments = toy_arguments(0, 1, tmp_path, faults=[{"kind": "nan_loss", "batch": 3}])
     arguments["params"].cur_epoch = arguments["train_dl"].sampler.epoch = 1
     arguments["train_dl"] = batches = list(arguments["train_dl"])
-    safetrain.guard(toy.train_one_epoch)(**arguments)
+    safetrain.guard(**SKIPPING)(toy.train_one_epoch)(**arguments)
     assert len(events(tmp_path, "skip")) == 1
     assert [batch["ids"][0] for batch in batches] == [toy.cut_id(0, 1, number, 0) for number in range(8)]
 

@@ -13,7 +13,7 @@ from safetrain.errors import UsageError
 from safetrain.state.updates import Update
 from tests import families, toy
 from tests.checkpoint.test_resume import as_worker
-from tests.helpers import differences, events, on_ranks, toy_arguments
+from tests.helpers import SKIPPING, differences, events, on_ranks, toy_arguments
 from tests.run.test_families import GUARD
 
 
@@ -32,7 +32,7 @@ def test_the_setting_chooses_between_two_functions(tmp_path, caplog):
     with caplog.at_level(logging.INFO):
         families.train("two_losses", 0, 1, tmp_path / "unsure", GUARD)
     assert "may come from compute_fbank_loss or weight_penalty. Name one with guard.loss" in caplog.text
-    named = safetrain.guard(contiguous=False, loss="compute_fbank_loss")
+    named = safetrain.guard(contiguous=False, loss="compute_fbank_loss", **SKIPPING)
     guarded = families.train("two_losses", 0, 1, tmp_path, named, faults=faults)
     assert not differences(guarded, families.train("two_losses", 0, 1, tmp_path / "plain", drop=[[1, 2]]))
     assert [event["kind"] for event in events(tmp_path)] == ["skip"]

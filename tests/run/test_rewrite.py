@@ -12,10 +12,10 @@ import torch
 import safetrain
 from safetrain.errors import UsageError
 from tests import toy
-from tests.helpers import differences, events, on_ranks, toy_arguments
+from tests.helpers import SKIPPING, differences, events, on_ranks, toy_arguments
 from tests.toy import compute_loss
 
-GUARD = safetrain.guard(contiguous=False)
+GUARD = safetrain.guard(contiguous=False, **SKIPPING)
 NAN = [{"kind": "nan_loss", "batch": 2}]
 
 

@@ -10,7 +10,7 @@ import torch
 import safetrain
 from safetrain.run.session import Session
 from tests import toy
-from tests.helpers import differences, events, toy_arguments, train_toy
+from tests.helpers import SKIPPING, differences, events, toy_arguments, train_toy
 
 EXACT = {"contiguous": False}
 NAN = [{"kind": "nan_input", "epoch": epoch, "batch": 3} for epoch in (1, 2)]
@@ -30,7 +30,7 @@ def test_a_second_decorator_on_the_same_model_has_its_own_settings(tmp_path):
 
 
 def test_a_decorator_on_a_guarded_function_adds_its_settings(tmp_path):
-    inner = safetrain.guard(max_consecutive_skips=0)(toy.train_one_epoch)
+    inner = safetrain.guard(max_consecutive_skips=0, **SKIPPING)(toy.train_one_epoch)
     train_toy(0, 1, tmp_path, {"on_bad_batch": "salvage"}, inner, faults=NAN)
     assert [event["kind"] for event in events(tmp_path)] == ["salvage"]
     assert train_toy(0, 1, tmp_path / "inner", None, inner, faults=NAN, fails=True).error.type == "GaveUp"

@@ -6,7 +6,7 @@ import torch
 import safetrain
 from safetrain.backend.internals import TORCH
 from tests import families, toy
-from tests.helpers import differences, events, load, needs_cpu_scaler, on_ranks, toy_arguments, train_toy
+from tests.helpers import SKIPPING, differences, events, load, needs_cpu_scaler, on_ranks, toy_arguments, train_toy
 
 EXACT = {"contiguous": False}
 CAUSES = {
@@ -116,7 +116,7 @@ def fail_in_the_only_step_that_uses_a_layer(rank, world_size, folder):
     params, loader = arguments["params"], arguments["train_dl"]
     loader.sampler.set_epoch(1)
     optimizer = torch.optim.SGD(model.parameters(), 0.001)
-    safetrain.guard(families.accumulating_by_step)(params, model, optimizer, loader, world_size)
+    safetrain.guard(**SKIPPING)(families.accumulating_by_step)(params, model, optimizer, loader, world_size)
 
 
 @pytest.mark.skipif(TORCH < (2, 2), reason="there an error in backward is a restart")

@@ -15,7 +15,7 @@ import safetrain
 from safetrain.backend.internals import TORCH
 from safetrain.policy.splits import Division
 from tests import toy
-from tests.helpers import differences, events, needs_cpu_scaler, on_ranks, printed_commands, train_toy
+from tests.helpers import SKIPPING, differences, events, needs_cpu_scaler, on_ranks, printed_commands, train_toy
 
 pytestmark = pytest.mark.skipif(TORCH < (2, 2), reason="torch 2.1 cannot reset DDP")
 
@@ -235,8 +235,8 @@ def test_a_loop_that_makes_an_argument_from_the_whole_batch_is_not_split(tmp_pat
     assert "made from the whole batch" in events(tmp_path, "skip")[0]["message"]
 
 
-def test_the_default_is_to_skip_and_to_name_the_option(tmp_path, caplog):
-    assert train(0, 1, tmp_path, {}, caps={"r0-b2": 70}).steps == BATCHES - 1
+def test_a_skip_for_memory_names_the_setting(tmp_path, caplog):
+    assert train(0, 1, tmp_path, SKIPPING, caps={"r0-b2": 70}).steps == BATCHES - 1
     assert [event["kind"] for event in events(tmp_path)] == ["skip"] and "guard.on_oom: split" in caplog.text
 
 

@@ -6,10 +6,10 @@ import safetrain
 from safetrain.errors import Preempted
 from tests import toy
 from tests.checkpoint.test_resume import as_worker
-from tests.helpers import events, load, toy_arguments
+from tests.helpers import SKIPPING, events, load, toy_arguments
 from tests.toy import compute_loss
 
-GUARD = safetrain.guard(contiguous=False)
+GUARD = safetrain.guard(contiguous=False, **SKIPPING)
 
 
 def decaying(params, model, optimizer, train_dl, after_step):
