@@ -192,11 +192,12 @@ def test_whatever_is_mended_the_resume_has_the_new_data(data, tmp_path, monkeypa
 def stop_and_resume(rank, world_size, data, exp_dir, slow_rank):
     """`slow_rank` loses its recording, and replays for longer than the ranks' timeout."""
     segment_files.Segments.SIZE = 4
-    flags, counts = {**FLAGS, "max_duration": 0.7}, []
+    flags = {**FLAGS, "max_duration": 0.7}
+    start, started = processes.SideProcess.start, toy.Record()
+    processes.SideProcess.start = lambda self, work: started.append(start(self, work))
 
     def recorded():
         wait_for(lambda: len(list(exp_dir.glob("safetrain/cache/*/*-3"))) == world_size)
-        counts.append(len(recorders()) + len(list(exp_dir.glob("safetrain/cache/*/*-4"))) * (rank == 0))
 
     plain = speech.train(rank, world_size, data, exp_dir / "plain", **flags)
     first = speech.guarded(rank, world_size, data, exp_dir, 7, before_stop=recorded, **flags)
@@ -215,7 +216,7 @@ def stop_and_resume(rank, world_size, data, exp_dir, slow_rank):
     dist.barrier()
     rest = speech.guarded(rank, world_size, data, exp_dir, **flags)
     assert first.trace + rest.trace == plain.trace and rest.batches == plain.batches
-    return counts[0], len(drawn)
+    return len(started), len(drawn)
 
 
 def test_one_recorder_serves_a_machine_and_no_rank_times_out_while_another_replays(data, tmp_path):
