@@ -1,5 +1,6 @@
 """The settings, as the decorator and recipe.yaml take them. docs/reference.md is generated from these types."""
 
+import re
 import shlex
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
@@ -76,7 +77,7 @@ class RestartConfig(_Section):
     hang_timeout: float | None = Field(
         300,
         gt=0,
-        description="Seconds without progress before a restart, or `null` for no limit. Keep it below NCCL's own 600.",
+        description="Seconds without a sign of work before a restart, or `null`. Keep it below NCCL's own 600.",
     )
     spare_gpus: Annotated[tuple[_Gpu, ...], BeforeValidator(_as_gpus)] = Field(
         (), description="GPUs that may replace a faulty one, named as in `CUDA_VISIBLE_DEVICES`."
@@ -125,7 +126,7 @@ def parse_settings(values: Mapping[str, Any], where: Callable[[KeyPath], str] = 
     except ValidationError as error:
         problem = error.errors()[0]
         path = tuple(str(part) for part in problem["loc"][:2])
-        name = one_line(".".join(path))
+        name = ".".join(map(shown_key, path))
         if problem["type"] == "extra_forbidden":
             message = f"unknown key {name}.{unknown_key_hint(path)}"
         elif problem["type"] == "model_type":
@@ -137,6 +138,11 @@ def parse_settings(values: Mapping[str, Any], where: Callable[[KeyPath], str] = 
         else:
             message = f"{name} is {one_line(repr(problem['input']), 80)}: {problem['msg'].replace('Input', 'it', 1)}"
         raise UsageError(where(path) + message) from None
+
+
+def shown_key(key: str) -> str:
+    """What was taken for a key may be a misplaced URL or command, with a secret."""
+    return one_line(re.sub(r"[^\w.-].*", "...", key, flags=re.DOTALL))
 
 
 def unknown_key_hint(path: KeyPath, top_level: tuple[str, ...] = tuple(KEYS)) -> str:

@@ -1,10 +1,16 @@
 """The exceptions that end a run or a command. Each carries its exit code."""
 
+from safetrain.text import printable
+
 
 class SafetrainError(Exception):
     """The root of everything that safetrain raises. Its text is written for the user."""
 
     exit_code = 3
+
+    def __str__(self) -> str:
+        """It may quote a cut's id or text, and Python prints it as it is."""
+        return printable(super().__str__())
 
 
 class UsageError(SafetrainError, ValueError):
@@ -43,7 +49,7 @@ class NeedsRestart(SafetrainError, RuntimeError):
 
 
 class Exhausted(NeedsRestart):
-    """A rank has run out of something, or is about to. All ranks raise it together."""
+    """A rank has run out of something. All ranks raise it together."""
 
     def __init__(self, message: str, **details: object) -> None:
         super().__init__(message)

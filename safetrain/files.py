@@ -5,6 +5,7 @@ import glob
 import os
 import shutil
 import socket
+import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -65,6 +66,13 @@ def tail(path: Path, size: int) -> list[bytes]:
         start = file.seek(max(0, file.seek(0, os.SEEK_END) - size))
         return file.readlines()[bool(start) :]
     return []
+
+
+def disk_time(directory: Path) -> float | None:
+    """The time by the clock that stamps the files there, which a file server keeps for all machines."""
+    with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=directory) as file:
+        return os.fstat(file.fileno()).st_mtime
+    return None
 
 
 def unused_name(path: Path) -> Path:

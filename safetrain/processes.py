@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
@@ -18,6 +18,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 SIDE_NAME = "safetrain-side"  # as `ps` shows a `SideProcess`
+_DYING_SECONDS = 30
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 
@@ -79,7 +80,7 @@ def in_thread(work: Callable[[], T], *, at_once: bool = False, daemon: bool = Fa
 class Child:
     """A child process that leads a process group.
 
-    Its id stays ours, even after its end, until `kill` has reaped it. So no signal can reach a stranger with that id.
+    Its id stays ours, even after its end, until it is reaped. So no signal can reach a stranger with that id.
     """
 
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
@@ -111,8 +112,19 @@ class Child:
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
-            with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver
-                self._process.wait(30)
+
+    def reap(self, seconds: float) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver
+            self._process.wait(seconds)
+
+
+def kill_all(children: Sequence[Child]) -> None:
+    """A process with a GPU takes seconds to die, and may need its peers gone first. So none is awaited alone."""
+    for child in children:
+        child.kill()
+    deadline = time.monotonic() + _DYING_SECONDS
+    for child in children:
+        child.reap(max(0, deadline - time.monotonic()))
 
 
 class SideProcess:

@@ -103,9 +103,9 @@ def available_memory() -> float:
 
 
 CGROUPS, OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# For version 2 and version 1: the limit, the usage, and the part of it that is only a cache of files.
+# For version 2 and version 1: the limits, the usage, and the parts of it that are only caches.
 _MEMORY_FILES = {
-    "": ("memory.max", "memory.current", "inactive_file", "active_file"),
+    "": ("memory.max memory.high", "memory.current", "inactive_file", "active_file", "slab_reclaimable"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file", "total_active_file"),
 }
 _THREAD_FILES = dict.fromkeys(("", "pids"), ("pids.max", "pids.current"))
@@ -118,6 +118,15 @@ def _own_groups() -> Iterator[tuple[str, Path]]:
         for _, controllers, name in (line.split(":", 2) for line in OWN_GROUPS.read_text().splitlines()):
             group = Path(name.lstrip("/"))
             yield from ((controllers, CGROUPS / controllers / each) for each in (group, *group.parents))
+
+
+def memory_kills() -> int:
+    """A number that rises when the kernel kills for memory: in this process's control group, or else on the machine."""
+    counters = [group / name for _, group in _own_groups() for name in ("memory.events", "memory.oom_control")]
+    for path in (*counters, Path("/proc/vmstat")):
+        with contextlib.suppress(OSError, KeyError, ValueError):
+            return int(dict(line.split() for line in path.read_text().splitlines())["oom_kill"])
+    return 0
 
 
 def cpu_quota() -> float:
@@ -134,8 +143,10 @@ def cpu_quota() -> float:
 def _left_in_groups(files: Mapping[str, tuple[str, ...]]) -> float:
     left = math.inf
     for controllers, group in _own_groups():
-        with contextlib.suppress(OSError, ValueError, KeyError):  # it has no such limit
-            left = min(left, _left_in(group, *files[controllers]))
+        limits, *usage = files.get(controllers, ("",))
+        for limit in limits.split():
+            with contextlib.suppress(OSError, ValueError):  # it has no such limit
+                left = min(left, _left_in(group, limit, *usage))
     return left
 
 
@@ -143,7 +154,7 @@ def _left_in(group: Path, limit: str, usage: str, *cached: str) -> float:
     if (most := int((group / limit).read_text())) > _NO_LIMIT:
         return math.inf
     counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines()) if cached else {}
-    return most - int((group / usage).read_text()) + sum(int(counts[name]) for name in cached)
+    return most - int((group / usage).read_text()) + sum(int(counts.get(name, 0)) for name in cached)
 
 
 class Reserve:

@@ -22,6 +22,7 @@ import signal
 import site
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -205,6 +206,7 @@ def _reset(env, cwd):
     sys.path[:] = [*map(os.path.abspath, new), *(path for path in sys.path[1:] if path not in old)]
     os.environ.clear()
     os.environ.update(env)
+    tempfile.tempdir = None
     sys.modules.pop("sitecustomize", None)
     site.execsitecustomize()
 

@@ -7,7 +7,10 @@ first    the first step of a process that leaks. By default it is 0.
 last     the last one, as for a cache that fills
 burst    in step `first` it takes all that there is, once in the life of the experiment
 
-Only the last rank leaks. The limit on memory is a control group's files, which the leak keeps up to date.
+high     the limit on memory is `memory.high`, at which the kernel kills nothing
+
+Only the last rank leaks. The limit on memory is a control group's files, which the leak keeps up to date. It also does
+the kernel's killing.
 """
 
 import contextlib
@@ -15,6 +18,7 @@ import json
 import mmap
 import os
 import resource
+import signal
 import threading
 
 import psutil
@@ -34,19 +38,20 @@ def limit(kind, value):
 
 
 def write_group(params, taken):
-    """In the layouts of both versions."""
     group, most, used = params.exp_dir / "cgroup", LEAK["room"] * EACH, taken * EACH
-    files = {"memory.max": most, "memory.current": used, "memory.stat": "inactive_file 0\nactive_file 0"}
-    files |= {"memory/memory.limit_in_bytes": most, "memory/memory.usage_in_bytes": used}
-    files["memory/memory.stat"] = "total_inactive_file 0\ntotal_active_file 0"
+    is_killed = LEAK["what"] == "memory" and used > most and not LEAK.get("high")
+    files = {"memory.high" if LEAK.get("high") else "memory.max": most, "memory.current": used, "memory.stat": ""}
     if LEAK["what"] == "threads":
-        counts = {"pids.max": LEAK["room"], "pids.current": taken}
-        files = counts | {f"pids/{name}": value for name, value in counts.items()}
+        files = {"pids.max": LEAK["room"], "pids.current": min(taken, LEAK["room"])}
+    if is_killed:
+        files["memory.events"] = f"oom_kill {resources.memory_kills() + 1}"
     for name, value in files.items():
-        (group / name).parent.mkdir(parents=True, exist_ok=True)
-        (group / f"{name}.new").write_text(f"{value}\n")
+        (group / f"{name}.new").write_text(f"{value}\n".lstrip())
         (group / f"{name}.new").replace(group / name)
-    assert taken <= LEAK["room"], "the kernel would have ended this process"
+    if is_killed:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if LEAK["what"] == "threads" and taken > LEAK["room"]:
+        raise RuntimeError("can't start new thread")
 
 
 def idle_thread():
@@ -78,7 +83,7 @@ def leak(params, where):
     if int(os.environ.get("RANK", 0)) != params.world_size - 1:
         return
     set_limit, take = KINDS[LEAK["what"]]
-    resources.CGROUPS = params.exp_dir / "cgroup"
+    resources.CGROUPS, resources.OWN_GROUPS = params.exp_dir / "cgroup", params.exp_dir / "cgroup/own"
     if where != LEAK["where"]:
         return
     step = len(STEPS)

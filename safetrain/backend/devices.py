@@ -127,7 +127,10 @@ def memory_limit(device: torch.device) -> int:
 
 def has_room(device: torch.device, size: int) -> bool:
     """Whether the largest step so far would fit beside `size` more bytes, with as many again and a tenth to spare."""
-    return is_gpu(device) and 1.1 * peak_memory(device) + 2 * size < memory_limit(device)
+    try:
+        return is_gpu(device) and 1.1 * peak_memory(device) + 2 * size < memory_limit(device)
+    except RuntimeError:  # some drivers and shared GPUs do not tell
+        return False
 
 
 def discount_memory(patches: Patches, excess: int) -> None:

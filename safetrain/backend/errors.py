@@ -95,7 +95,7 @@ def dead_context(error: BaseException) -> BaseException | None:
 
         if devices.gpus_in_use():
             return devices.probe()
-    return next((link for link in chain(error) if _FATAL_OPENING.match(_torch_message(link))), None)
+    return next((link for link in chain(error) if is_fatal_on_the_gpu(link)), None)
 
 
 def _kind_of_link(error: BaseException) -> Kind:
@@ -106,6 +106,8 @@ def _kind_of_link(error: BaseException) -> Kind:
         return Kind.OUT_OF_MEMORY
     if _error_numbers(error) & {errno.EMFILE, errno.ENFILE} or _is_refused_fork(error):
         return Kind.EXHAUSTED
+    if isinstance(error, (EOFError, OSError)) and _is_from_fetching_a_tensor(error):
+        return Kind.LOADER_WORKER
     if name in ("DistNetworkError", "DistStoreError"):
         return Kind.PEER
     message = _torch_message(error)
@@ -117,6 +119,11 @@ def _kind_of_link(error: BaseException) -> Kind:
 def _is_refused_fork(error: BaseException) -> bool:
     frames = traceback.extract_tb(error.__traceback__) if isinstance(error, BlockingIOError) else []
     return any(frame.name in ("_launch", "_execute_child") for frame in frames[-1:])  # multiprocessing, subprocess
+
+
+def _is_from_fetching_a_tensor(error: BaseException) -> bool:
+    """A loader worker hands its tensors over through a socket, unless it has died or has no file left to open."""
+    return any(frame.f_code.co_name == "rebuild_storage_fd" for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def names_the_gpu(message: str) -> bool:
@@ -164,7 +171,14 @@ def is_timeout(error: BaseException) -> bool:
 def watchdog_error(last_words: list[str]) -> RuntimeError | None:
     """If these are the last lines of a process that NCCL's watchdog aborted, the error that it had met."""
     said = "\n".join(last_words).partition("what():")[2].partition("watchdog thread terminated with exception:")[2]
+    if said.strip().startswith("CUDA error"):
+        return RuntimeError(said.strip().splitlines()[0])
     return RuntimeError(f"NCCL error:{said}") if said else None
+
+
+def is_fatal_on_the_gpu(error: BaseException) -> bool:
+    """By its words alone."""
+    return bool(_FATAL_OPENING.match(_torch_message(error)))
 
 
 def without_footer(message: str) -> str:

@@ -111,6 +111,7 @@ class Checkpointer:
 
     def _start(self, point: Point, keep: int | None, *, wait: bool) -> Future[Written]:
         epoch, step = point.position.epoch, point.position.step
+        is_own = self.points_are_ours
         slot = None if wait else self.memory.copy(formats.contents_of(point))
         self.pace.guess = self.memory.size / _USUAL_SPEED
 
@@ -124,7 +125,9 @@ class Checkpointer:
             if slot is not None:
                 self.memory.seal(slot, epoch, step)
             try:
-                return Written(step, None if keep is None else self.points.write(copied(), keep, self._make_room))
+                if keep is None:
+                    return Written(step)
+                return Written(step, self.points.write(copied(), keep, self._make_room, is_own=is_own))
             except OSError as error:
                 return Written(step, problem=describe(error))
 

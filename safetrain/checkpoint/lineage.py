@@ -92,7 +92,10 @@ class Line:
         """Whether `path` holds the only copy of something that this line did not write."""
         if not path.exists() or self.wrote(path):
             return False
-        return not _is_copy(path, numbered(path.parent, "epoch").values())
+        return not self.is_spare_copy(path)
+
+    def is_spare_copy(self, path: Path) -> bool:
+        return path.is_file() and _is_copy(path, numbered(path.parent, "epoch").values())
 
     def set_aside_after(self, epoch: int, step: int, group: str, *, but_own: bool = False) -> list[Path]:
         """Move what comes after `step` of the unfinished `epoch`, so that `decode.py --avg` cannot mix two lines.

@@ -1,11 +1,13 @@
 """`checkpoints/`: the resume points of one line of training, and how many of them stay."""
 
+import errno
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from safetrain.checkpoint import formats, lineage, saving
+from safetrain.checkpoint import formats, lineage, room, saving
 from safetrain.checkpoint.point import Point
 from safetrain.records.folder import Folder
 
@@ -54,8 +56,12 @@ class Points:
     def entries(self) -> list[Entry]:
         return entries_in(self._folder.checkpoints)
 
-    def write(self, point: Point, keep: int, before_replacing: Callable[[Path], object]) -> Path:
-        """Add a point that is known to be healthy, and only then prune."""
+    def write(self, point: Point, keep: int, before_replacing: Callable[[Path], object], *, is_own: bool) -> Path:
+        """Add a healthy point, and only then prune. Unless `is_own`, the others are of another line of training."""
+        if is_own and (earlier := self.entries()):
+            size = earlier[-1].path.stat().st_size
+            if not self._leave_free(size):  # filling the disk even for a moment could fail a write of the recipe's
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         path = add(self._folder, point, before_replacing)
         entries = self.entries()
         # The start of the next epoch makes the end of the last one redundant.
@@ -64,7 +70,16 @@ class Points:
         starts = [next((e for e in entries if e.epoch == point.position.epoch - back), None) for back in (0, 1)]
         kept = {entry.path for entry in (*entries[-keep:], *starts) if entry} | {path}
         self.delete([entry for entry in self.entries() if entry.path not in kept])
+        self._leave_free(room.HEADROOM * path.stat().st_size, path)
         return path
+
+    def _leave_free(self, size: int, newest: Path | None = None) -> bool:
+        """Delete older points, as far as that takes. False if it is not enough."""
+        entries = self.entries()
+        older = [entry for entry in entries if entry.path != (newest or entries[-1].path)]
+        while (is_short := room.free_bytes(self._folder.checkpoints) < size) and older:
+            self.delete([older.pop(0)])
+        return not is_short
 
     def delete(self, entries: list[Entry]) -> None:
         for entry in entries:

@@ -1,6 +1,7 @@
 """Safe saves for the recipe's own checkpoints: atomic, checked for poison, and never at the cost of another file."""
 
 import contextlib
+import io
 import logging
 import math
 import os
@@ -13,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 
 from safetrain import files
-from safetrain.checkpoint import lineage, loading
+from safetrain.checkpoint import lineage, loading, room
 from safetrain.errors import GaveUp, SafetrainError
 from safetrain.patching import Patches
 from safetrain.records.folder import Folder
@@ -75,8 +76,7 @@ class SafeSaves:
         checked = isinstance(obj, Mapping) and _CHECKPOINT.fullmatch(path.name)
         bad = find_poison(obj, self.exempt) if checked else []
         if not bad:
-            with self._replacing(path) as file:
-                save(obj, file, *args, **kwargs)
+            self._write(path, lambda file: save(obj, file, *args, **kwargs))
             if checked:
                 self._healthy.add(_identity(path))
             return None
@@ -97,9 +97,34 @@ class SafeSaves:
         if path is None or path.suffix != ".pt" or not follow_symlinks:
             return _copyfile(src, dst, follow_symlinks=follow_symlinks)
         if not self._is_held(path):
-            with open(src, "rb") as source, self._replacing(path) as file:
-                shutil.copyfileobj(source, file, 1 << 24)
+            self._write(path, lambda file: _copy_into(file, src))
         return dst
+
+    def _write(self, path: Path, write: Callable[[Any], object]) -> None:
+        """If the disk or the quota has no room for it, safetrain's own files give way."""
+        for is_last_try in (False, False, True):
+            written = 0
+            try:
+                with self._replacing(path) as file:
+                    try:
+                        write(file)
+                    finally:
+                        written = os.fstat(file.fileno()).st_size
+                return
+            except OSError as error:
+                if is_last_try or not room.is_lacking(error) or not self._make_room(path, _size_of(write) - written):
+                    raise
+
+    def _make_room(self, path: Path, needed: int) -> bool:
+        line = self.line
+        if line is None or not line.covers(path):
+            return False
+        with contextlib.suppress(OSError):  # the thread that writes a point has just pruned one
+            paths = room.expendable(line.folder)
+            # The plain script would overwrite it in place. Its old contents are an epoch's file too.
+            paths[-1:-1] = [path] if path.name.startswith("best-") and line.is_spare_copy(path) else []
+            return room.give_up([each for each in paths if each.resolve() != line.source], needed, path.name)
+        return True
 
     @contextlib.contextmanager
     def _replacing(self, path: Path) -> Iterator[BinaryIO]:
@@ -150,6 +175,24 @@ class SafeSaves:
             return not find_poison(loading.load_mapping(path, own=True), self.exempt)
         except SafetrainError:
             return False
+
+
+def _copy_into(file: BinaryIO, source: Any) -> None:
+    with open(source, "rb") as opened:
+        shutil.copyfileobj(opened, file, 1 << 24)
+
+
+class _Counter(io.RawIOBase):
+    size = 0
+
+    def write(self, data: Any) -> int:
+        self.size += memoryview(data).nbytes
+        return memoryview(data).nbytes
+
+
+def _size_of(write: Callable[[Any], object]) -> int:
+    write(counter := _Counter())
+    return counter.size
 
 
 def write(value: Any, path: Path, before_replacing: Callable[[], object] = lambda: None) -> None:

@@ -9,7 +9,6 @@ import click
 
 from safetrain import __version__
 from safetrain.errors import SafetrainError
-from safetrain.text import printable
 
 _COMMANDS = ("run", "status", "stop", "demo", "check", "inspect", "replay", "report", "doctor")
 
@@ -27,7 +26,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except SafetrainError as error:
-            click.echo(f"safetrain: {printable(error)}", err=True)
+            click.echo(f"safetrain: {error}", err=True)
             sys.exit(error.exit_code)
 
 

@@ -11,25 +11,26 @@ from safetrain.text import one_line
 @click.argument("exp_dir", type=Path)
 def command(exp_dir: Path) -> None:
     """Make a run save at its next step and exit, and wait for that."""
-    from safetrain import files
     from safetrain.diagnose import status
     from safetrain.records import presence
 
     folder = status.folder_of(exp_dir)
-    run, asked = status.status(folder), presence.read(folder).get("id")
+    run, asked = status.status(folder), status.current_record(folder).get("id")
     if run["state"] != "running":
         click.echo(f"There is nothing to stop: {one_line(exp_dir)} is not running ({run['state']}).")
         return
     if not run["host"]:
         raise UsageError(f"the run in {exp_dir} is of a release that cannot be asked. Send its launcher SIGTERM.")
     try:
-        with files.replacing(folder.stop_request) as file:
-            file.write(f"{asked}\n".encode())
+        presence.ask_to_stop(folder, asked)
     except OSError as error:
         raise UsageError(f"cannot write {folder.stop_request}: {error.strerror}") from None
     click.echo("Asked the run to save at its next step. Waiting for it; the request stands after Ctrl-C.")
-    while (run := status.status(folder))["state"] == "running" and presence.read(folder).get("id") == asked:
+    while (run := status.status(folder))["state"] == "running" and status.current_record(folder).get("id") == asked:
         time.sleep(0.2)
+    if presence.read(folder).get("id") != asked and run["state"] != "running":
+        click.echo("Stopped before it had begun to train. The same command starts it again.")
+        return
     saved = (
         f"The newest resume point is {one_line(run['last_point'], 4096)}" if run["last_point"] else "Nothing was saved"
     )

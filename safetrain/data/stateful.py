@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from safetrain.data import layouts, streams
 from safetrain.data.loaders import Loaded, State, Wanted, check_inputs, load
-from safetrain.data.workers import LoaderWorkers, ReaderWithWorkers, StandIn
+from safetrain.data.workers import LoaderWorkers, ReaderWithWorkers, StandIn, context_for
 from safetrain.records.heartbeat import Heartbeat
 
 
@@ -58,6 +58,7 @@ class StatefulReader(ReaderWithWorkers):
         init = functools.partial(self._workers.start, loader.worker_init_fn)
         with contextlib.ExitStack() as stack:
             stack.enter_context(streams.swapped(loader, collate_fn=self._hooks.collate, worker_init_fn=init))
+            stack.enter_context(streams.swapped(loader, multiprocessing_context=context_for(loader)))
             if self._catches:
                 stack.enter_context(streams.swapped(loader.dataset if self._wraps else loader, dataset=self._hooks))
             yield

@@ -6,9 +6,11 @@ training process keeps the last one that it has consumed, and after a resume the
 
 import functools
 import gc
+import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -100,7 +102,7 @@ class ReaderWithWorkers(Reader):
             num_workers=loader.num_workers,
             pin_memory=loader.pin_memory,
             timeout=loader.timeout,
-            multiprocessing_context=loader.multiprocessing_context,
+            multiprocessing_context=context_for(loader),
             generator=loader.generator,
             prefetch_factor=loader.prefetch_factor,
             persistent_workers=loader.persistent_workers,
@@ -148,11 +150,24 @@ class StandIn:
         object.__setattr__(self, name, value) if name.startswith("_") else setattr(self._inner, name, value)
 
 
+def context_for(loader: DataLoader[Any]) -> Any:
+    """Workers must be the rank's own children, to end with it and to tell its signals from a scheduler's.
+
+    Those of a fork server are not. Where that is only Python's default, as from 3.14 on, they are forked as before.
+    """
+    context = loader.multiprocessing_context
+    chosen = context.get_start_method() if context else multiprocessing.get_start_method(allow_none=True)
+    if not loader.num_workers or chosen in ("fork", "spawn"):
+        return context
+    is_default = context is None and (chosen is None or sys.version_info >= (3, 14))
+    return "fork" if is_default else "spawn"
+
+
 def _outlive_preemption() -> None:
     """SLURM signals every process of a job. A loader worker must live until its parent has saved."""
     parent = os.getppid()
     processes.die_with_parent(parent)
-    for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     if not hasattr(signal, "sigwaitinfo"):
         return

@@ -1,12 +1,12 @@
 """`safetrain status`: a run as seen from outside. It reads only the ends of files, and imports nothing heavy."""
 
 import contextlib
+import functools
 import math
 import os
 import re
 import shlex
 import statistics
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -28,14 +28,27 @@ def folder_of(exp_dir: Path) -> Folder:
     """Its `safetrain` folder stands for an experiment too."""
     path = Path(os.path.abspath(exp_dir))
     folder = Folder(path.parent if path.name == "safetrain" and not Folder(path).root.is_dir() else path)
-    if not any(each.exists() for each in (folder.status, folder.events, folder.metrics, folder.checkpoints)):
+    if not any(
+        each.exists() for each in (folder.status, folder.starting, folder.events, folder.metrics, folder.checkpoints)
+    ):
         reason = f"there is no {folder.status}" if path.is_dir() else "it is not a folder"
         raise UsageError(f"{exp_dir} holds no safetrain run: {reason}")
     return folder
 
 
+def current_record(folder: Folder) -> dict[str, Any]:
+    """The status file's, or else that of a launch which has not got so far yet."""
+    record, starting = presence.read(folder), presence.read(folder, starting=True)
+    if starting and starting.get("id") != record.get("id"):
+        now = files.disk_time(folder.root)
+        is_taken = record and _state(record, folder, now)[0] == "running"
+        if not is_taken and _state(starting, folder, now)[0] == "running":
+            return starting
+    return record
+
+
 def status(folder: Folder) -> dict[str, Any]:
-    record, now = presence.read(folder), _disk_time(folder)
+    record, now = current_record(folder), files.disk_time(folder.root)
     if isinstance(version := record.get("version"), int) and version > presence.VERSION:
         raise UsageError(f"{folder.status} has version {version}, and this safetrain reads version 1. Upgrade it.")
     rows, recent, point = _last_rows(folder), list(events.parse(files.tail(folder.events, _TAIL))), _last_point(folder)
@@ -74,13 +87,6 @@ def _first(*values: Any) -> Any:
     return next((value for value in values if value is not None), None)
 
 
-def _disk_time(folder: Folder) -> float | None:
-    """The time by the clock that stamps the run's files, which a file server keeps for all machines."""
-    with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=folder.root) as file:
-        return os.fstat(file.fileno()).st_mtime
-    return None
-
-
 def _is_overtaken(record: dict[str, Any], folder: Folder) -> bool:
     """Whether a release that keeps no record has trained here since."""
     return (
@@ -93,22 +99,21 @@ def _is_overtaken(record: dict[str, Any], folder: Folder) -> bool:
 def _state(record: dict[str, Any], folder: Folder, now: float | None) -> tuple[State, str]:
     if (state := record.get("state")) in ("finished", "stopped", "gave_up"):
         return state, str(record.get("message", ""))
+    is_starting = bool(record.get("is_starting"))
+    read_again = functools.partial(presence.read, folder, starting=is_starting)
     who = f"process {record.get('pid')} on {one_line(str(record.get('machine')).partition(' ')[0])}"
     if record.get("machine") == presence.this_machine():
         lives, why = presence.start_of(record["pid"]) == record.get("start"), f"{who} is gone, and left no word"
     else:
         silence = (now or time.time()) - record["written"]
-        lives, why = (
-            locks.is_held(folder) or silence < SILENCE,
-            f"{who} has given no sign of life for {duration(silence)}",
-        )
+        lives, why = silence < SILENCE, f"{who} has given no sign of life for {duration(silence)}"
         for _ in range(0 if lives or now else int(2.5 * presence.PERIOD / 0.1)):  # this machine's clock proves nothing
             time.sleep(0.1)
-            if lives := presence.read(folder).get("written") != record["written"]:
+            if lives := read_again().get("written") != record["written"]:
                 break
-    if not lives and (newer := presence.read(folder)) and newer["written"] != record["written"]:
+    if not lives and (newer := read_again()) and newer["written"] != record["written"]:
         return _state(newer, folder, now)  # it has ended in the meantime
-    return ("running", "") if lives else ("dead", why)
+    return ("running", "it is starting" if is_starting else "") if lives else ("dead", why)
 
 
 def _without_record(
@@ -122,11 +127,7 @@ def _without_record(
     doubt = "It keeps no status file, so it is not known"
     if point and point[2] and (not rows or rows[-1][0] <= point[1]):
         return "finished", f"it has ended epoch {point[0]}. {doubt} whether that was its last"
-    return (
-        "dead",
-        "it ended within an epoch, and holds no lock. "
-        f"{doubt} whether it runs on a machine whose locks are not seen here",
-    )
+    return "dead", f"it ended within an epoch, and holds no lock. {doubt} whether an older release still runs it"
 
 
 def _last_rows(folder: Folder) -> list[list[float]]:

@@ -19,9 +19,9 @@ from safetrain.launch import mailbox as mail
 from safetrain.launch.cluster import Cluster
 from safetrain.launch.mailbox import Mailbox, WorkerConfig
 from safetrain.launch.output import Output
+from safetrain.launch.signals import stop_signals
 from safetrain.launch.supervisor import Supervisor
 from safetrain.launch.watchdog import Workers
-from safetrain.launch.worker import stop_signals
 from safetrain.patching import do_nothing
 from safetrain.policy import hangs
 from safetrain.policy.restarts import Ending, RankReport
@@ -124,8 +124,9 @@ class Agent(elastic.LocalAgent):
             suspended = awake == before and self.group.workers[0].world_size > 1
             if suspended:
                 timer.reset(now)
-            counts = self._count("progress", workers.progressed()), self._count("slow", workers.may_be_slow())
-            hung = bool(self._count("hung", timer.has_run_out(now, *counts)))
+            seen = workers.signs_of_life()
+            counts = {sign: self._count(sign.name, sign in seen) for sign in hangs.Sign}
+            hung = bool(self._count("hung", timer.has_run_out(now, counts)))
             if hung:
                 break
             if self._count("failed", False):
@@ -133,6 +134,8 @@ class Agent(elastic.LocalAgent):
         supervisor.look(self._mailbox)
         reports = workers.end(hung=hung)
         for local, each in enumerate(reports):
+            if each.ending == "hang":
+                each.message = timer.verdict(self._clock())
             visible = driver.visible(os.environ, self._mailbox.gpus(local) or len(reports) * bool(supervisor.spares))
             if len(visible) >= len(reports):
                 each.gpus = asdict(Gpus(visible, len(reports), local, supervisor.spares))

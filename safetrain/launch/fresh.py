@@ -3,16 +3,21 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from safetrain import files
+from safetrain.checkpoint import lineage
 from safetrain.errors import UsageError
 from safetrain.records import locks, presence
 from safetrain.records.folder import Folder
 
-_OF_A_RUN = re.compile(r"(epoch|checkpoint|best|bad-model|batch)-.*\.pt|log|tensorboard")
+_ICEFALLS = re.compile(
+    r"((epoch|checkpoint)-\d+|best-(train|valid)-loss|bad-model(-first-warning)?(-\d+)?|batch-[0-9a-f-]{36})\.pt"
+)
+_LOGS = ("log/log-train*", "tensorboard/events.out.tfevents.*")
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
 
 
@@ -33,44 +38,46 @@ def is_requeue(folder: Folder, job: dict[str, Any]) -> bool:
 
 
 def set_aside(folder: Folder, inputs: Iterable[Path]) -> Path:
-    """Move it to a folder that is an experiment of its own. `inputs` stay, since the new run needs them."""
-    exp_dir, needed = folder.exp_dir.resolve(), [path.resolve() for path in inputs if os.path.lexists(path)]
-    is_shared = any(exp_dir in (path, *path.parents) for path in needed if path.suffix == ".py")  # with the recipe
-
-    def moves(path: Path) -> bool:
-        return not any(path.resolve() in (each, *each.parents) for each in needed)
-
+    """Move what a run has written to a folder that is an experiment of its own. `inputs` stay for the new run."""
+    needed = {os.path.realpath(path) for path in inputs if os.path.lexists(path)}
     with locks.claim_for_training(folder), locks.claim(folder, locks.LAUNCHER):
         old = Folder(files.unused_name(folder.set_aside / "run"))
-        records = [
-            path
-            for path in folder.root.iterdir()
-            if path != folder.set_aside and path.suffix not in (".lock", ".lease")
-        ]
-        earlier = [path for path in folder.set_aside.glob("*") if not re.fullmatch(r"run(-\d+)?", path.name)]
-        outputs = [path for path in folder.exp_dir.iterdir() if path != folder.root]
-        outputs = [
-            path for path in outputs if _OF_A_RUN.fullmatch(path.name) or not (is_shared or Folder(path).holds_a_run())
-        ]
         try:
-            for path in sorted(records, key=lambda path: path != folder.status) + earlier + outputs:
-                _move(path, old.exp_dir / path.relative_to(folder.exp_dir), moves)
+            for path in _written_by_a_run(folder):
+                target = old.exp_dir / path.relative_to(folder.exp_dir)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                if os.path.realpath(path) not in needed:
+                    _move(path, target)
+                else:
+                    with contextlib.suppress(OSError):  # the old run stays whole, at no cost in space
+                        os.link(path, target)
         except OSError as error:
             raise UsageError(
                 f"--fresh could not move {error.filename}: {error.strerror}. The rest is in {old.exp_dir}"
             ) from None
+    for emptied in (folder.checkpoints, folder.exp_dir / "log", folder.exp_dir / "tensorboard"):
+        with contextlib.suppress(OSError):
+            emptied.rmdir()
     return old.exp_dir
 
 
-def _move(path: Path, target: Path, moves: Callable[[Path], bool]) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if not moves(path):
-        for each in list(path.iterdir()) if path.name == "checkpoints" else ():
-            _move(each, target / each.name, moves)
-        with contextlib.suppress(OSError):  # the old run stays whole, at no cost in space
-            os.link(path, target)
-    elif path.is_symlink() and os.readlink(path).startswith(".."):
-        target.symlink_to(path.resolve())
+def _written_by_a_run(folder: Folder) -> list[Path]:
+    """safetrain's records, the files that it has seen the recipe save, and those with icefall's own names."""
+    records = [folder.status, folder.events, folder.metrics, folder.quarantine, folder.ledger, folder.saves]
+    records += [folder.incidents, folder.cache, folder.crashes, *folder.checkpoints.glob("*")]
+    records += [path for path in folder.set_aside.glob("*") if not re.fullmatch(r"run(-\d+)?", path.name)]
+    outputs = [
+        path
+        for path in folder.exp_dir.iterdir()
+        if not path.is_dir() and (_ICEFALLS.fullmatch(path.name) or lineage.writer_of(folder, path))
+    ]
+    logs = [path for pattern in _LOGS for path in folder.exp_dir.glob(pattern) if not path.parent.is_symlink()]
+    return [path for path in records if os.path.lexists(path)] + outputs + logs
+
+
+def _move(path: Path, target: Path) -> None:
+    if path.is_symlink():  # a relative link would break
+        target.symlink_to(path.resolve() if os.readlink(path).startswith("..") else os.readlink(path))
         path.unlink()
     else:
-        path.rename(target)
+        shutil.move(path, target)

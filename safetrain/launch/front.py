@@ -2,7 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+import re
+import uuid
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +29,39 @@ class Front:
         named = recipe.flag("exp-dir")
         self._folder = Folder(recipe.workdir / named) if named else None
         self._presence: Presence | None = None
+        self._starting: Presence | None = None
+        self._id = uuid.uuid4().hex
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Until the script names its folder, show the launch in the one that --exp-dir names."""
+        folder = self._folder
+        if folder is None or (self._recipe.flag("print-diagnostics") or "0").lower() not in ("0", "false", "no"):
+            yield
+            return
+        made = [path for path in (folder.root, *folder.root.parents) if not os.path.lexists(path)]
+        with contextlib.suppress(OSError):  # the worker says what is wrong with it
+            folder.root.mkdir(parents=True, exist_ok=True)
+        self._starting = Presence(folder, Notifier((), (), folder.exp_dir, say), id=self._id, is_starting=True)
+        try:
+            yield
+        finally:
+            self._starting.withdraw()
+            with contextlib.suppress(OSError):  # those that are not empty stay
+                if self._starting.stop_requested:
+                    folder.stop_request.unlink(missing_ok=True)
+                for path in made:
+                    path.rmdir()
 
     @property
     def was_asked(self) -> bool:
         """To stop."""
-        return self._presence is not None and self._presence.stop_requested
+        return any(each is not None and each.stop_requested for each in (self._starting, self._presence))
 
     def start_over_in_named_folder(self) -> None:
         """Without --exp-dir, a worker finds the folder, once the script has said where it is."""
         if self.wants_fresh and self._folder is not None and self._folder.holds_a_run():
-            self.start_over(self._folder, [word.rpartition("=")[2] for word in self._recipe.argv()])
+            self.start_over(self._folder, [path for word in self._recipe.argv() for path in _paths_in(word)])
 
     def start_over(self, folder: Folder, inputs: Iterable[str]) -> None:
         assert self._job is not None
@@ -54,7 +79,10 @@ class Front:
     def open(self, folder: Folder) -> None:
         """The launcher holds the folder's lock."""
         self._folder, self.wants_fresh = folder, False
-        self._presence = Presence(folder, self._notifier(folder.exp_dir), command=self._command, fresh=self._job)
+        notifier = self._notifier(folder.exp_dir)
+        self._presence = Presence(folder, notifier, id=self._id, command=self._command, fresh=self._job)
+        if self._starting is not None:
+            self._starting.withdraw()
 
     def look(self, progress: dict[str, Any] | None) -> bool:
         """Whether the run is asked to stop."""
@@ -75,3 +103,9 @@ class Front:
         elif state == "gave_up" and self.speaks:  # before the script had named its folder
             notifier = self._notifier(self._folder.exp_dir if self._folder else self._recipe.workdir)
             notifier.close(events.new("stop", epoch=None, step=None, message=message, cause=cause))
+
+
+def _paths_in(word: str) -> list[str]:
+    """Every way to read a word of the command line as paths."""
+    value = word.partition("=")[2] if word.startswith("-") else word
+    return [value, *re.split("[,:]", value)]

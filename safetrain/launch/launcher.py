@@ -2,7 +2,6 @@
 
 import os
 import signal
-import tempfile
 import uuid
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from safetrain import processes
 from safetrain.backend import driver, network
 from safetrain.commands import Invocation
 from safetrain.errors import Preempted, UsageError
-from safetrain.launch import machine, threads
+from safetrain.launch import machine, signals, threads
 from safetrain.launch import mailbox as mail
 from safetrain.launch.cluster import Cluster
 from safetrain.launch.front import Front
@@ -19,7 +18,6 @@ from safetrain.launch.mailbox import Mailbox, WorkerConfig
 from safetrain.launch.recipe_file import Recipe
 from safetrain.launch.supervisor import Supervisor
 from safetrain.launch.terminal import say
-from safetrain.launch.worker import stop_signals
 from safetrain.patching import Lifetime, Patches
 from safetrain.policy import spares
 from safetrain.records import notify
@@ -49,17 +47,19 @@ def launch(recipe: Recipe, options: Options) -> None:
         raise UsageError("--fresh would move the file that --start-epoch or --start-batch goes on from. Drop one.")
     notify.check_urls(recipe.settings.notify.urls)
     loader_workers = recipe.flag("num-workers") or ""
-    if warning := machine.check_cores(workers, int(loader_workers) if loader_workers.isdecimal() else _LOADER_WORKERS):
+    cores = machine.check_cores(workers, int(loader_workers) if loader_workers.isdecimal() else _LOADER_WORKERS)
+    for warning in filter(None, [cores, signals.check_slurm()]):
         say(warning)
     with Patches(Lifetime.LAUNCHER) as patches:
         config.slots = patches.enter_context(machine.memory_slots())
         if not config.slots:
             say("this system has no anonymous files in memory, so a crash goes back to the last resume point on disk")
         front = Front(recipe, options.invocation, options.resume_from, fresh=options.fresh)
+        patches.enter_context(front.starting())
         supervisor = Supervisor(recipe.settings.restart, config.slots, options.cluster.nnodes, front, patches)
-        for number in stop_signals():
+        for number in signals.stop_signals():
             patches.callback(signal.signal, number, signal.signal(number, supervisor.on_signal))
-        mailbox = Mailbox(Path(patches.enter_context(tempfile.TemporaryDirectory(prefix="safetrain-"))))
+        mailbox = Mailbox(Path(patches.enter_context(mail.temporary_folder())))
         with supervisor.announcing_the_end():
             try:
                 _attempt_until_done(recipe, options.cluster, workers, mailbox, config, supervisor)

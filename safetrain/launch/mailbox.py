@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import shutil
+import tempfile
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import Any, Literal
 from safetrain.policy.restarts import Ending
 
 VARIABLE = "SAFETRAIN_MAILBOX"
+_ROOM, _RESERVED = 16 << 20, 1 << 16  # bytes for all of it, and for a worker's last message
 
 Topic = Literal[
     "heartbeat", "stderr", "stacks", "outcome", "folder", "progress", "gpus", "paused", "question", "answer"
@@ -69,14 +72,32 @@ class Mailbox:
                     os.utime(path)
 
     def clear(self) -> None:
+        self.root.mkdir(mode=0o700, exist_ok=True)  # a cleaner may have come all the same
         for path in self.root.glob("[0-9]*.*"):
             path.unlink()
 
 
+def temporary_folder() -> "tempfile.TemporaryDirectory[str]":
+    """In the usual place, unless that is full."""
+    places = (each for each in (tempfile.gettempdir(), "/dev/shm", "/var/tmp") if os.access(each, os.W_OK))
+    roomy = next((each for each in places if shutil.disk_usage(each).free >= _ROOM), None)
+    return tempfile.TemporaryDirectory(prefix="safetrain-", dir=roomy, ignore_cleanup_errors=True)
+
+
+def reserve(path: Path) -> None:
+    """Take the room for a later `post` now, since the disk may be full by then."""
+    _draft(path).write_bytes(bytes(_RESERVED))
+
+
 def post(path: Path, value: Any) -> None:
-    temporary = path.with_suffix(".new")
-    temporary.write_text(json.dumps(value if isinstance(value, dict) else asdict(value)))
-    os.replace(temporary, path)
+    with open(os.open(_draft(path), os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+        json.dump(value if isinstance(value, dict) else asdict(value), file)
+        file.truncate()
+    os.replace(_draft(path), path)
+
+
+def _draft(path: Path) -> Path:
+    return path.with_name(f"{path.name}.new")
 
 
 def collect(path: Path) -> dict[str, Any] | None:

@@ -11,6 +11,7 @@ from safetrain.backend import errors
 from safetrain.launch.mailbox import Mailbox
 
 _LOG_LINE = re.compile(r"\d{4}-\d\d-\d\d |(\[rank\d+\]:)?\[[WIE]\d{3,4} |safetrain: |.*Warning: |  ")
+_OURS = "safetrain: "  # it stands for any line of ours, which may quote an earlier error
 _LAST_SECONDS = 20  # a large process takes a while to dump its core
 _LAST_LINES = 5  # NCCL's message has four, and its cause in the last
 
@@ -21,6 +22,7 @@ class Output:
         os.mkfifo(path)
         self.descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
         self._partial = b""
+        self._is_ours = False  # the last line is of a message of safetrain's
         self._tail: deque[tuple[float, str]] = deque(maxlen=12)
 
     def pump(self, *, last: bool = False) -> None:
@@ -30,8 +32,10 @@ class Output:
         whole = len(data) if last or len(data) > 1 << 16 else max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         lines, self._partial = data[:whole], data[whole:]
         if lines:
-            said = map(errors.without_footer, lines.decode(errors="replace").splitlines())
-            self._tail.extend((time.monotonic(), line) for line in said if line.strip())
+            for line in map(errors.without_footer, lines.decode(errors="replace").splitlines()):
+                self._is_ours = "safetrain: " in line or (self._is_ours and line.startswith("  "))
+                if line.strip():
+                    self._tail.append((time.monotonic(), _OURS if self._is_ours else line))
             with contextlib.suppress(OSError):  # a closed terminal does not end a training run
                 sys.stderr.buffer.write(lines)
                 sys.stderr.flush()

@@ -14,9 +14,10 @@ import traceback
 from safetrain.backend import devices
 from safetrain.launch import mailbox as mail
 from safetrain.launch.mailbox import Mailbox
-from safetrain.records.heartbeat import WITHOUT_BEATS, Heartbeat
+from safetrain.records.heartbeat import Heartbeat
 
 PERIOD = 0.1
+_QUIET = 3  # periods without a beat. Steps that follow each other are not interrupted.
 _NAME = "safetrain-pulse"
 _SIGNAL = signal.SIGURG  # it is never sent. Only its Python handler is used.
 # The functions in which pdb and its kin, `code.interact` and debugpy wait.
@@ -28,11 +29,14 @@ def start(mailbox: Mailbox, local_rank: int, heartbeat: Heartbeat) -> None:
     signal.signal(_SIGNAL, lambda *_: heartbeat.pulse(_python_cpu()))
 
     def run() -> None:
+        beats, quiet = -1, 0
         while not mailbox.path(local_rank, "question").exists():
             time.sleep(PERIOD)
+            beats, quiet = heartbeat.beats, quiet + 1 if heartbeat.beats == beats else 0
             if _waits_at_a_prompt():
-                mailbox.path(local_rank, "paused").touch()
-            if heartbeat.activity in WITHOUT_BEATS:
+                with contextlib.suppress(OSError):
+                    mailbox.path(local_rank, "paused").touch()
+            if quiet >= _QUIET:
                 # The handler runs when the main thread next runs Python code. No system call is interrupted.
                 _thread.interrupt_main(_SIGNAL)
         with contextlib.suppress(Exception):  # the launcher takes silence as "not known"

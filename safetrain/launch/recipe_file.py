@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from safetrain.commands import holds_secret
-from safetrain.config import KEYS, KeyPath, Settings, parse_settings, unknown_key_hint
+from safetrain.config import KEYS, KeyPath, Settings, parse_settings, shown_key, unknown_key_hint
 from safetrain.errors import UsageError
 from safetrain.launch.arguments import Argument, flag_value, render
 from safetrain.text import one_line, suggest
@@ -54,6 +54,7 @@ class Recipe:
 
 def load_recipe(target: Path, overrides: Sequence[str] = (), extra: Sequence[str] = ()) -> Recipe:
     """The recipe in a YAML file, or the one that runs the script `target` in the current folder."""
+    _check_command_line(target, overrides, extra)
     reader = _Reader()
     if target.suffix == ".py":
         values, base = {"script": str(target)}, Path.cwd()
@@ -62,6 +63,19 @@ def load_recipe(target: Path, overrides: Sequence[str] = (), extra: Sequence[str
     for override in overrides:
         reader.apply(values, override)
     return _build(values, base, list(extra), reader)
+
+
+def _check_command_line(target: Path, overrides: Sequence[str], extra: Sequence[str]) -> None:
+    """Refuse what is out of its place without quoting it, since it may be a notifier's secret."""
+    for override in overrides:
+        if not re.match(r"[\w.-]+=", override):
+            key = re.split(r"[^\w.-]", override)[0]
+            raise UsageError(f"--set {key}: write KEY=VALUE, for example --set guard.strict=true")
+    if any(map(holds_secret, overrides)) and not os.path.isfile(target):
+        raise UsageError("the word after the options is no recipe or script. Put a value that has spaces in quotes.")
+    for flag, word in zip(["", *extra], extra, strict=False):
+        if word.startswith(("--set=notify.", "--notify.")) or (flag == "--set" and holds_secret(word)):
+            raise UsageError("--set notify... is an option of safetrain's own, and those go before the recipe.")
 
 
 class _Reader:
@@ -91,10 +105,8 @@ class _Reader:
         return values
 
     def apply(self, values: dict[str, Any], override: str) -> None:
-        key, equals, text = override.partition("=")
-        place = f"--set {one_line(re.split('[=: ]', override)[0] if holds_secret(override) else override)}"
-        if not equals or not key:
-            raise UsageError(f"{place}: write KEY=VALUE, for example --set guard.strict=true")
+        key, _, text = override.partition("=")
+        place = f"--set {key}"  # the value may be a secret, even under a mistyped key
         section, _, name = key.partition(".")
         path: KeyPath = (_normal((), section), _normal((section,), name)) if name else (_normal((), section),)
         if name:
@@ -141,8 +153,8 @@ class _Reader:
                 raise UsageError(f'{_at(place, key_node)}: inside {{...}} a comma ends the value, so quote it: "2,2,3"')
             if key in lines:
                 raise UsageError(
-                    f"{_at(place, key_node)}: {one_line(key_node.value)} is repeated; it is also on line {lines[key]}. "
-                    "Keep one of the two."
+                    f"{_at(place, key_node)}: {shown_key(key_node.value)} is repeated; "
+                    f"it is also on line {lines[key]}. Keep one of the two."
                 )
             lines[key] = key_node.start_mark.line + 1
             self._places[(*path, key)] = _at(place, key_node)
@@ -188,7 +200,7 @@ def _build(values: dict[str, Any], base: Path, extra: list[str], reader: _Reader
     where = reader.where
     for key in values:
         if key not in _TOP_LEVEL:
-            raise UsageError(f"{where((key,))}unknown key {one_line(key)}.{unknown_key_hint((key,), _TOP_LEVEL)}")
+            raise UsageError(f"{where((key,))}unknown key {shown_key(key)}.{unknown_key_hint((key,), _TOP_LEVEL)}")
 
     def typed(key: str, kind: type, default: Any, example: str) -> Any:
         value = default if values.get(key) is None else values[key]

@@ -137,6 +137,8 @@ def _refuse(message: str, parser: argparse.ArgumentParser, script: Path, args: S
     where = next((arg.where for arg in args if arg.name == name), "")
     known = [option for action in parser._actions for option in action.option_strings]
     hint = suggest(f"--{name}", known) if message.startswith("unrecognized") else ""
+    if message.startswith("unrecognized") and flag:  # without the values, which may be a notifier's secrets
+        message = "unrecognized arguments: " + " ".join(re.findall(r"(?<!\S)--[\w.-]+", message))
     if name in ("set", "resume-from", "trust", "nnodes", "fresh") and message.startswith("unrecognized"):
         hint = " safetrain's own options go before the recipe."
     raise UsageError(f"{where}{script.name}: {one_line(message).rstrip('.')}.{hint}")

@@ -81,7 +81,7 @@ class Supervisor:
 
     def try_again(self, reports: list[RankReport], own_ranks: list[int]) -> bool:
         """Judge an attempt, given every machine's ranks."""
-        self.result = result = restarts.judge(reports, self.hang_timeout)
+        self.result = result = restarts.judge(reports)
         first = result.first
         assert first is not None
         speaks, own = own_ranks[0] == 0, reports[own_ranks[0]]
@@ -157,7 +157,7 @@ class Supervisor:
         texts = {each.rank: each.stacks + each.details.get("traceback", "") for each in reports}
         if self._folder is None or not any(texts.values()):
             return None
-        path = files.unused_name(self._folder.root / "crashes" / f"step-{first.batch_info.get('step', 0)}.txt")
+        path = files.unused_name(self._folder.crashes / f"step-{first.batch_info.get('step', 0)}.txt")
         with contextlib.suppress(OSError):
             files.append(path, "".join(f"==== rank {rank}\n{text}\n" for rank, text in texts.items() if text))
             return path

@@ -5,7 +5,6 @@ import faulthandler
 import functools
 import logging
 import os
-import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from safetrain.backend import classify, errors, network
 from safetrain.backend.errors import Kind
 from safetrain.commands import Invocation
 from safetrain.errors import BadSetUp, Exhausted, GaveUp, HoldsARun, PeerLost, Preempted, SafetrainError, UsageError
-from safetrain.launch import machine, terminal, threads
+from safetrain.launch import machine, signals, terminal, threads
 from safetrain.launch import mailbox as mail
 from safetrain.launch.arguments import Argument
 from safetrain.launch.mailbox import Mailbox, WorkerConfig, WorkerExit
@@ -25,8 +24,6 @@ from safetrain.patching import Lifetime, Patches
 from safetrain.policy.restarts import Ending
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.resources import Reserve
-
-STACK_SIGNAL = signal.SIGUSR2
 
 _WRAPPED = "_safetrain_wrapped"
 # Within a step these are skipped.
@@ -42,12 +39,6 @@ class _Resize(BaseException):
     """The script wants another number of ranks than was started."""
 
 
-def stop_signals() -> list[int]:
-    """Under nohup, SIGHUP is ignored and stays so."""
-    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-    return [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *hangup]
-
-
 def main() -> None:
     mailbox = Mailbox(Path(os.environ.pop(mail.VARIABLE)))
     config = WorkerConfig(**(mail.collect(mailbox.config) or {}))
@@ -60,7 +51,8 @@ def main() -> None:
     heartbeat = Heartbeat(mailbox.path(local_rank, "heartbeat"))
     stacks = os.open(mailbox.path(local_rank, "stacks"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     faulthandler.enable(stacks)
-    faulthandler.register(STACK_SIGNAL, stacks)
+    faulthandler.register(signals.STACK_SIGNAL, stacks)
+    mail.reserve(mailbox.path(local_rank, "outcome"))
     os.environ.update(
         MASTER_ADDR=config.store_host, MASTER_PORT=str(config.store_port), TORCHELASTIC_USE_AGENT_STORE="True"
     )
@@ -73,7 +65,8 @@ def main() -> None:
             raise  # in a child that the script forked
         outcome = _explain(error)
     reserve.release()
-    mail.post(mailbox.path(local_rank, "outcome"), outcome)
+    with contextlib.suppress(OSError):  # the exit code then has to do
+        mail.post(mailbox.path(local_rank, "outcome"), outcome)
     if outcome.ending != "finished":
         # No clean-up: a process group's destructor can wait for ever on a collective that will not come.
         logging.shutdown()
@@ -113,9 +106,7 @@ def _run(config: WorkerConfig, mailbox: Mailbox, local_rank: int, heartbeat: Hea
         ),
     )
     launched.serve(launch)
-    for number in stop_signals():
-        signal.signal(number, lambda *_: setattr(launch, "stop_requested", True))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())  # the launcher started this process with them blocked
+    signals.handle_in_this_process(lambda: setattr(launch, "stop_requested", True))
     os.chdir(config.workdir)
 
     def spawn(fn: Callable[..., Any], args: tuple[Any, ...] = (), nprocs: int = 1, *_: Any, **__: Any) -> None:
@@ -152,7 +143,8 @@ def _run(config: WorkerConfig, mailbox: Mailbox, local_rank: int, heartbeat: Hea
         patches, path, [Argument(*arg) for arg in config.args], config.extra, forced
     )
     try:
-        script.run_script(path, attach)
+        with launch.locks:
+            script.run_script(path, attach)
     except SystemExit as exit:
         if exit.code not in (None, 0):
             raise

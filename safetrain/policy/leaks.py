@@ -1,118 +1,62 @@
-"""Telling a leak from warm-up, from a cache that fills, and from other people's processes."""
+"""Whether a process has itself used up what it was refused, and how to say what grew.
 
-import itertools
-import math
-import statistics
-from collections.abc import Iterator
+Nothing is forecast. A cache that fills looks like a leak until it stops, and a restart loses only seconds.
+"""
+
 from typing import NamedTuple
 
 from safetrain.resources import Gauge, Reading
 from safetrain.text import count, in_bytes
 
-FEWEST = 7  # readings that can show a trend
-_KEPT = 100
+WARM_UP = 7  # steps, in which an optimizer makes its state and the allocators their pools
 _MATTERS = 0.02  # of the memory. A smaller leak is not why a batch did not fit.
-_NONE_LEFT = 2  # of what is counted
-
-
-class Sample(NamedTuple):
-    step: int
-    seconds: float
-    used: float
-    left: float
+_NONE_LEFT = 4  # of what is counted
 
 
 class Growth(NamedTuple):
     gauge: Gauge
     now: Reading
-    rise: float = 0  # in the stretch in which it has been steady
-    a_step: float = 0
-    a_second: float = 0
-    share: float = 1  # of the supply's fall. The other ranks may leak too.
-    readings: int = 0
-
-    @property
-    def is_notable(self) -> bool:
-        """It has taken a fifth of the room that there was, and for longer than a warm-up looks steady."""
-        return self.readings > FEWEST and 4 * self.rise >= self.now.left * self.share
-
-    @property
-    def is_urgent(self) -> bool:
-        """It has taken four fifths, and the rest is needed for a validation or a save."""
-        return max(self.rise / 4, 3 * self.a_step) >= self.now.left * self.share
+    rise: float = 0  # since the warm-up
+    steps: int = 0  # in which it has risen
 
     def __str__(self) -> str:
-        resource, (used, left) = self.gauge.resource, self.now
-        amount = (
-            (lambda number: f"{number:.{1 if number % 1 > 0 and number < 10 else 0}f}")
-            if resource.is_counted
-            else in_bytes
-        )
+        resource = self.gauge.resource
+        amount = "{:.0f}".format if resource.is_counted else in_bytes
         whose = "its child processes, such as loader workers" if self.gauge.of_children else "the training process"
-        state = f"{amount(used)} in use, {amount(max(0, left))} left"
-        if not self.a_step:
-            return f"the {resource.value} of {whose}: {state}"
-        pace = f"{amount(self.a_step)} more each step, or {amount(3600 * self.a_second)} an hour"
-        steps = count(max(0, int(left * self.share / self.a_step)), "step")
-        return f"the {resource.value} of {whose}: {pace}. {state}, which lasts for about {steps}"
+        text = f"the {resource.value} of {whose}: {amount(self.now.used)} in use, {amount(max(0, self.now.left))} left"
+        if self.rise > 0 and self.steps:
+            text += f". That has grown by {amount(self.rise)} in {count(self.steps, 'step')}"
+        return text
 
-
-def _is_steady(periods: list[list[Sample]]) -> bool:
-    """Whether use rises from each period to the next by more than its noise, and at a pace that does not ease."""
-    rates = []
-    for before, after in itertools.pairwise(periods):
-        # What comes and goes with the batch does not move a period's lowest reading.
-        readings, low = [each.used for each in before], min(each.used for each in after)
-        if low <= statistics.median_low(readings):
-            return False
-        rates.append((low - min(readings)) / (after[0].step - before[0].step))
-    return min(rates) >= max(0.7 * rates[0], max(rates) / 4)
+    @property
+    def has_taken_most(self) -> bool:
+        """Of the room that there was."""
+        return self.rise > max(0, self.now.left) and self.rise >= _MATTERS * self.now.used
 
 
 class Series:
-    """One gauge's readings between steps. The older they are, the fewer of them stay."""
+    """One gauge's readings between steps."""
 
-    def __init__(self, gauge: Gauge, sharers: int) -> None:
-        self._gauge, self._sharers = gauge, sharers
-        self._samples: list[Sample] = []
-        self._settled = 0.0  # the most that was in use while the run warmed up
+    def __init__(self, gauge: Gauge) -> None:
+        self._gauge = gauge
+        self._settled = 0.0  # the most that was in use during the warm-up
+        self._settled_at: int | None = None
+        self.growth: Growth | None = None  # up to the last reading
 
-    def add(self, sample: Sample) -> None:
-        samples = self._samples
-        samples.append(sample)
-        if len(samples) <= FEWEST:
-            self._settled = max(self._settled, sample.used)
-        if len(samples) > _KEPT:
-            samples[: _KEPT // 2] = samples[: _KEPT // 2 : 2]
+    def add(self, step: int, reading: Reading) -> None:
+        if step <= WARM_UP or self._settled_at is None:
+            self._settled = max(self._settled, reading.used)
+            self._settled_at = step
+        self.growth = Growth(self._gauge, reading, reading.used - self._settled, step - self._settled_at)
 
-    def steps_left(self) -> float:
-        """If it went on as between the last two readings."""
-        before, last = self._samples[-2:][0], self._samples[-1]
-        fall = max(last.used - before.used, before.left - last.left) if last.used > before.used else 0
-        return last.left * (last.step - before.step) / fall if fall else math.inf
-
-    def growth(self) -> Growth | None:
-        """The steady growth up to now that has taken the most."""
-        return max(self._stretches(), key=lambda growth: growth.rise, default=None)
-
-    def _stretches(self) -> Iterator[Growth]:
-        total = len(self._samples)
-        for length in {min(total, 1 + (FEWEST - 1) * 2**times) for times in range(6)} if total >= FEWEST else ():
-            *earlier, last = self._samples[-length:]
-            size = len(earlier)
-            thirds = [earlier[size * number // 3 : size * (number + 1) // 3] for number in range(3)]
-            if _is_steady([*thirds, [last]]):
-                first = min(thirds[0], key=lambda each: each.used)
-                rise = last.used - first.used
-                fall = first.left - last.left if self._gauge.resource.is_shared else rise
-                pace = rise / (last.step - first.step), rise / max(last.seconds - first.seconds, 1e-3)
-                share = 1 / min(max(fall / rise, 1), self._sharers)
-                yield Growth(self._gauge, Reading(last.used, last.left), rise, *pace, share, length)
-
-    def explains(self, now: Reading, *, most: float = math.inf) -> Growth | None:
+    def explains(self, step: int, now: Reading, *, most: float) -> Growth | None:
         """Whether the process itself is why this resource was refused. It has never had more than `most` of it."""
-        growth = (self.growth() or Growth(self._gauge, now))._replace(now=now)
+        if self._settled_at is None or self.growth is None:
+            growth, between_steps = Growth(self._gauge, now), 0.0
+        else:
+            growth = Growth(self._gauge, now, now.used - self._settled, step - self._settled_at)
+            between_steps = self.growth.rise
         if self._gauge.resource.is_counted:
-            return growth if now.left <= _NONE_LEFT + 2 * growth.a_step else None
-        has_jumped = len(self._samples) >= FEWEST and now.used - self._settled > max(0, now.left)
-        return growth if has_jumped or growth.rise >= _MATTERS * min(most, now.used + now.left) > 0 else None
+            return growth if now.left <= _NONE_LEFT else None
+        has_leaked = between_steps >= _MATTERS * min(most, now.used + now.left) > 0
+        return growth if step > WARM_UP and (has_leaked or growth.has_taken_most) else None

@@ -24,10 +24,11 @@ Ending = Literal[
     "finished",
 ]
 CURABLE: tuple[Ending, ...] = ("crash", "hang", "exhausted")  # by a restart
-_WITH_A_BATCH = ("sampling", "fetch", "forward", "backward", "loop")
+_IN_A_PASS = ("sampling", "fetch", "forward", "backward")
 # Where a thread waits for a collective. NCCL makes the GPU wait instead, so there backward is no such place.
 _COLLECTIVE = re.compile(r"torch/(distributed|nn/parallel)/|safetrain/(step/vote|backend/ddp)")
 _BACKWARD = re.compile(r"torch/autograd/")
+_PYTHON_THREAD = re.compile(r"^(Current t|T)hread 0x", re.MULTILINE)  # Python 3.14 adds a C stack after them
 _MAX_STALLED = 3  # failures in a row with no progress. The second gets its batch skipped, which deserves a try.
 _WORTH_A_START = 60.0  # seconds of training. A restart for a leak is free after that, since it loses nothing.
 
@@ -58,7 +59,7 @@ class AttemptResult:
     fields: dict[str, Any] = field(default_factory=dict)  # of the event
 
 
-def judge(reports: list[RankReport], hang_timeout: float | None) -> AttemptResult:
+def judge(reports: list[RankReport]) -> AttemptResult:
     endings = {each.ending for each in reports}
     ending: Ending = next(ending for ending in get_args(Ending) if ending in endings)
     candidates = [each for each in reports if each.ending == ending]
@@ -81,8 +82,7 @@ def judge(reports: list[RankReport], hang_timeout: float | None) -> AttemptResul
         )
     hung = ending == "hang" or (ending == "peer" and named and first.ending == "killed")
     if hung:
-        lead = f"no progress for {hang_timeout:g} s" if ending == "hang" else one_line(candidates[0].message, 600)
-        lines = [f"hang: {lead}. {_hang(reports, suspects, first)}"]
+        lines = [f"hang: {one_line(candidates[0].message, 600)}. {_hang(reports, suspects, first)}"]
     elif not named:
         first = next((each for each in candidates if each.details.get("own")), candidates[0])
         lines = [f"the ranks lost contact {_where(first)}, and nothing shows which is at fault: {first.message}"]
@@ -93,11 +93,13 @@ def judge(reports: list[RankReport], hang_timeout: float | None) -> AttemptResul
     lines += [f"it said: {one_line(words)}" for words in first.last_words if "traceback" not in first.details]
     lines += [f"in {frame}" for frame in _frames(first.stacks)[:2]]
     batch_info = first.batch_info
-    holding = "position" in batch_info and first.phase in _WITH_A_BATCH and not first.details.get("innocent")
-    holding = holding and (hung or ending == "crash")
+    # A GPU's fault surfaces later, in the loop's own lines. A hang there is no doing of the batch.
+    phases = _IN_A_PASS if hung else (*_IN_A_PASS, "loop") if ending == "crash" else ()
+    holding = "position" in batch_info and first.phase in phases and not first.details.get("innocent")
     if holding and named and batch_info.get("size"):
         size = ", ".join(f"{number} {unit}" for unit, number in batch_info["size"].items())
         lines.append(f"in flight on {batch_info['device']}: {size}")
+    lines += [f"last seen was {growth}" for growth in batch_info.get("grown", {}).values()]
     # The position is the same on every rank. The rest of the record is one rank's.
     left_out = ("cut_ids",) if named else ("cut_ids", "device", "size", "larger_than")
     fields = {
@@ -163,7 +165,7 @@ def _waits_for_nobody(each: RankReport) -> bool:
 
 def _frames(stacks: str) -> list[str]:
     """The frames of the thread that crashed, or else of the main thread, innermost first."""
-    threads = [block for block in stacks.split("\n\n") if re.search(r"^(Current t|T)hread", block, re.MULTILINE)]
+    threads = [block for block in stacks.split("\n\n") if _PYTHON_THREAD.search(block)]
     crashed = [block for block in threads if "Current thread" in block and "Fatal Python error" in stacks]
     block = (crashed or threads or [""])[-1]
     return [line.strip() for line in block.splitlines() if line.startswith("  File")]

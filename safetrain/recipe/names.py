@@ -20,13 +20,10 @@ DIVERGENCE_ERRORS = {"Too many grads were not finite": "optimizer", "grad_scale 
 
 
 def loss_and_weight(info: MutableMapping[str, Any]) -> tuple[float, float] | None:
-    """The summed loss in a `loss_info`, and its frames.
-
-    The parts of the loss are preferred to the loss itself, whose weights change during warm-up.
-    """
+    """The summed loss in a `loss_info`, and its frames. Its parts have unknown weights, and are the second choice."""
     numbers = {key: value for key, value in info.items() if isinstance(value, (int, float)) and isinstance(key, str)}
     parts = [value for key, value in numbers.items() if key.endswith("_loss")]
     weight = next((numbers[key] for key in WEIGHTS if key in numbers), None)
     if weight is None or not (parts or "loss" in numbers):
         return None
-    return float(sum(parts) if parts else numbers["loss"]), float(weight)
+    return float(numbers.get("loss", sum(parts))), float(weight)

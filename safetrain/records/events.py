@@ -31,7 +31,9 @@ KINDS = {
     "valid_skip": Kind("A validation batch failed, and was left out.", "skipped validation batch"),
     "sanitize": Kind("NaN or inf from a module in `guard.sanitize` became zeros.", "sanitized step"),
     "rollback": Kind("The run diverged, and went back to a point from before that.", "rollback"),
-    "restart": Kind("The launcher restarted all ranks after a crash, a hang or a leak.", "restart"),
+    "restart": Kind(
+        "The launcher restarted all ranks after a crash or a hang, or because a resource had run out.", "restart"
+    ),
     "resume": Kind("Training went on from a resume point or a checkpoint.", "resume"),
     "warning": Kind("Something looks wrong in a run that raises no error.", "warning"),
     "preempt": Kind("A signal or `safetrain stop` made the run save and exit."),

@@ -15,6 +15,7 @@ class Folder:
         self.root = scratch or self.exp_dir / "safetrain"
         self.events = self.root / "events.jsonl"
         self.status = self.root / "status.json"
+        self.starting = self.root / "starting.json"
         self.stop_request = self.root / "stop"
         self.metrics = self.root / "metrics.csv"
         self.quarantine = self.root / "quarantine.txt"
@@ -22,6 +23,7 @@ class Folder:
         self.saves = self.root / "saves.jsonl"
         self.incidents = self.root / "incidents"
         self.checkpoints = self.root / "checkpoints"
+        self.crashes = self.root / "crashes"
         self.cache = self.root / "cache"
         self.set_aside = self.exp_dir / "safetrain/set-aside"
 

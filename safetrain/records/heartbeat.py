@@ -15,8 +15,6 @@ from typing import Any, Literal, get_args
 
 Activity = Literal["start-up", "outside", "sampling", "saving", "fetch", "forward", "backward", "loop", "validation"]
 _ACTIVITIES: tuple[Activity, ...] = get_args(Activity)
-# These run code that cannot report each advance, so other signs of work count as progress.
-WITHOUT_BEATS: tuple[Activity, ...] = ("start-up", "outside", "sampling", "saving")
 
 _BEAT = struct.Struct("<QBB")  # count, activity, waiting for the other ranks
 _SECONDS = struct.Struct("<d")
@@ -39,7 +37,7 @@ class Heartbeat:
     def __init__(self, path: Path | None = None) -> None:
         self.activity: Activity = "start-up"
         self.is_on = path is not None
-        self._beats = 0
+        self.beats = 0
         self._batch_info: dict[str, Any] = {}
         if path is not None:
             path.write_bytes(bytes(_SIZE))
@@ -49,8 +47,8 @@ class Heartbeat:
     def beat(self, activity: Activity | None = None, *, waiting: bool = False) -> None:
         """Record progress, and the activity that now begins. What another thread does must not hide a hang."""
         if self.is_on and threading.current_thread() is threading.main_thread():
-            self._beats, self.activity = self._beats + 1, activity or self.activity
-            _BEAT.pack_into(self._memory, 0, self._beats, _ACTIVITIES.index(self.activity), waiting)
+            self.beats, self.activity = self.beats + 1, activity or self.activity
+            _BEAT.pack_into(self._memory, 0, self.beats, _ACTIVITIES.index(self.activity), waiting)
 
     def pulse(self, python_cpu: float) -> None:
         """Record the CPU seconds of the script's threads. Call it only while the main thread runs Python code."""

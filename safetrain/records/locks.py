@@ -1,33 +1,48 @@
-"""One run at a time in an experiment folder. The locks are the kernel's, so a killed run leaves none behind."""
+"""One run at a time in an experiment folder.
+
+A lock is a lease: a file that its holder keeps changing. The kernel's own locks do not serve on NFS, where one can
+outlive a dead node, and where a `nolock` mount keeps nobody out.
+"""
 
 import contextlib
-import errno
-import fcntl
-import functools
 import itertools
-import logging
 import os
+import signal
 import socket
-import struct
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-import psutil
-
+from safetrain import files
 from safetrain.errors import UsageError
+from safetrain.records import presence
 from safetrain.records.folder import Folder
 
 # Rank 0 holds the first while it trains. The launcher holds the second, which covers the gaps between restarts.
-TRAINER, LAUNCHER = "trainer.lock", "launcher.lock"
-RENEWAL = 2.0  # seconds between the writes to a lease. One that stays as it is for five of them has no holder.
-_LOCK_QUERY = struct.Struct("hhqqi4x")  # Linux's struct flock
+TRAINER, LAUNCHER = "trainer.lease", "launcher.lease"
+RENEWAL = 2.0  # seconds between two writes
+_MISSED = 10  # renewals, after which a holder on another machine counts as dead
 
 
-def _signature(pid: int) -> str:
-    return f"process {pid} on {socket.gethostname()}"
+class Holder(NamedTuple):
+    """The first lines of a lease."""
+
+    name: str = "just starting"
+    machine: str = ""
+    pid: str = ""
+    start: str = ""
+
+    @classmethod
+    def of(cls, pid: int) -> "Holder":
+        name = f"process {pid} on {socket.gethostname()}"
+        return cls(name, presence.this_machine(), str(pid), presence.start_of(pid) or "")
+
+    @classmethod
+    def read(cls, path: Path) -> "Holder":
+        return cls(*path.read_text(errors="replace").splitlines()[: len(cls._fields)])
 
 
 def require_writable(folder: Folder) -> None:
@@ -44,98 +59,122 @@ def require_writable(folder: Folder) -> None:
 
 
 def is_held(folder: Folder) -> bool:
-    """Whether another process holds one of the folder's locks. Asking takes none."""
+    """Whether one of the folder's leases may have a holder. It does not wait to find out."""
     for name in (LAUNCHER, TRAINER):
-        with contextlib.suppress(OSError), open(folder.root / name, "rb") as file:
-            answer = fcntl.fcntl(file, fcntl.F_GETLK, _LOCK_QUERY.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
-            if _LOCK_QUERY.unpack(answer)[0] != fcntl.F_UNLCK:
+        with contextlib.suppress(OSError):
+            if _may_live(folder.root / name):
                 return True
     return False
 
 
 def claim_for_training(folder: Folder) -> contextlib.AbstractContextManager[None]:
     """For rank 0. No launcher may be at work in the folder, other than its own."""
-    with claim(folder, LAUNCHER, unless_held_by=_signature(os.getppid())):
-        return claim(folder, TRAINER)
+    holder = _living_holder(folder.root / LAUNCHER)
+    if holder not in (None, Holder.of(os.getppid()), Holder.of(os.getpid())):
+        raise _refusal(folder, holder)
+    return claim(folder, TRAINER)
+
+
+_leases: dict[tuple[int, Path], "_Lease"] = {}  # by process, since a fork inherits this
 
 
 @contextlib.contextmanager
-def claim(folder: Folder, name: str, *, unless_held_by: str | None = None) -> Iterator[None]:
-    """Hold a lock or refuse. A disk that has filled up since the start is no reason to refuse."""
-    with contextlib.ExitStack() as stack:
-        holder = None
-        with contextlib.suppress(OSError):
-            folder.root.mkdir(parents=True, exist_ok=True)
-            holder = _lock(folder.root / name, stack)
-        if holder is not None and holder != unless_held_by:
-            raise UsageError(
-                f"another run ({holder or 'just starting'}) is already training in {folder.exp_dir}. "
-                "Stop it, or give this one its own --exp-dir."
-            )
+def claim(folder: Folder, name: str) -> Iterator[None]:
+    """Hold a lease or refuse. A process may claim it again."""
+    path = folder.root.resolve() / name
+    key = os.getpid(), path
+    if key not in _leases:
+        if (holder := _living_holder(path)) is not None:
+            raise _refusal(folder, holder)
+        try:
+            _leases[key] = _Lease(path)
+        except FileExistsError:
+            raise _refusal(folder, None) from None
+    lease = _leases[key]
+    lease.claims += 1
+    try:
         yield
+    finally:
+        lease.claims -= 1
+        if not lease.claims and key[0] == os.getpid():
+            _leases.pop(key).release()
 
 
-def _lock(path: Path, stack: contextlib.ExitStack) -> str | None:
-    """Take the lock for the life of `stack`, or return who has it."""
-    file = stack.enter_context(open(path, "a+b", buffering=0))  # noqa: SIM115
-    try:
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno not in (errno.EACCES, errno.EAGAIN):
-            _warn_once(path.parent, error.strerror)
-            return _lease(path.with_suffix(".lease"), stack)
-        file.seek(0)
-        return file.read(200).decode(errors="replace")
-    file.truncate(0)
-    file.write(_signature(os.getpid()).encode())
-    return None
+def _refusal(folder: Folder, holder: Holder | None) -> UsageError:
+    return UsageError(
+        f"another run ({(holder or Holder()).name}) is already training in {folder.exp_dir}. "
+        "Stop it, or give this one its own --exp-dir."
+    )
 
 
-@functools.cache
-def _warn_once(directory: Path, reason: str) -> None:
-    text = "safetrain: files in %s cannot be locked (%s), so a lease file keeps a second run out"
-    logging.getLogger("safetrain").warning(text, directory, reason)
+class _Lease:
+    """A disk that has filled up since the start is no reason to refuse."""
+
+    def __init__(self, path: Path) -> None:
+        self.claims = 0
+        self._path = path
+        self._holder = Holder.of(os.getpid())
+        self._released = threading.Event()
+        self._writing = threading.RLock()
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._write(os.O_CREAT | os.O_EXCL, 0)
+        except FileExistsError:
+            raise
+        except OSError:
+            pass
+        with contextlib.suppress(RuntimeError):  # there is no thread to be had
+            threading.Thread(target=self._keep, name="safetrain-lease", daemon=True).start()
+
+    def _write(self, flags: int, count: int) -> None:
+        with open(os.open(self._path, os.O_WRONLY | flags, 0o666), "w") as file:
+            file.write("".join(f"{line}\n" for line in (*self._holder, count)))
+
+    def _keep(self) -> None:
+        for count in itertools.count(1):
+            self._released.wait(RENEWAL)
+            with self._writing, contextlib.suppress(OSError):
+                if self._released.is_set():
+                    return
+                if usurper := self._usurper():
+                    _give_way(usurper, self._path)
+                self._write(os.O_CREAT, count)
+
+    def _usurper(self) -> Holder | None:
+        with contextlib.suppress(OSError):
+            holder = Holder.read(self._path)
+            return holder if holder.start and holder != self._holder else None
+        return None
+
+    def release(self) -> None:
+        with self._writing, contextlib.suppress(OSError):
+            self._released.set()
+            if self._usurper() is None:
+                self._path.unlink()
 
 
-def _lease(path: Path, stack: contextlib.ExitStack) -> str | None:
-    """For a disk without locks. The holder keeps changing the file, which needs no clock that machines agree on."""
-    if (holder := _living_holder(path)) is not None:
-        return None if holder == _signature(os.getpid()) else holder
-    try:
-        file = stack.enter_context(open(path, "xb", buffering=0))  # noqa: SIM115
-    except FileExistsError:
-        return ""
-    stack.callback(path.unlink, missing_ok=True)
-    signature, released = f"{_signature(os.getpid())}\n{psutil.Process().create_time()}\n", threading.Event()
-    file.write(signature.encode())
-
-    def renew() -> None:
-        for count in itertools.takewhile(lambda _: not released.wait(RENEWAL), itertools.count()):
-            with contextlib.suppress(OSError):
-                os.pwrite(file.fileno(), f"{signature}{count}".encode(), 0)
-                os.fsync(file.fileno())
-
-    thread = threading.Thread(target=renew, name="safetrain-lease", daemon=True)
-    thread.start()
-    stack.callback(thread.join)
-    stack.callback(released.set)
-    return None
+def _give_way(usurper: Holder, path: Path) -> None:
+    """This process was suspended for so long that another machine took it for dead. It must not write any more."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"safetrain: another run ({usurper.name}) has taken over {path.parents[1]}\n".encode())
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _living_holder(path: Path) -> str | None:
-    """A lease that has none is removed."""
-    with contextlib.suppress(FileNotFoundError):
-        text = path.read_text(errors="replace")
-        holder, started, *_ = [*text.splitlines(), "", ""]
-        if holder.endswith(f" on {socket.gethostname()}"):
-            with contextlib.suppress(psutil.Error, ValueError):
-                process = psutil.Process(int(holder.split()[1]))
-                if abs(process.create_time() - float(started)) < 2 and process.status() != psutil.STATUS_ZOMBIE:
-                    return holder
-        else:
-            for _ in range(10):
-                time.sleep(RENEWAL / 2)
-                if path.read_text(errors="replace") != text:
-                    return holder
+def _may_live(path: Path) -> bool:
+    holder = Holder.read(path)
+    if holder.machine == presence.this_machine() and holder.pid.isdecimal():
+        return presence.start_of(int(holder.pid)) == holder.start
+    now = files.disk_time(path.parent) or time.time()
+    return now - path.stat().st_mtime < _MISSED * RENEWAL
+
+
+def _living_holder(path: Path) -> Holder | None:
+    """For a holder on another machine, it waits until the lease is renewed or has run out. That one is removed."""
+    with contextlib.suppress(OSError):
+        first, deadline = path.read_bytes(), time.monotonic() + _MISSED * RENEWAL
+        while _may_live(path) and time.monotonic() < deadline:
+            if (holder := Holder.read(path)).machine == presence.this_machine() or path.read_bytes() != first:
+                return holder
+            time.sleep(RENEWAL / 4)
         path.unlink()
     return None

@@ -25,6 +25,7 @@ VERSION = 1
 PERIOD = 2.0  # seconds between two writes
 State = Literal["running", "finished", "stopped", "gave_up", "dead"]
 
+_SPARE = 4096  # bytes at the end of the file, which leave room for the last message
 _LOOK = 0.25  # seconds between two looks for a request to stop
 
 
@@ -45,19 +46,32 @@ def start_of(pid: int) -> str | None:
     return "" if not Path("/proc/self/stat").exists() and psutil.pid_exists(pid) else None
 
 
-def read(folder: Folder) -> dict[str, Any]:
+def read(folder: Folder, *, starting: bool = False) -> dict[str, Any]:
     """It is empty for a folder without one."""
     for _ in range(2):  # on NFS, a file that has just been replaced is stale once
-        with contextlib.suppress(OSError, ValueError), open(folder.status, "rb") as file:
+        with (
+            contextlib.suppress(OSError, ValueError),
+            open(folder.starting if starting else folder.status, "rb") as file,
+        ):
             record = json.load(file)
             return {**record, "written": os.fstat(file.fileno()).st_mtime} if isinstance(record, dict) else {}
     return {}
 
 
+def ask_to_stop(folder: Folder, launch: object) -> None:
+    """On a full disk the request stays empty, and is then for whichever launch is running."""
+    with open(folder.stop_request, "wb", buffering=0) as file, contextlib.suppress(OSError):
+        file.write(f"{launch}\n".encode())
+
+
 class Presence:
-    """Make it only while holding the folder's lock."""
+    """Make it only while holding the folder's lock, unless it `is_starting`.
+
+    That one keeps `starting.json`, so that a launch can be seen and stopped before it has taken the folder.
+    """
 
     def __init__(self, folder: Folder, notifier: Notifier, **facts: Any) -> None:
+        self._is_starting = bool(facts.get("is_starting"))
         self.stop_requested, self.notifier = False, notifier
         self._folder, self._events = folder, events.Follower(folder)
         own = {"version": VERSION, "id": uuid.uuid4().hex, "machine": this_machine(), "pid": os.getpid()}
@@ -66,7 +80,8 @@ class Presence:
         self._record.setdefault("batches", read(folder).get("batches"))
         self._ended, self._lock = threading.Event(), threading.RLock()
         with contextlib.suppress(OSError):
-            folder.stop_request.unlink()
+            if not self._is_starting and folder.stop_request.read_text().strip() != self._record["id"]:
+                folder.stop_request.unlink()
         self._write(first=True)
         with contextlib.suppress(RuntimeError):  # there is no thread to be had
             threading.Thread(target=self._run, name="safetrain-presence", daemon=True).start()
@@ -98,6 +113,13 @@ class Presence:
         kind = {"finished": "finish", "gave_up": "stop"}.get(state) if notify else None
         self.notifier.close(events.new(kind, **place, message=message, cause=facts.get("cause")) if kind else None)
 
+    def withdraw(self) -> None:
+        """For one that `is_starting`."""
+        with self._lock, contextlib.suppress(OSError):
+            self._ended.set()
+            if read(self._folder, starting=True).get("id") == self._record["id"]:
+                self._folder.starting.unlink()
+
     def _run(self) -> None:
         written = time.monotonic()
         while not self._ended.wait(_LOOK):
@@ -108,20 +130,25 @@ class Presence:
                     written = time.monotonic()
                     self._write()
                 self._pass_on_events()
-                self.stop_requested |= self._folder.stop_request.read_text().strip() == self._record["id"]
+                asked = self._folder.stop_request.read_text().strip()
+                self.stop_requested |= asked == self._record["id"] or not (asked or self._is_starting)
 
     def _pass_on_events(self) -> None:
         if self.notifier.is_on:
             self.notifier.offer(self._events.new())
 
     def _write(self, *, first: bool = False) -> None:
-        if not first and read(self._folder).get("id", self._record["id"]) != self._record["id"]:
-            return self._ended.set()  # a decorated script holds no lock between epochs, and another run has come
-        path = self._folder.status
+        own = self._record["id"]
+        if not first and read(self._folder, starting=self._is_starting).get("id", own) != own:
+            return self._ended.set()  # another run has come
+        path = self._folder.starting if self._is_starting else self._folder.status
         temporary = path.with_name(f".{path.name}.partial")
+        text = json.dumps(self._record, default=str)
         try:
-            temporary.write_text(json.dumps(self._record, default=str) + "\n")
+            temporary.write_text(text + " " * _SPARE + "\n")
             os.replace(temporary, path)
-        except OSError:  # a full disk still takes a new time
+        except OSError:  # a full disk still lets a file be overwritten
             with contextlib.suppress(OSError):
-                os.utime(path)
+                temporary.unlink(missing_ok=True)
+                with open(path, "r+") as file:
+                    file.write(text.ljust(path.stat().st_size))

@@ -36,10 +36,20 @@ class Reporter:
         events.record(self._folder, kind, epoch=self.epoch, step=step, **{"message": text, **fields})
         if self.tb_writer is not None:
             with contextlib.suppress(Exception):  # its disk may be full as well
+                if kind in ("rollback", "resume"):
+                    step = fields.get("to_step", step)
+                    self._erase_curves_after(step)
                 self.tb_writer.add_scalar(f"safetrain/{kind}", self.tally[kind], step)
                 indented = "".join(f"    {line}\n" for line in printable(text).splitlines())  # Markdown's plain text
                 self.tb_writer.add_text("safetrain/events", indented, step)
                 self.tb_writer.flush()
+
+    def _erase_curves_after(self, step: int) -> None:
+        """TensorBoard does so at a mark of a restart. It takes the first mark in a folder for the start itself."""
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+        for _ in range(2 if hasattr(self.tb_writer, "file_writer") else 0):
+            self.tb_writer.file_writer.add_event(Event(session_log=SessionLog(status=SessionLog.START)), step + 1)
 
     def stopped(self, error: GaveUp, step: int) -> None:
         """The traceback in its text is left to whoever catches the error; the recipe's log gets the first line."""

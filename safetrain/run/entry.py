@@ -59,7 +59,7 @@ def guarded_epoch(session: Session, training: Training, settings: Settings) -> I
             return
         with Patches(Lifetime.EPOCH) as patches:
             if session.launch is None:
-                _claim(session, patches)
+                _claim(session, session.locks if epochs is None else epochs.locks)
             session.showing.begin(training, settings.notify, number, first=session.progress.first_epoch)
             epoch = Epoch(session, training, settings, patches, first)
             if session.progress.has_gone_back:
@@ -111,13 +111,14 @@ def _reporting_errors(session: Session, training: Training) -> Iterator[None]:
     session.heartbeat.beat("outside")  # not after an error, whose activity the launcher wants to know
 
 
-def _claim(session: Session, patches: Patches) -> None:
+def _claim(session: Session, held: contextlib.ExitStack) -> None:
+    """The lock outlasts the epoch, since the script saves its files between two."""
     refusal = None
     try:
         if session.votes.rank == 0 and not session.progress.epochs:
             locks.require_writable(session.folder)
         if session.votes.rank == 0:
-            patches.enter_context(locks.claim_for_training(session.folder))
+            held.enter_context(locks.claim_for_training(session.folder))
     except UsageError as error:
         refusal = error
     if refusal := session.votes.gather(refusal)[0]:

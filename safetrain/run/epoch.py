@@ -4,7 +4,7 @@ import logging
 import math
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -134,7 +134,7 @@ class Epoch(Hooks):
     def _position(self, *, done: bool = False) -> Position:
         return replace(self._first, step=self._loop.step, done=done, index=self.step.index, loop=self._loops - 1)
 
-    def _go_on_from(self, point: Point, index: int) -> dict[str, Any]:
+    def _go_on_from(self, point: Point, index: int, *, rolling_back: bool = False) -> dict[str, Any]:
         """Set the loop's variables and counts, and the random generators. Returns where each feed was."""
         session, state = self._session, self._session.checkpointer.state
         own, positions = state.own_part(point), session.registry.positions
@@ -142,7 +142,8 @@ class Epoch(Hooks):
         self.step.usual_memory = own.gpu_memory
         if own.changed is not None:
             saved = {**(own.above if state.has_same_settings(self._loop, point) else {}), **own.changed}
-            if lost := state.lost + session.registry.load(saved, only=(registry.VARIABLES, registry.POSITIONS)):
+            scopes = registry.VARIABLES, registry.POSITIONS
+            if lost := state.lost + session.registry.load(saved, only=scopes, rolling_back=rolling_back):
                 self.not_exact(f"{some(lost)} could not be restored")
             if own.rng:
                 session.generators.restore(own.rng)
@@ -211,7 +212,7 @@ class Epoch(Hooks):
         with session.heartbeat.during("saving"):
             rollback = Rollback(self._loop, self._position(), *parts)
             point = rollback.run(trouble, self._settings.rollback.max_rollbacks)
-        for name, saved in self._go_on_from(point, point.position.index).items():
+        for name, saved in self._go_on_from(point, point.position.index, rolling_back=True).items():
             if name in self.feeds and not self.feeds[name].outlasts_epoch:
                 self.feeds[name].take_back(saved, suspects)
         self._accounts.take_back(session.checkpointer.state.own_page(point))
@@ -391,7 +392,7 @@ class Epoch(Hooks):
         session = self._session
         launch, leaks = session.launch, session.resources
         is_due_next = self.step.machine.is_open and session.checkup.is_due_next
-        checks = leaks.has_news or session.checkup.is_due or is_due_next or self._alarms
+        checks = session.checkup.is_due or is_due_next or self._alarms
         sanitized = self._sanitized or self.step.passes.sanitizer.counts
         # Under `no_sync` each rank has gradients of its own, so a point waits until they have been reduced.
         # One that was asked for does not, since a rollback needs the epoch's first.
@@ -409,7 +410,7 @@ class Epoch(Hooks):
             save=can_save and session.checkpointer.is_due(self._settings.checkpoint, self._loop.step),
             copy=can_save and session.checkpointer.is_due_in_memory(),
             stop=session.showing.stop_requested
-            or (launch is not None and bool(leaks.urgent) and self._loop.can_resume),
+            or (launch is not None and bool(leaks.ran_out) and self._loop.can_resume),
         )
 
     def in_flight(self, feed: Feed, fetched: Fetched | None) -> None:
@@ -417,7 +418,9 @@ class Epoch(Hooks):
             self._note_fetch(feed)
         if self._session.heartbeat.is_on and not (fetched and fetched.ended):
             done = sum(each.position for each in self.feeds.values()) - (fetched is not None)
-            self._session.progress.in_flight(feed, fetched, epoch=self.number, step=self.step.number, progress=done)
+            facts = {"epoch": self.number, "step": self.step.number, "progress": done}
+            grown = self._session.resources.grown
+            self._session.progress.in_flight(feed, fetched, **facts, **({"grown": grown} if grown else {}))
 
     def _exchange_news(self, any_rank_has_some: bool) -> None:
         if not any_rank_has_some:
@@ -429,16 +432,15 @@ class Epoch(Hooks):
         poison = session.saves.poison or (attached.triage.poisoned() if own.faults else [])
         leaks = session.resources
         exhausted = next(filter(None, map(leaks.explain, own.faults[-1:])), None) if self._loop.can_resume else None
-        news = own, self._sanitized + own.sanitized, poison, leaks.take_news(), exhausted, session.checkup.is_due
+        news = own, self._sanitized + own.sanitized, poison, exhausted, session.checkup.is_due
         undrawn = max(feed.first_undrawn for feed in self.feeds.values())
         of_data = attached.failures.take_mended(), filters.take_news(), undrawn
         everyones = zip(*session.votes.gather((*news, *of_data)), strict=True)
-        reports, sanitized, poisons, growths, ran_out, due, mended, filtered, positions = everyones
+        reports, sanitized, poisons, ran_out, due, mended, filtered, positions = everyones
         attached.failures.report_filtered(sum(filtered, []), self._loop.step)
         attached.failures.report_mended(sum(mended, []), max(positions))
-        self._alarms += self._leaks(growths)
         if any(ran_out):  # the validation is repeated, from the last point
-            leaks.urgent, self._saved = exhausted, None
+            leaks.ran_out, self._saved = exhausted, None
             attached.validation.settle(trusted=False)
             raise Unwind(self._preempted())
         self._sanitized, poison = Counter(), sum(poisons, [])
@@ -448,19 +450,10 @@ class Epoch(Hooks):
             raise Unwind(session.monitor.poisoned(poison, self._loop.step - 1))
         self._warn(session.checkup.compare(self._loop, session.replica) if any(due) else ())
 
-    def _leaks(self, growths: Sequence[list[Growth]]) -> Iterator[Alarm]:
-        restarts = self._session.launch is not None and self._loop.can_resume
-        remedy = "The run will be restarted" if restarts else "Only `safetrain run` can restart it"
-        for rank, growth in ((rank, growth) for rank, own in enumerate(growths) for growth in own):
-            fields = {"rank": rank, "resource": growth.gauge.resource.name.lower()}
-            yield Alarm(
-                "leak", f"rank {rank} seems to leak {growth}", f"{remedy} before that, with nothing lost.", fields
-            )
-
     def _preempted(self) -> Preempted | Exhausted:
         session = self._session
         signalled = session.showing.stop_requested
-        signals, growths = zip(*session.votes.gather((signalled, session.resources.urgent)), strict=True)
+        signals, growths = zip(*session.votes.gather((signalled, session.resources.ran_out)), strict=True)
         if not any(signals):
             return self._exhausted(*next((rank, growth) for rank, growth in enumerate(growths) if growth))
         saved = "could not save its state"
@@ -479,7 +472,7 @@ class Epoch(Hooks):
     def _exhausted(self, rank: int, growth: Growth) -> Exhausted:
         session = self._session
         session.checkpointer.settle()
-        text = f"rank {rank} is running out of {growth}\n  No batch is to blame, and none is skipped. "
+        text = f"rank {rank} has run out of {growth}\n  No batch is to blame, and none is skipped. "
         text += f"The state after step {self._loop.step} is saved" if self._saved else "It goes back to the last point"
         if session.launch is None:
             entries = session.votes.gather(session.checkpointer.entries())[0]
@@ -496,7 +489,7 @@ class Epoch(Hooks):
     def before_forward(self, feed: Feed, fetched: Fetched, call: Call) -> None:
         session = self._session
         if self._watches_loss:
-            session.monitor.offer(call, list(self._loop.arguments.values()))
+            session.monitor.offer(call, list(self._loop.arguments.values()), session.registry.numbers)
         # A crash leaves no time to save its batch. An exact resume comes by it again, with the same weights.
         if message := session.crashes.take((self.number, feed.name, feed.mark.position), session.votes.rank):
             fault = Fault("crash", "forward", message)
@@ -510,7 +503,7 @@ class Epoch(Hooks):
             self.wiring.triage.save_suspect(failure, fault)
 
     def has_gradients(self, *, reduced: bool) -> None:
-        self._session.checkup.weights.see_gradients(reduced=reduced)
+        self._session.checkup.see_gradients(reduced=reduced)
 
     def committed(self, feed: Feed | None, fetched: Fetched, measures: Measures | None) -> None:
         session = self._session
@@ -522,10 +515,7 @@ class Epoch(Hooks):
         self._accounts.settle()
         self._loop.count_step()
         session.budget.trained()
-        was_urgent = session.resources.urgent
         session.resources.trained()
-        if session.resources.urgent and not was_urgent:
-            session.checkpointer.request()  # which is all that can be done without a launcher
         seconds = session.progress.trained(self.number, self._loop.step, measures)
         session.rollbacks.trained_seconds += seconds
         if feed is not None:

@@ -38,9 +38,14 @@ class EpochLoop:
 
     def __post_init__(self) -> None:
         self.turn = 0  # the value of the loop's variable
+        self.locks = contextlib.ExitStack()  # on the folder, until the loop ends
         self.count = 0  # of its values so far, with those that a resume has left out
 
     def turns(self, values: Iterable[Any]) -> Generator[int, None, None]:
+        with self.locks:
+            yield from self._turns(values)
+
+    def _turns(self, values: Iterable[Any]) -> Iterator[int]:
         has_begun = False
         for self.count, self.turn in enumerate(map(_whole_number, values), 1):
             point = self.plan.point

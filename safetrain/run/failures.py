@@ -106,7 +106,7 @@ class FailureHandler:
         own = _Report(None if splitting else failure.fault, cuts_met, failure.reusable, exhausted, _undrawn(failure))
         reports = self.votes.gather((own, failure.fault if splitting else None))
         if any(report.exhausted for report, _ in reports):
-            self.resources.urgent = exhausted
+            self.resources.ran_out = exhausted
             return Remedy.RESTART
         faults = [report.fault for report, _ in reports if report.fault is not None]
         if outage := next((fault for fault in faults if fault.outage), None):

@@ -67,6 +67,7 @@ class Progress:
         """Record the batch that `feed` has just given, or with None the one that it is about to load."""
         recovered = self.had_healthy_epoch or self.healthy_seconds >= HEALTHY_SECONDS
         info.update(loader=feed.name, device=self.device, recovered=recovered, position=feed.position)
+        info.update(healthy_seconds=round(self.healthy_seconds))
         if fetched is not None:
             size, sizes = layouts.size(fetched.batch), self._sizes
             smaller = sum(each < size.get("frames", 0) for each in sizes) / len(sizes) if len(sizes) > 2 else None

@@ -1,6 +1,7 @@
 """One model's training: the parts that last from one epoch to the next. Each part is handed those that it uses."""
 
 import contextlib
+import multiprocessing.util
 import tempfile
 import uuid
 import weakref
@@ -83,7 +84,7 @@ class Session:
         self.incidents = Incidents(folder)
         self.budget = SkipBudget()
         self.splits = SplitHistory()
-        self.resources = ResourceWatch(loop.device, votes.world_size, launch.reserve if launch else Reserve())
+        self.resources = ResourceWatch(loop.device, launch.reserve if launch else Reserve())
         self.rollbacks = RollbackHistory()
         self.monitor = DivergenceMonitor(votes, self.generators, self.reporter)
 
@@ -113,6 +114,8 @@ class Session:
         )
         self.first_alarms = launch.loads.misfits(loop) if launch else []
         self.showing = Showing(folder, launch, votes.rank, self.warner, self.start.invocation)
+        self.locks = contextlib.ExitStack()  # of a decorated script whose epoch loop is not known
+        multiprocessing.util.Finalize(self, self.locks.close, exitpriority=0)
         self.has_said_what_holds = False
         self.not_exact: list[str] = []  # the reasons that have been given
         self.inexact_resume: str | None = None  # why this process does not go on exactly from the last
@@ -152,6 +155,7 @@ class Session:
     def abandon(self, loop: Training) -> None:
         """After an error, free the ranks that wait for this one."""
         self.resources.reserve.release()
+        self.locks.close()
         if self.launch is None:  # a launcher must hear of the error before the other ranks time out
             with contextlib.suppress(Exception):
                 self.checkpointer.settle()

@@ -8,6 +8,7 @@ from safetrain.run.failures import FailureHandler
 from safetrain.run.session import Session
 from safetrain.run.triage import Triage
 from safetrain.state import rng
+from safetrain.state.numbers import Numbers
 from safetrain.state.training import Training
 from safetrain.step.guards import Guards
 from safetrain.step.hooks import Hooks
@@ -51,15 +52,15 @@ class Wiring:
         self.guards.outline = session.outline
         patches.callback(lambda: setattr(session, "outline", self.guards.outline))
 
-    def measure(self, call: Call, generators: rng.State) -> Ballot:
+    def measure(self, call: Call, generators: rng.State, numbers: Numbers) -> Ballot:
         """Between steps, the loss of an earlier call with today's weights. It leaves no trace."""
         step = self.step
-        drawn, state = step.generators.capture(), step.registry.take()
+        drawn = step.generators.capture()
         step.generators.restore(generators)
-        if not step.training.model.training:
-            step.training.module.train()
-        ballot = step.passes.measure(call)
-        step.registry.restore(state)
-        step.registry.release(state)
+        with numbers.as_they_were():  # which include each module's mode
+            state = step.registry.take()
+            ballot = step.passes.measure(call)
+            step.registry.restore(state)
+            step.registry.release(state)
         step.generators.restore(drawn)
         return ballot

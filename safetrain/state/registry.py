@@ -10,11 +10,12 @@ import torch
 from safetrain.backend import internals
 from safetrain.backend.ddp import unwrap
 from safetrain.patching import Patches
-from safetrain.state import entries, health, rewind, snapshot
+from safetrain.state import entries, health, reach, rewind, snapshot
 from safetrain.state.changes import Changes
 from safetrain.state.entries import Description, Entries
 from safetrain.state.epoch_state import EPOCHS
 from safetrain.state.loading import Merger
+from safetrain.state.numbers import Numbers
 from safetrain.state.reach import Kind, Reach
 from safetrain.state.snapshot import ModelState
 from safetrain.state.training import Training
@@ -160,6 +161,16 @@ class Registry:
 
     def stop_recording(self) -> None:
         self._rewinder.stop_recording()
+
+    def numbers(self) -> Numbers:
+        """The loop's own variables are left out. They reach a loss function only as its arguments."""
+        roots = [scope for name, scope in self._scopes.items() if name not in (VARIABLES, POSITIONS)]
+        found = [*self._reach.walk(roots, self._stops), (self._training.module, reach.Kind.MODULE)]
+        modules = [each for value, kind in found if kind is reach.Kind.MODULE for each in value.modules()]
+        plain = (
+            reach.contents_of(value, kind) for value, kind in found if kind in (reach.Kind.DICT, reach.Kind.OBJECT)
+        )
+        return Numbers([*(each for each in plain if len(each) <= reach.MOST_ITEMS), *map(vars, modules)])
 
     # Names and health
 

@@ -11,6 +11,7 @@ from safetrain.backend.votes import VoteGroup
 from safetrain.data import identity, layouts
 from safetrain.data.feed import Feed, Fetched
 from safetrain.data.rules import BY_NAME, SILENT, Rules, Utterance, Violation
+from safetrain.fuse import Fuse
 from safetrain.policy.alarms import Alarm
 from safetrain.policy.repeats import Drawn, Repeats, Source
 from safetrain.policy.waits import Times, Waits
@@ -53,9 +54,13 @@ class Checkup:
         self._examples: dict[str, tuple[str, Violation]] = {}
         self._sources: dict[str, Source] = {}
         self._rules, self._workers = Rules(), 0
+        self._fuse = Fuse("the watch for training that is wrong but finite")
 
     def begin(self, loop: Training, feeds: Iterable[Feed]) -> None:
         """At an epoch's start."""
+        self._fuse.run(self._begin, loop, feeds)
+
+    def _begin(self, loop: Training, feeds: Iterable[Feed]) -> None:
         self._sources = {feed.name: identity.source_of(feed) for feed in feeds}
         self._rules = tokens.rules_of(loop.arguments, loop.params)
         self._workers = getattr(loop.train_dl, "num_workers", 0)
@@ -72,9 +77,17 @@ class Checkup:
         self._repeats.start_over()
         self._notes.drawn.clear()
 
+    def see_gradients(self, *, reduced: bool) -> None:
+        self._fuse.run(self.weights.see_gradients, reduced=reduced)
+
     def trained(self, feed: Feed, fetched: Fetched, measures: Measures, seconds: float) -> None:
+        self._steps += 1
+        self.is_due |= _compares_after(self._steps)
+        self._fuse.run(self._note, feed, fetched, measures, seconds)
+
+    def _note(self, feed: Feed, fetched: Fetched, measures: Measures, seconds: float) -> None:
         notes, weights = self._notes, self.weights
-        self._steps, weights.steps = self._steps + 1, weights.steps + 1
+        weights.steps += 1
         notes.drawn.append(identity.drawn(feed, fetched, self._sources[feed.name], self._repeats.follows))
         notes.times.append(Times(seconds, measures.loading, seconds - measures.loading - measures.waiting))
         notes.cuts[""] += layouts.count_rows(fetched.batch)
@@ -84,7 +97,6 @@ class Checkup:
             weights.read_digests()
         if self._steps + 1 >= _DIGESTS_FROM and _compares_after(self._steps + 1):
             weights.take_digests()
-        self.is_due |= _compares_after(self._steps)
 
     def _judge(self, utterance: Utterance, fetched: Fetched) -> None:
         violation = None
@@ -100,12 +112,21 @@ class Checkup:
     ) -> list[Alarm]:
         """A collective call between steps, or when the epoch has `ended`."""
         notes, self._notes, self.is_due = self._notes, _Notes(), False
+        notes.steps = self._steps
+        self._fuse.run(self._note_weights, notes, loop, ended=ended, whole_epoch=whole_epoch)
+        blown, ranks = zip(*self._votes.gather((self._fuse.is_blown, notes)), strict=True)
+        self._steps = max(own.steps for own in ranks)
+        self._fuse.is_blown = any(blown)
+        return self._fuse.run(self._alarms, ranks, loop, replica) or []
+
+    def _note_weights(self, notes: _Notes, loop: Training, *, ended: bool, whole_epoch: bool) -> None:
         if ended:
             self.weights.take_digests()
             devices.synchronize(loop.device)
-        notes.steps, notes.digests = self._steps, self.weights.read_digests()
+        notes.digests = self.weights.read_digests()
         notes.alarms = list(self.weights.alarms(loop, whole_epoch=whole_epoch)) if notes.digests else []
-        ranks = self._votes.gather(notes)
+
+    def _alarms(self, ranks: Sequence[_Notes], loop: Training, replica: Replica) -> list[Alarm]:
         # Without DDP's reduction, a module may get its gradients on another rank.
         alarms = [
             each for each in ranks[0].alarms if all(each.key in {other.key for other in own.alarms} for own in ranks)
@@ -115,7 +136,7 @@ class Checkup:
             [own.times for own in ranks], on_gpus=devices.is_gpu(loop.device), workers=self._workers
         )
         # A rank whose error led to a rollback has counted one step less, and took its digests after another step.
-        self._steps, in_step = max(own.steps for own in ranks), len({own.steps for own in ranks}) == 1
+        in_step = len({own.steps for own in ranks}) == 1
         found = (
             self._repeats.add([own.drawn for own in ranks]),
             self.weights.drift([own.digests for own in ranks], replica) if in_step else None,

@@ -7,49 +7,44 @@ import torch
 
 from safetrain import resources
 from safetrain.backend import devices, errors
+from safetrain.fuse import Fuse
 from safetrain.policy.faults import Fault
-from safetrain.policy.leaks import FEWEST, Growth, Sample, Series
+from safetrain.policy.leaks import WARM_UP, Growth, Series
 from safetrain.policy.pacing import Pace
 from safetrain.resources import Gauge, Reading, Reserve, Resource
 
 _SHARE, _SHORTEST = 0.001, 1.0  # of the training time, and seconds between two looks
-_LOOKS_BEFORE_THE_END = 8
-_THOROUGH_FROM = 16  # steps
 _GPU = Gauge(Resource.GPU_MEMORY)
 
 
 class ResourceWatch:
-    def __init__(self, device: torch.device, world_size: int, reserve: Reserve) -> None:
+    def __init__(self, device: torch.device, reserve: Reserve) -> None:
         self.reserve = reserve
-        self.urgent: Growth | None = None  # a reason to restart before the next step
-        self._news: dict[Gauge, Growth | None] = {}  # None for what has been told
-        self._device, self._sharers = device, 2 * world_size  # each rank, and its workers
+        self.ran_out: Growth | None = None  # a reason to restart before the next step
+        self.grown: dict[str, str] = {}  # what has taken most of its room, by resource, in case this process dies
+        self._device = device
         self._series: dict[Gauge, Series] = {}
         self._pace = Pace(_SHARE, _SHORTEST)
-        self._steps = self._next = 0
-
-    @property
-    def has_news(self) -> bool:
-        return any(self._news.values())
-
-    def take_news(self) -> list[Growth]:
-        news, self._news = list(filter(None, self._news.values())), dict.fromkeys(self._news)
-        return news
+        self._steps = 0
+        self._next = 0  # the step of the next look
+        self._on_the_host = Fuse("the reading of the host's resources")
+        self._on_the_gpu = Fuse("the reading of the GPU's memory")
 
     def trained(self) -> None:
-        """It looks often in a new process and near a limit, and otherwise by the clock."""
+        """It looks often in a new process, and later by the clock."""
         self._steps += 1
         if self._steps < self._next and not self._pace.is_due():
             return
-        began, steps_left = time.perf_counter(), math.inf
-        for gauge, reading in self._read(thorough=self._steps >= _THOROUGH_FROM).items():
-            series = self._series_of(gauge)
-            series.add(Sample(self._steps, time.monotonic(), *reading))
-            steps_left = min(steps_left, series.steps_left())
-            if (growth := series.growth()) and (growth.is_notable or growth.is_urgent):
-                self._news.setdefault(gauge, growth)
-                self.urgent = self.urgent or (growth if growth.is_urgent else None)
-        self._next = self._steps + int(min(self._steps / FEWEST, steps_left / _LOOKS_BEFORE_THE_END))
+        began = time.perf_counter()
+        for gauge, reading in self._read(thorough=False).items():
+            self._series_of(gauge).add(self._steps, reading)
+        growths = (each.growth for each in self._series.values())
+        grown = [each for each in growths if each is not None and each.has_taken_most]
+        self.grown = {each.gauge.resource.name.lower(): str(each) for each in grown}
+        for each in grown:
+            if each.gauge.resource is Resource.MEMORY and each.now.left <= 0:
+                self.ran_out = each  # beyond `memory.high` nothing fails, and the kernel all but stops the process
+        self._next = self._steps + self._steps // WARM_UP
         self._pace.took(time.perf_counter() - began)
         self._pace.postpone()
 
@@ -66,20 +61,27 @@ class ResourceWatch:
             if gauge.resource.is_counted or (fault.cause == "oom" and on_gpu == (gauge == _GPU)):
                 held = 0 if gauge.of_children else Reserve.SIZES.get(gauge.resource, 0)
                 most = devices.peak_memory(self._device) if gauge == _GPU else math.inf
-                if growth := self._series_of(gauge).explains(Reading(used + held, left - held), most=most):
+                if growth := self._series_of(gauge).explains(self._steps, Reading(used + held, left - held), most=most):
                     return growth
         self.reserve.take()
         return None
 
     def _series_of(self, gauge: Gauge) -> Series:
-        return self._series.setdefault(gauge, Series(gauge, self._sharers))
+        return self._series.setdefault(gauge, Series(gauge))
 
     def _read(self, *, thorough: bool) -> dict[Gauge, Reading]:
-        try:
-            readings = resources.read(thorough=thorough)
-        except (OSError, MemoryError):  # reading takes a file and a little memory too
-            readings = {}
-        if devices.is_gpu(self._device):
-            used = devices.memory_in_use(self._device)
-            readings[_GPU] = Reading(used, devices.memory_limit(self._device) - used)
+        readings = self._on_the_host.run(_read_the_host, thorough) or {}
+        if devices.is_gpu(self._device) and (reading := self._on_the_gpu.run(self._read_the_gpu)):
+            readings[_GPU] = reading
         return readings
+
+    def _read_the_gpu(self) -> Reading:
+        used = devices.memory_in_use(self._device)
+        return Reading(used, devices.memory_limit(self._device) - used)
+
+
+def _read_the_host(thorough: bool) -> dict[Gauge, Reading]:
+    try:
+        return resources.read(thorough=thorough)
+    except (OSError, MemoryError):  # reading takes a file and a little memory too
+        return {}

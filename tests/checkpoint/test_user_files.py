@@ -1,18 +1,11 @@
 """Promise 7: no file of the user's is overwritten, dropped or mixed with another line of training."""
 
-import errno
-import fcntl
 import os
 import shutil
-import threading
-import time
 
 import pytest
 
 from safetrain.diagnose.report import summary
-from safetrain.errors import UsageError
-from safetrain.records import locks
-from safetrain.records.folder import Folder
 from tests.checkpoint.test_resume import EVERY_2, dies, launched, resume_from
 from tests.helpers import cli, contents, differences, events, load, printed_commands, toy_command, train_toy
 
@@ -124,55 +117,6 @@ def test_a_diagnostics_run_leaves_the_records_as_they_were(tmp_path):
     train_toy(0, 1, tmp_path, {"on_bad_batch": "salvage"}, print_diagnostics=1, faults=faults)
     assert contents(tmp_path, "safetrain/**/*") == before and names(tmp_path, "epoch-*") == ["epoch-1.pt", "epoch-2.pt"]
     assert summary.build(tmp_path).headline[:2] == [("State", "finished"), ("Reached", "step 16, epoch 2")]
-
-
-@pytest.fixture
-def no_locks(monkeypatch):
-    def refuse(*args):
-        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
-
-    monkeypatch.setattr(fcntl, "lockf", refuse)
-    monkeypatch.setattr(locks, "RENEWAL", 0.1, raising=False)
-
-
-def claim_in_another_process(folder):
-    if not (child := os.fork()):
-        try:
-            with locks.claim(folder, locks.TRAINER):
-                os._exit(0)  # as if killed, with the lease left behind
-        except UsageError:
-            os._exit(2)
-        finally:
-            os._exit(1)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-
-
-def test_without_locks_a_second_run_is_still_refused_and_a_killed_one_is_not_in_the_way(tmp_path, no_locks, caplog):
-    folder = Folder(tmp_path)
-    assert claim_in_another_process(folder) == 0
-    with locks.claim(folder, locks.TRAINER):
-        assert claim_in_another_process(folder) == 2 and "cannot be locked" in caplog.text
-    assert claim_in_another_process(folder) == 0
-
-
-def test_without_locks_another_machines_run_counts_while_it_renews_its_lease(tmp_path, no_locks):
-    lease, done = tmp_path / "safetrain/trainer.lease", threading.Event()
-    lease.parent.mkdir()
-    lease.write_text("process 7 on elsewhere\n1.0\n")
-
-    def renew():
-        with open(lease, "a", buffering=1) as file:
-            while not done.wait(0.01):
-                file.write(f"{time.time()}\n")
-
-    thread = threading.Thread(target=renew)
-    thread.start()
-    try:
-        assert "process 7 on elsewhere" in train_toy(0, 1, tmp_path, {}, fails=True).error.text
-    finally:
-        done.set()
-        thread.join()
-    assert train_toy(0, 1, tmp_path, {}).state["step"] == 8
 
 
 @pytest.mark.parametrize("train", [launched, lambda *args, **flags: train_toy(*args, {}, **flags)])

@@ -36,6 +36,16 @@ def test_a_dead_context_is_restarted_whatever_its_error_says(tmp_path, gpus):
         assert "TORCH_USE_CUDA_DSA" not in event["message"] and event["device"].endswith(f"/cuda:{event['rank']}")
 
 
+def test_a_fault_that_nccls_watchdog_reports_is_the_ranks_own(tmp_path, simulated):
+    """icefall issue 1764."""
+    faults = [{"kind": "model:assert", "rank": 1, "batch": 3}]
+    run(simulated, tmp_path, "checkpoint.every_steps=2", faults=faults, env={"SIMULATED_WATCHDOG": "1"})
+    assert_same_as_plain(simulated, tmp_path, drop=[[1, 3]])
+    assert [event["kind"] for event in events(tmp_path)] == ["restart", "resume"] * 2 + ["skip"]
+    for event in events(tmp_path, "restart"):
+        assert event["device"].endswith("/cuda:1") and "an illegal memory access" in event["message"]
+
+
 def test_a_hang_names_a_rank_only_on_evidence(tmp_path, gpus):
     """A kernel that never ends holds up every GPU in the next collective. A host that is stuck has an idle GPU."""
     last = gpus.count - 1

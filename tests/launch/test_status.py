@@ -7,7 +7,6 @@ import os
 import shlex
 import shutil
 import signal
-import sys
 import threading
 import time
 from pathlib import Path
@@ -115,6 +114,14 @@ def test_all_five_states_and_a_stop_from_another_machine(tmp_path):
     assert ask("status", tmp_path / "done")[0] == 0 and status(tmp_path / "done")["step"] == 8
 
 
+def test_a_run_can_be_stopped_while_it_starts(tmp_path):
+    (tmp_path / "slow.py").write_text("import time\ntime.sleep(600)\ndef train_one_epoch(): ...\n")
+    process = start("run", tmp_path / "slow.py", "--exp-dir", tmp_path / "exp")
+    wait_for(lambda: status(tmp_path / "exp")["state"] == "running")
+    assert ask("stop", tmp_path / "exp") == (0, mock.ANY) and finish(process).code == 75
+    assert not (tmp_path / "exp").exists()
+
+
 def test_a_run_that_is_stuck_in_a_step_is_alive_and_knows_its_time_left(tmp_path):
     faults = [once("model:native_hang", 4, rank=0, epoch=2), once("model:pause", 2, rank=0, epoch=2)]
     process = start(*toy_command(tmp_path, faults=faults, num_epochs=3))
@@ -190,21 +197,6 @@ def test_a_decorated_run(tmp_path):
     ]
 
 
-def test_the_slurm_example_does_not_queue_a_run_again_that_was_stopped(tmp_path):
-    programs = {"srun": 'shift 2; exec "$@"', "scontrol": f"touch {tmp_path}/requeued"}
-    programs["safetrain"] = f'exec {sys.executable} -m safetrain "$@"'
-    for name, body in programs.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    env = {"PATH": f"{tmp_path}:{os.defpath}", "SLURM_CPUS_PER_TASK": "2", "SLURM_JOB_ID": "7", "TMPDIR": str(tmp_path)}
-    program = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]))"
-    words = ["bash", ROOT / "examples/slurm_requeue.sh", TOY, *flags(exp_dir=tmp_path / "exp", **SLOW)]
-    process = start(*words, program=["-c", program], env=env)
-    wait_for(lambda: is_training(tmp_path / "exp"))
-    ask("stop", tmp_path / "exp")
-    assert finish(process).code == 75 and not (tmp_path / "requeued").exists()
-
-
 @pytest.fixture
 def server():
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -248,12 +240,29 @@ def test_a_run_that_gives_up_delivers_its_reason_and_shows_no_secret(tmp_path, s
 
 
 @pytest.mark.parametrize(
-    "setting",
-    ["notify.urls=nonsense://s3cret", "notify.urls={s3cret: 1}", "notify.url=json://s3cret", "notify.urls=[s3cret"],
+    "line",
+    [
+        "--set notify.urls=nonsense://s3cret SCRIPT",
+        "--set 'notify.urls={s3cret: 1}' SCRIPT",
+        "--set notify.url=json://s3cret SCRIPT",
+        "--set notify.urls=[s3cret SCRIPT",
+        "--set notfy.urls=json://s3cret SCRIPT",
+        "--set Notify.urls=json://s3cret SCRIPT",
+        "--set urls=json://s3cret SCRIPT",
+        "--set guard.command=s3cret SCRIPT",
+        "--set notify=json://s3cret SCRIPT",
+        "--set 'notify={json://s3cret: 1}' SCRIPT",
+        "--set notfy.urls:json://s3cret SCRIPT",
+        "--set notify.urls json://s3cret SCRIPT",
+        "--set notify.command=tell s3cret SCRIPT",
+        "SCRIPT --set notify.urls=json://s3cret",
+        "SCRIPT --set=notify.command=s3cret",
+        "SCRIPT --set notfy.urls=json://s3cret",
+    ],
 )
-def test_a_bad_setting_is_refused_without_showing_it(tmp_path, setting):
-    output = cli(*toy_command(tmp_path, setting), expect=2).output
-    assert "notify.url" in output and "s3cret" not in output
+def test_a_bad_setting_is_refused_without_showing_it(tmp_path, line):
+    output = cli("run", *shlex.split(line.replace("SCRIPT", str(TOY))), cwd=tmp_path, expect=2).output
+    assert output.startswith("safetrain: ") and "s3cret" not in output
 
 
 def test_a_notifier_that_hangs_or_fails_holds_nothing_up(tmp_path, monkeypatch):
@@ -280,17 +289,24 @@ def test_fresh_loses_no_file_and_a_restart_or_a_requeue_does_not_start_over(tmp_
         return words if named else [word for word in words if word not in ("--exp-dir", str(exp_dir))]
 
     cli(*command(faults=[{"kind": "nan_input", "batch": 1}]), cwd=tmp_path)
-    (exp_dir / "decoded").mkdir()
-    (exp_dir / "decoded/wer.txt").write_text("3.1")
-    (exp_dir / "start.pt").write_text("an input")
+    theirs = [".git/HEAD", "decoded/wer.txt", "data/batch-1.pt", "log/notes.txt", "sweep/a/epoch-1.pt", "start.pt"]
+    for name in (*theirs, "log/log-train-2026", "tensorboard/events.out.tfevents.1"):
+        (exp_dir / name).parent.mkdir(parents=True, exist_ok=True)
+        (exp_dir / name).write_text(name)
+    (tmp_path / "lr=1").mkdir()
+    (tmp_path / "lr=1/link.pt").symlink_to(exp_dir / "best-valid-loss.pt")
+    tuned = (tmp_path / "lr=1/link.pt").read_bytes()
     assert "start over with --fresh" in cli(*command(lr=0.001), cwd=tmp_path).output
-    before = {name: digest for name, digest in contents(exp_dir, "**/*").items() if not name.endswith(".lock")}
+    before = {name: digest for name, digest in contents(exp_dir, "**/*").items() if not name.startswith("final-")}
+    before = {name: digest for name, digest in before.items() if name not in (*theirs, "fired.txt")}
 
     faults = [once("model:kill", 2), once("model:sigterm", 5)]
-    words = command("--fresh", "checkpoint.every_steps=1", faults=faults, finetune_ckpt=exp_dir / "start.pt")
+    words = command("--fresh", "checkpoint.every_steps=1", faults=faults, finetune_ckpt=tmp_path / "lr=1/link.pt")
     old = exp_dir / "safetrain/set-aside/run"
     assert f"The old run is now in {old}" in cli(*words, cwd=tmp_path, expect=75).output
-    assert contents(old, "**/*") == before and (exp_dir / "start.pt").exists() and status(old)["state"] == "finished"
+    assert contents(old, "**/*") == before and status(old)["state"] == "finished"
+    assert all((exp_dir / name).read_text() == name for name in theirs)
+    assert (tmp_path / "lr=1/link.pt").read_bytes() == tuned
     assert "so it resumes" in cli(*words, cwd=tmp_path).output
     assert [event["kind"] for event in events(exp_dir)] == ["restart", "resume", "preempt", "resume"]
     assert not differences(reference(2)[0].state, final(exp_dir))

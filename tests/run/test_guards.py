@@ -256,6 +256,35 @@ def test_a_skip_reaches_the_log_the_events_and_tensorboard(tmp_path, caplog):
     assert [(scalar.step, scalar.value) for scalar in scalars] == [(4, 1)]
 
 
+def test_steps_that_were_rolled_back_leave_tensorboards_curves(tmp_path):
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+    from torch.utils.tensorboard import SummaryWriter
+
+    def train_one_epoch(params, model, optimizer, train_dl, tb_writer):
+        for batch in train_dl:
+            params.batch_idx_train += 1
+            toy.compute_loss(params, model, batch, True)[0].backward()
+            optimizer.step()
+            toy.after_backward(params, model, optimizer, batch)
+            tb_writer.add_scalar("train/loss", 1.0, params.batch_idx_train)
+
+    arguments = toy_arguments(0, 1, tmp_path, batches=20, faults=[{"kind": "poison", "batch": 7}])
+    arguments["params"].cur_epoch = arguments["train_dl"].sampler.epoch = 1
+    given = [arguments[name] for name in ("params", "model", "optimizer", "train_dl")]
+    with SummaryWriter(tmp_path / "tensorboard") as writer:
+        safetrain.guard(checkpoint={"every_steps": 5})(train_one_epoch)(*given, writer)
+    assert events(tmp_path, "rollback")[0]["to_step"] == 5
+    steps = [each.step for each in EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tensors("train/loss")]
+    assert steps == list(range(1, arguments["params"].batch_idx_train + 1))
+
+
+def test_an_error_does_not_let_a_cuts_id_drive_the_terminal(tmp_path, monkeypatch):
+    monkeypatch.setattr(toy, "cut_id", lambda *args, own=toy.cut_id: own(*args) + "\x1b[2J")
+    guard, faults = {"on_bad_batch": "salvage", "max_quarantined_share": 0}, [{"kind": "nan_input", "batch": 1}]
+    error = train_toy(0, 1, tmp_path, guard, faults=faults, fails=True).error
+    assert "\\x1b[2J" in error.text and "\x1b" not in error.trace
+
+
 def test_a_list_of_batches_is_not_changed_by_a_redo(tmp_path):
     arguments = toy_arguments(0, 1, tmp_path, faults=[{"kind": "nan_loss", "batch": 3}])
     arguments["params"].cur_epoch = arguments["train_dl"].sampler.epoch = 1

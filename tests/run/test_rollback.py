@@ -164,6 +164,6 @@ def test_a_lasting_rise_is_found_with_its_start(seed, start, height):
     assert start - 10 <= found.last_good < start
 
 
-def test_warm_up_weights_do_not_count_as_a_rise():
-    parts = {"frames": 10, "simple_loss": 4.0, "pruned_loss": 3.0}
-    assert loss_and_weight({**parts, "loss": 2.0}) == loss_and_weight({**parts, "loss": 5.0}) == (7.0, 10.0)
+def test_the_loss_that_is_watched_is_the_one_that_is_trained():
+    parts = {"frames": 10, "simple_loss": 4.0, "unused_loss": 3.0}
+    assert loss_and_weight({**parts, "loss": 2.0}) == (2.0, 10.0) and loss_and_weight(parts) == (7.0, 10.0)

@@ -5,6 +5,7 @@ Beyond that, these are modelled:
 
 - Memory is counted in blocks of 512 bytes, and `set_per_process_memory_fraction` caps it with a real OutOfMemoryError.
 - An index out of range is a device assert. It surfaces at the next sync, and every later call fails too.
+  With SIMULATED_WATCHDOG, NCCL's watchdog meets it first, and aborts the process.
 - A non-blocking copy to the host holds nonsense until the next sync.
 - A collective, and `wait` on it, return before it is done. If a peer has gone it never ends, and times out in an abort.
 - The host spins while it waits for the device. `torch.cuda._sleep` keeps the device busy.

@@ -79,6 +79,14 @@ void deliver() {
 
 void synchronize() {
   if (!state.faulted) drain();
+  if (state.faulted && std::getenv("SIMULATED_WATCHDOG")) {  // NCCL's thread has polled the GPU before the host did
+    std::cerr << "terminate called after throwing an instance of 'c10::DistBackendError'\n  what():  [PG ID 0] Process "
+                 "group watchdog thread terminated with exception: CUDA error: an illegal memory access was encountered\n"
+                 "CUDA kernel errors might be asynchronously reported at some other API call.\nFor debugging consider "
+                 "passing CUDA_LAUNCH_BLOCKING=1\n\nException raised from c10_cuda_check_implementation:\n";
+    for (int frame = 0; frame < 16; frame++) std::cerr << "frame #" << frame << ": <unknown function>\n";
+    std::abort();
+  }
   state.dead = state.faulted;
   fail_if_dead();
   deliver();
