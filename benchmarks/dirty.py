@@ -11,7 +11,7 @@ from benchmarks.figures import spread
 from tests.icefall import kit
 
 SCRIPT = "egs/librispeech/ASR/zipformer/train.py"
-CUTS, EPOCHS, ROUNDS = 1200, 3, 3
+CUTS, EPOCHS, ROUNDS = 1200, 2, 2
 
 
 def seconds_by_epoch(data, exp_dir):

@@ -1,11 +1,13 @@
-"""The time to the first step of a resume at 90% of an epoch, against a fresh start, and what the recording costs.
+"""The time to the first step of a resume at 90% of an epoch, against a fresh start, with no idle core.
 
-python -m benchmarks.resume [CUTS...]
+python -m benchmarks.resume [CUTS]
 """
 
+import contextlib
 import json
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -16,7 +18,8 @@ from benchmarks.figures import spread
 from tests.helpers import cli, flags
 
 SCRIPT = Path(__file__).with_name("large_corpus_train.py")
-ROUNDS = 3
+ROUNDS = 2
+WORK = 200_000  # additions in each step, which keep its core busy
 
 
 def run(exp_dir, manifest, **values):
@@ -38,38 +41,35 @@ def ratios(pairs, key):
     return spread([second[key] / first[key] for first, second in pairs])
 
 
+@contextlib.contextmanager
+def busy_cores():
+    spinning = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in os.sched_getaffinity(0)]
+    try:
+        yield
+    finally:
+        for process in spinning:
+            process.kill()
+            process.wait()
+
+
 def resume_against_start(folder, manifest, cuts):
     late, other = folder / "late", folder / "other"
-    trained = from_copy(None, late, manifest, cuts=int(0.9 * cuts), wait=1)
-    disk = sum(path.stat().st_size for path in late.glob("safetrain/cache/*/*"))
+    trained = from_copy(None, late, manifest, cuts=int(0.9 * cuts), work=WORK)
     pairs = [[from_copy(source, other, manifest) for source in (None, late)] for _ in range(ROUNDS)]
-    print(f"{cuts} cuts, resumed at batch {pairs[0][1]['batch_idx']}")
+    print(f"{cuts} cuts, resumed at batch {pairs[0][1]['batch_idx']}, after {trained['step_seconds']:.3f} s a step")
     print(f"  fresh start: {spread([fresh['seconds'] for fresh, _ in pairs], ' s')}")
     print(f"  resume, against that: {ratios(pairs, 'seconds')}")
     print(f"  memory at the first step: {pairs[0][0]['megabytes']:.0f} MB; resumed: {ratios(pairs, 'megabytes')} of it")
-    print(f"  recorder: {trained['recorder_seconds']:.0f} CPU s, {trained.get('recorder_megabytes', 0):.0f} MB")
-    print(f"  recording: {disk / 1e6:.0f} MB, of a manifest of {manifest.stat().st_size / 1e6:.0f} MB", flush=True)
-    return pairs[0][0]["seconds"]
-
-
-def without_recording(folder, manifest, fresh_seconds):
-    shutil.rmtree(folder / "late/safetrain/cache")
-    replayed = run(folder / "late", manifest, no_recording=1)
-    print(f"  resume without the recording, against a fresh start: {replayed['seconds'] / fresh_seconds:.2f}")
-    busy = {"cuts": 25_000, "work": 1_000_000}
-    pairs = [
-        [from_copy(None, folder / "other", manifest, no_recording=n, **busy) for n in (1, 0)] for _ in range(ROUNDS)
-    ]
-    print(f"  a step while the recorder runs, against one without it: {ratios(pairs, 'step_seconds')}")
-    print(f"  the start, likewise: {ratios(pairs, 'seconds')}", flush=True)
+    print(f"  the recorder's memory: {trained.get('recorder_megabytes', 0):.0f} MB", flush=True)
+    shutil.rmtree(late / "safetrain/cache")
+    print(f"  resume without the recording: {run(late, manifest)['seconds'] / pairs[0][0]['seconds']:.2f}")
 
 
 if __name__ == "__main__":
     os.environ["FRESH_INTERPRETERS"] = "1"
-    for number, size in enumerate(map(int, sys.argv[1:] or (100_000, 1_000_000))):
-        with tempfile.TemporaryDirectory() as name:
-            path = Path(name, "cuts.jsonl.gz")
-            write(path, size)
-            seconds = resume_against_start(Path(name), path, size)
-            if not number:
-                without_recording(Path(name), path, seconds)
+    size = int(sys.argv[1]) if sys.argv[1:] else 400_000
+    with tempfile.TemporaryDirectory() as name:
+        path = Path(name, "cuts.jsonl.gz")
+        write(path, size)
+        with busy_cores():
+            resume_against_start(Path(name), path, size)

@@ -26,6 +26,7 @@ from safetrain.adapt.decorator import Guard
 from safetrain.backend import internals
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.run.launched import Launch
+from safetrain.run.session import Session
 from tests import helpers
 from tests.icefall import kit
 
@@ -39,7 +40,7 @@ class Bench:
         self.batches = [batch for batch in loop.arguments["train_dl"] if batch["inputs"].numel() >= 20 * 100 * 80]
         self.batches = self.batches[rank::ranks]
         self.namespace["compute_validation_loss"] = lambda **_: self.namespace["MetricsTracker"]()
-        self.guarded = safetrain.guard(loop.function)
+        self.guarded = safetrain.guard(**helpers.SKIPPING)(loop.function)
         self.stamps = []
         loop.arguments["optimizer"].register_step_post_hook(lambda *_: self.stamps.append(time.perf_counter()))
         Guard.of(self.guarded).launch = Launch(rank=rank, heartbeat=Heartbeat(folder / f"heartbeat-{rank}"))
@@ -90,8 +91,8 @@ class Bench:
             info.update(loss=1.0, frames=1)
             return weight.flatten()[0] * 0, info
 
-        optimizer = mock.NonCallableMock(param_groups=[], step=lambda: self.stamps.append(time.perf_counter()))
-        optimizer.zero_grad = lambda: setattr(weight, "grad", None)
+        optimizer = torch.optim.SGD([weight], 0)
+        optimizer.register_step_post_hook(lambda *_: self.stamps.append(time.perf_counter()))
         costs = []
         with mock.patch.dict(self.namespace, compute_loss=idle_loss):
             for _ in range(5):
@@ -105,6 +106,13 @@ class Bench:
             began = time.perf_counter()
             internals.total_norm(gradients)
             checks.append(time.perf_counter() - began)
+        registry, snapshots = Session.guarding(self.model).registry, []
+        for _ in range(50):
+            began = time.perf_counter()
+            registry.missed(taken := registry.take(), ())
+            registry.release(taken)
+            snapshots.append(time.perf_counter() - began)
+        yield f"keeping the state: {spread(snapshots, ' ms', 1e3)}, {statistics.median(snapshots) / self.step:.2%}"
         yield f"votes and Python-side work: {spread(costs, ' ms', 1e3)}"
         yield f"gradient check: {spread(checks, ' ms', 1e3)}"
         yield f"both, of the plain step: {(statistics.median(costs) + statistics.median(checks)) / self.step:.2%}"

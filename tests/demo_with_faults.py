@@ -11,6 +11,7 @@ import traceback
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -32,7 +33,7 @@ def faulty_loss(params, **arguments):
                 file.write(note + "\n")
             strike(kind)
 
-    armed = arguments["is_training"] and rank == int(os.environ["RANK"])
+    armed = arguments["is_training"] and rank == dist.get_rank()
     if armed and place == "forward":
         fire()
     loss, info = compute_loss(params=params, **arguments)
@@ -45,13 +46,14 @@ def note_cuts(*_):
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     loop = next(frame for frame in frames if frame.f_code.co_name == "train_one_epoch").f_locals
     params, ids = loop["params"], [cut.id for cut in loop["batch"]["supervisions"].get("cut", ())]
-    with open(params.exp_dir / f"cuts-{os.environ['RANK']}.jsonl", "a") as file:
+    with open(params.exp_dir / f"cuts-{dist.get_rank()}.jsonl", "a") as file:
         file.write(json.dumps([params.cur_epoch, params.batch_idx_train, ids]) + "\n")
 
 
 train.compute_loss = faulty_loss
 register_optimizer_step_post_hook(note_cuts)
 
+torch.set_num_threads(1)
+
 if __name__ == "__main__":
-    torch.set_num_threads(1)
     train.main()

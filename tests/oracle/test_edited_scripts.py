@@ -47,6 +47,10 @@ def test_a_sample_on_several_ranks(tmp_path, world_size):
     )
 
 
+def test_a_rollback_to_an_epochs_first_step_empties_the_loops_totals(tmp_path):
+    assert check(on_ranks(1, judge.judge_seeds, tmp_path, [518])[0]) == {"exact": 1}
+
+
 def with_a_registry_that_forgets(rank, world_size, folder):
     from safetrain.state import rewind
 
