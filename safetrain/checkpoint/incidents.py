@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from safetrain.state import health
 VERSION = 1
 FACTS, BATCH, STATE, WEIGHTS, CUTS = "incident.json", "batch.pt", "state.pt", "weights.pt", "cuts.jsonl.gz"
 MAX_COUNT = 200
+_EXAMPLES = 3
 _SAVING_SECONDS = 60
 _OVERHEAD = 400  # bytes of archive for each tensor
 _HEADROOM = 8  # model sizes of disk that are left for the recipe's next checkpoint
@@ -35,6 +37,12 @@ class Incidents:
         self.budget = 0.0  # bytes
         self._began = time.monotonic()
         self._spent = 0.0
+        self._examples: Counter[str] = Counter()
+
+    def wants_example(self, kind: str) -> bool:
+        """Of a routine fault, so that those do not crowd out the others."""
+        self._examples[kind] += 1
+        return self._examples[kind] <= _EXAMPLES
 
     def save(self, name: str, facts: dict[str, Any], contents: dict[str, Any], weights: Any, cuts: Any) -> Path | None:
         """Write what fits and what the disk takes. A failure is logged, and is never raised."""

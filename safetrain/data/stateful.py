@@ -58,7 +58,8 @@ class StatefulReader(ReaderWithWorkers):
         init = functools.partial(self._workers.start, loader.worker_init_fn)
         with contextlib.ExitStack() as stack:
             stack.enter_context(streams.swapped(loader, collate_fn=self._hooks.collate, worker_init_fn=init))
-            stack.enter_context(streams.swapped(loader, multiprocessing_context=context_for(loader)))
+            stack.callback(setattr, loader, "multiprocessing_context", loader.multiprocessing_context)
+            loader.multiprocessing_context = context_for(loader)
             if self._catches:
                 stack.enter_context(streams.swapped(loader.dataset if self._wraps else loader, dataset=self._hooks))
             yield

@@ -56,6 +56,6 @@ def check_cores(ranks: int, loader_workers: int) -> str | None:
         return None
     return (
         f"{count(ranks, 'rank')} and {count(ranks * loader_workers, 'loader worker')} share "
-        f"{count(allowed, 'CPU core')}, so the GPUs will wait. Under SLURM, give both sbatch and srun "
+        f"{count(allowed, 'CPU core')}, so the GPUs will wait. Under SLURM, give sbatch, and any srun, "
         f"--cpus-per-task={wanted} or more."
     )

@@ -59,6 +59,12 @@ class Fault:
     def can_be_mended(self) -> bool:
         return (self.salvageable or self.reloads) and not (self.outage or self.poisoned or self.set_up)
 
+    @property
+    def routine(self) -> str | None:
+        """For cuts that are bad in themselves, the remedy. A corpus may have thousands, and a few examples will do."""
+        is_explained = self.culprits and all(culprit.in_itself for culprit in self.culprits)
+        return self.remedy if is_explained and self.salvageable else None
+
     def is_like(self, other: "Fault") -> bool:
         """Whether it is the same failure. A bad number may be noticed at any stage."""
         if self.cause in (*NUMERIC, "input") and other.cause in (*NUMERIC, "input"):

@@ -40,9 +40,10 @@ class Reporter:
                     step = fields.get("to_step", step)
                     self._erase_curves_after(step)
                 self.tb_writer.add_scalar(f"safetrain/{kind}", self.tally[kind], step)
-                indented = "".join(f"    {line}\n" for line in printable(text).splitlines())  # Markdown's plain text
-                self.tb_writer.add_text("safetrain/events", indented, step)
-                self.tb_writer.flush()
+                if not quiet or kind in ("stop", "preempt"):
+                    indented = "".join(f"    {line}\n" for line in printable(text).splitlines())  # Markdown's code
+                    self.tb_writer.add_text("safetrain/events", indented, step)
+                    self.tb_writer.flush()
 
     def _erase_curves_after(self, step: int) -> None:
         """TensorBoard does so at a mark of a restart. It takes the first mark in a folder for the start itself."""

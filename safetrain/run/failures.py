@@ -28,6 +28,7 @@ from safetrain.watch.monitor import DivergenceMonitor
 
 _FREE_BANS = 10  # a few bad cuts at the very start say nothing of their share
 _SHOWN = 10  # events of a frequent kind, after which they go to the file alone
+_MILESTONES = {first * 10**power for first in (2, 5, 10) for power in range(1, 9)}
 
 
 class Mended(NamedTuple):
@@ -207,7 +208,14 @@ class FailureHandler:
             elif scanning:
                 text += "\n  training will split such batches"
         kind = ("salvage" if dropped else "reload") if salvage else "scan_skip" if scanning else "skip"
-        self.reporter.report(kind, text, step, **fault_fields(faults, salvaged=salvage))
+        is_routine = salvage and all(fault.routine is not None and not fault.incident for fault in faults)
+        quiet = is_routine and self.reporter.tally[kind] >= _SHOWN
+        self.reporter.report(kind, text, step, quiet=quiet, **fault_fields(faults, salvaged=salvage))
+        if quiet and self.reporter.tally[kind] in _MILESTONES:
+            self.reporter.say(
+                f"{self.reporter.tally[kind]} steps have been salvaged. Bad cuts of a kind that has been shown are "
+                f"listed only in {self.quarantine.path}"
+            )
 
     def split(self, own: Split | None, step: int) -> None:
         """A collective call, once some rank has trained its batch in parts."""

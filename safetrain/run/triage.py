@@ -90,7 +90,10 @@ class Triage:
         fault.reloads = may_pass and is_blameless and fetched.choice is not None and fetched.reloads < _MOST_RELOADS
         if "lhotse" in sys.modules:  # loader workers that are forked later must not share this process's handles
             sys.modules["lhotse"].close_cached_file_handles()
-        if not (fault.outage or (fault.reloads and fault.unreadable)):
+        if fault.outage or (fault.reloads and fault.unreadable):
+            return
+        is_routine = self.config.on_bad_batch == "salvage" and fault.routine is not None
+        if not is_routine or self.incidents.wants_example(fault.remedy):
             path = self._save(failure, fault)
             fault.incident = str(path) if path else None
 

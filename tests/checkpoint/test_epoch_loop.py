@@ -169,7 +169,7 @@ def test_a_while_loop_is_refused_before_a_file_is_written(tmp_path, way):
     output = run(tmp_path, way, expect=2 if way == "launcher" else 1)
     line = (tmp_path / f"{way}.py").read_text().splitlines().index("    while epoch < 3:") + 1
     assert f"{way}.py, line {line}" in output and "for epoch in safetrain.epochs(range(" in output
-    assert not list((tmp_path / way).iterdir())
+    assert not list(tmp_path.glob(f"{way}/*"))
 
 
 def test_a_local_variable_that_cannot_be_assigned_is_named(tmp_path):

@@ -174,7 +174,7 @@ def test_no_signal_goes_to_an_id_that_is_no_longer_ours(monkeypatch):
     process.stdout.readline()
     wait_for(lambda: child.exit_code() == 3)
     assert os.path.exists(f"/proc/{child.pid}"), "the id is kept until its group is gone"
-    child.kill()
+    processes.kill_all([child])
     assert process.stdout.read() == b"" and child.exit_code() == 3
     for name in ("kill", "killpg"):
         monkeypatch.setattr(os, name, lambda *args: sent.append(args))

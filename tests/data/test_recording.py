@@ -59,7 +59,7 @@ def recorders():
 
 def stopped(data, exp_dir, stop=14, last_segment=5, **flags):
     def recorded():
-        wait_for(lambda: last_segment in segments(exp_dir))
+        wait_for(lambda: last_segment in segments(exp_dir) if last_segment else segments(exp_dir) and not recorders())
 
     return speech.guarded(0, 1, data, exp_dir, stop, before_stop=recorded, **{**FLAGS, **flags})
 
@@ -178,7 +178,7 @@ def test_whatever_is_mended_the_resume_has_the_new_data(data, tmp_path, monkeypa
     def keep(cut):
         return helper.keep(cut)
 
-    assert "cut-47" not in speech.cuts_of(stopped(data, tmp_path, stop=9, keep=keep))
+    assert "cut-47" not in speech.cuts_of(stopped(data, tmp_path, stop=9, last_segment=None, keep=keep))
     MENDS[mend](helper, path, monkeypatch)
     if "source" in mend:
         helper = load_helper(path, monkeypatch)
@@ -340,7 +340,7 @@ def test_a_side_process_shares_no_file_and_is_no_sign_of_progress(tmp_path):
 
         child.start(work)
         wait_for((tmp_path / "done").exists)
-        assert len(recorders()) == 1 and hangs.measure(os.getpid(), 0).io - before.io < 1 << 20
+        assert len(recorders()) == 1 and hangs.measure(os.getpid(), 0).written - before.written < 1 << 20
         child.kill()
         assert file.read() == b"0123456789"
     wait_for(lambda: not recorders())

@@ -118,16 +118,16 @@ def test_two_machines_that_were_set_up_for_nccl_alone(tmp_path, namespaces, simu
 
 
 @pytest.mark.parametrize(("status", "requeues"), [(0, False), (3, False), (75, True)])
-def test_the_slurm_example_passes_its_cores_on_and_requeues_after_a_signal(tmp_path, status, requeues):
+def test_the_slurm_example_asks_for_enough_cores_and_requeues_on_exit_75_alone(tmp_path, status, requeues):
     script = ROOT / "examples/slurm_requeue.sh"
-    for name, code in (("srun", status), ("scontrol", 0)):
+    for name, code in (("safetrain", status), ("scontrol", 0)):
         (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@"\nexit {code}\n')
         (tmp_path / name).chmod(0o755)
     asked = dict(re.findall(r"--([\w-]+)=(\d+)", "".join(re.findall("^#SBATCH.*\n", script.read_text(), re.M))))
     assert int(asked["cpus-per-task"]) >= 3 * int(asked["gpus-per-node"])
-    env = {"PATH": f"{tmp_path}:{os.defpath}", "SLURM_CPUS_PER_TASK": "16", "SLURM_JOB_ID": "7"}
+    env = {"PATH": f"{tmp_path}:{os.defpath}", "SLURM_JOB_ID": "7"}
     result = subprocess.run(["bash", script, "my recipe.yaml"], env=env, capture_output=True, text=True)
-    assert result.returncode == status and "--cpus-per-task=16 safetrain run my recipe.yaml" in result.stdout
+    assert result.returncode == status and "safetrain run my recipe.yaml" in result.stdout
     assert ("scontrol requeue 7" in result.stdout) == requeues
 
 

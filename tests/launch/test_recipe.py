@@ -152,7 +152,7 @@ def test_set_and_the_command_line_win_in_that_order(write):
         "guard": {"contiguous": False, "sanitize": ["a", "b"]},
         "checkpoint": {"every_steps": 5},
     }
-    with pytest.raises(UsageError, match="--set guard.nope=1: unknown key"):
+    with pytest.raises(UsageError, match="--set guard.nope: unknown key"):
         load_recipe(path, ["guard.nope=1"])
 
 

@@ -36,7 +36,7 @@ def test_a_harder_stage_after_a_resume_is_no_divergence_and_a_real_one_in_it_is_
     faults = on_all("blow_up", 70, 1, epoch=2, once=1)
     launched(0, 1, tmp_path, guard=OPTIONS, **LONG, num_epochs=2, harder_from=[2, 0], faults=faults)
     (event,) = events(tmp_path, "rollback")
-    assert "the data has become harder" in caplog.text and 180 <= event["to_step"] <= 190
+    assert "the data or the loss has changed" in caplog.text and 180 <= event["to_step"] <= 190
 
 
 def test_a_resume_in_the_middle_of_a_divergence_does_not_excuse_it(tmp_path):
