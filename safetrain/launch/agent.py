@@ -159,9 +159,10 @@ class Agent(elastic.LocalAgent):
         keys = [f"safetrain/{self._attempt}/{name}/{node}" for node in range(group.group_world_size or 1)]
         with self._in_touch():
             store.set(keys[group.group_rank or 0], json.dumps(value))
-            for node, key in enumerate(keys):
+            self._count(f"has/{name}/{group.group_rank or 0}", True)  # torch 2.1's store cannot be asked for a key
+            for node in range(len(keys)):
                 signs, heard_at = -1, self._clock()
-                while not store.check([key]):
+                while not self._count(f"has/{name}/{node}", False):
                     self._show_life()
                     before, signs = signs, self._count(f"alive/{node}", False)
                     heard_at = heard_at if signs == before else self._clock()

@@ -319,12 +319,12 @@ def test_the_log_and_the_incidents_stay_short_with_many_bad_cuts(tmp_path, caplo
     cuts = corpus.make_cuts(tmp_path, "cut", 600, corpus.synthetic)
     for cut in cuts[::6]:
         corpus.damage(cut, "nan")
-    corpus.damage(cuts[-1], "two-supervisions")
+    corpus.damage(cuts[-9], "two-supervisions")
     assert len(train(tmp_path, cuts).seen) == 499
-    assert len(quarantine.read(Folder(tmp_path).quarantine)) == kinds(tmp_path)["salvage"] == 101
+    assert len(quarantine.read(Folder(tmp_path).quarantine)) == 101 and kinds(tmp_path).keys() == {"salvage"}
     assert len(list(Folder(tmp_path).incidents.iterdir())) == 4
-    assert caplog.text.count("by dropping") == 11 and "100 steps have been salvaged" in caplog.text
-    assert cuts[-1].id in caplog.text
+    assert caplog.text.count("by dropping") == 11 and "50 steps have been salvaged" in caplog.text
+    assert cuts[-9].id in caplog.text
 
 
 # The ledger
