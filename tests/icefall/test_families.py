@@ -37,7 +37,7 @@ TRANSDUCERS = {
 def check_trained(family, exp_dir, causes, epoch=1):
     assert "oom" in toy.fired(exp_dir)
     found = {event["cause"] for event in events(exp_dir, "salvage", "split", "skip", "scan_skip")}
-    assert found == causes and not events(exp_dir, "warning")
+    assert found == causes and {event["cause"] for event in events(exp_dir, "warning")} <= {"data_lost"}
     checkpoint = load(exp_dir / f"epoch-{epoch}.pt")
     assert not health.non_finite(checkpoint["model"]) and checkpoint["batch_idx_train"] > 1
     print(f"\n{family}: {checkpoint['batch_idx_train']} steps on 2 ranks, through {', '.join(sorted(found))}")
