@@ -36,7 +36,9 @@ def measure(rank, ranks, folder):
             params.update(batch_idx_train=5000, exp_dir=folder)
             start.load(exported, loop.device)
             loop.arguments["optimizer"].state.clear()  # ScaledAdam does more on some of its steps
-            with mock.patch("safetrain.run.epoch.Epoch._save_point"), counting() as counts:
+            # The check at an epoch's end reads each tensor of the optimizer, which has more of them in a longer one.
+            at_the_end = mock.patch("safetrain.checkpoint.saving.find_poison", return_value=[])
+            with mock.patch("safetrain.run.epoch.Epoch._save_point"), at_the_end, counting() as counts:
                 function(**{**loop.arguments, "train_dl": [batch] * steps})
             return counts
 

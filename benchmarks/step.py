@@ -20,14 +20,14 @@ from lhotse.utils import fix_random_seed
 from torch.nn.parallel import DistributedDataParallel
 
 import safetrain
-from benchmarks.common import counting_reads, default_zipformer
+from benchmarks.common import default_zipformer
 from benchmarks.figures import spread
 from safetrain.adapt.decorator import Guard
 from safetrain.backend import internals
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.run.launched import Launch
 from safetrain.run.session import Session
-from tests import helpers
+from tests import helpers, toy
 from tests.icefall import kit
 
 
@@ -41,7 +41,7 @@ class Bench:
         self.batches = self.batches[rank::ranks]
         self.namespace["compute_validation_loss"] = lambda **_: self.namespace["MetricsTracker"]()
         self.guarded = safetrain.guard(**helpers.SKIPPING)(loop.function)
-        self.stamps = []
+        self.stamps = toy.Record()  # which a skip does not take back
         loop.arguments["optimizer"].register_step_post_hook(lambda *_: self.stamps.append(time.perf_counter()))
         Guard.of(self.guarded).launch = Launch(rank=rank, heartbeat=Heartbeat(folder / f"heartbeat-{rank}"))
 
@@ -54,7 +54,7 @@ class Bench:
                 module.prob = module.max_prob
 
         def timed():
-            self.stamps = [time.perf_counter()]
+            self.stamps[:] = [time.perf_counter()]
             yield from batches
 
         with mock.patch("safetrain.run.epoch.Epoch._save_point"):
@@ -117,20 +117,18 @@ class Bench:
         yield f"gradient check: {spread(checks, ' ms', 1e3)}"
         yield f"both, of the plain step: {(statistics.median(costs) + statistics.median(checks)) / self.step:.2%}"
 
-    def syncs_and_memory(self):
-        reads, peaks = [], []
+    def memory(self):
+        peaks = []
         optimizer = self.arguments["optimizer"]
         start, state = copy.deepcopy(optimizer.state_dict()), optimizer.state.values()
         resident = [*self.loop.parameters, *(each for part in state for each in part.values() if torch.is_tensor(each))]
         for function in (self.loop.function, self.guarded):
             optimizer.load_state_dict(copy.deepcopy(start))  # ScaledAdam reads more on some of its steps
-            with counting_reads() as counted, torch.profiler.profile(profile_memory=True) as profile:
+            with torch.profiler.profile(profile_memory=True) as profile:
                 self.epoch(function, self.batches[:1])
             found = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
             levels = itertools.accumulate(each.nbytes() for each in sorted(found, key=lambda each: each.start_ns()))
             peaks.append(max(levels) + sum(each.nbytes for each in resident))
-            reads.append(len(counted))
-        yield f"reads of the device in a step: {reads[0]} plain, {reads[1] - reads[0]:+} guarded"
         yield f"peak tensor memory: {peaks[0] / 1e6:.0f} MB plain, {peaks[1] / peaks[0] - 1:+.2%} guarded"
 
     def skips(self):
@@ -164,7 +162,7 @@ def measure(rank, ranks, folder, rounds):
         size = sum(each.numel() for each in loop.parameters)
         lines = [f"{ranks} rank(s), {size / 1e6:.1f}M parameters, batches of at least 20 s"]
         lines += [*bench.whole_steps(rounds), *bench.own_share()]
-        return lines + ([*bench.syncs_and_memory(), *bench.skips()] if ranks == 1 else [])
+        return lines + ([*bench.memory(), *bench.skips()] if ranks == 1 else [])
 
 
 if __name__ == "__main__":
