@@ -29,6 +29,9 @@ class Invocation:
     def run(self) -> str:
         return self._command("run", *self.options)
 
+    def verify(self, steps: int) -> str:
+        return self._command("verify", "--steps", str(steps), *self.options)
+
     def check(self) -> str:
         return self._command("check", "--read")
 

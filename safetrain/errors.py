@@ -72,7 +72,7 @@ class Preempted(SafetrainError):
 
 EXIT_CODES = {
     0: "The command did its work. For `run`, training is finished.",
-    1: "`check` found bad cuts, `doctor` found a problem, or `status` found a run that is dead or gave up.",
+    1: "`verify` or `doctor` found a problem, `check` found bad cuts, or `status` found a run that is dead or gave up.",
     UsageError.exit_code: "The command line, the settings or an input file is wrong. The message says which.",
     GaveUp.exit_code: "safetrain gave up on a fault. The message has the likely cause, and what to do.",
     Preempted.exit_code: "A signal or `safetrain stop` ended the run. The same command goes on.",

@@ -13,7 +13,7 @@ class Lifetime(enum.Enum):
     PASS = "a pass"
     EPOCH = "an epoch or the OOM scan"
     LAUNCHER = "the launcher"
-    SCRIPT = "a script that `run`, `check` or `replay` runs"
+    SCRIPT = "a script that a command runs"
     PROCESS = "the process"
 
 
@@ -68,6 +68,12 @@ TABLE = (
     Patch("The script", "torch", "SCRIPT", "Translate `torch.device` on a second machine"),
     Patch("lhotse, CutSet", "load_manifest load_manifest_lazy from_file from_jsonl_lazy from_shar", "SCRIPT",
           "Show `check` which manifests are opened"),
+    Patch("ArgumentParser, the script, torch", "parse_known_args get_params save", "SCRIPT",
+          "Keep a trial of `verify` in its scratch folder"),
+    Patch("A sampler's class", "__iter__ __next__", "SCRIPT", "Make a trial's epochs short"),
+    Patch("safetrain's own, torch.autograd", "guard epochs current __call__ take failed save describe backward",
+          "SCRIPT", "Observe a trial, or leave it unguarded"),
+    Patch("MonoCut, MultiCut", "load_features load_audio", "SCRIPT", "Plant a trial's bad cut"),
     Patch("os", "environ", "CALL LAUNCHER SCRIPT", "The recipe's `env`, and the network interface of the votes"),
     Patch("signal", "signal", "CALL", "Keep elastic's handlers from replacing the launcher's"),
     Patch("The script", "save_checkpoint", "PROCESS", "Safe saves after the guarded call has returned"),

@@ -1,6 +1,7 @@
 """The device interface. Each function does the right thing on the CPU too, so callers need not ask where they run."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from concurrent import futures
 
@@ -59,6 +60,13 @@ def use_exact_kernels() -> None:
     """Full float32 precision, and the same result each time, for the rest of this process."""
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.deterministic = True
+
+
+def use_repeatable_kernels(patches: Patches) -> None:
+    """Wherever torch has one for the GPU. It must come before the first use of cuBLAS."""
+    if gpu_count():
+        patches.put(os.environ, "CUBLAS_WORKSPACE_CONFIG", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8"))
+        torch.use_deterministic_algorithms(True, warn_only=True)
 
 
 # Random numbers and autocast
@@ -184,6 +192,11 @@ class Readings:
 def gpus_in_use() -> list[torch.device]:
     """Those on which this process has had a tensor. A loader worker has none, even if it was forked from a trainer."""
     return [gpu(index) for index in range(torch.cuda.device_count()) if torch.cuda.max_memory_allocated(index)]
+
+
+def trip_an_assert(device: torch.device) -> None:
+    """Make a kernel fail, which kills the CUDA context. The error comes at the next sync."""
+    torch.zeros(2, device=device).gather(0, torch.full((1,), 5, device=device))
 
 
 def has_unfinished_work() -> bool:

@@ -1,6 +1,8 @@
 """GPUs as they look from outside CUDA: by name, in the environment and on the bus. It imports no torch."""
 
+import contextlib
 import os
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +14,7 @@ SYNCHRONOUS = {"CUDA_LAUNCH_BLOCKING": "1", "K2_SYNC_KERNELS": "1"}
 ON_THE_CPU = 'train on the CPU with CUDA_VISIBLE_DEVICES=""'
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
+_DRIVER = Path("/proc/driver/nvidia/version")
 _PCI = Path("/sys/bus/pci/devices")
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 
@@ -48,6 +51,14 @@ def visible(environment: Mapping[str, str], count: int) -> list[str]:
 def toolkit_version() -> str | None:
     """The CUDA that torch was built with, if torch has been imported."""
     return getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None)
+
+
+def version() -> str | None:
+    """Of NVIDIA's driver, if it is loaded."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"\d+(\.\d+)+", _DRIVER.read_text()):
+            return found[0]
+    return None
 
 
 def is_supported_by(k2: Any) -> bool:

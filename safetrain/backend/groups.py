@@ -30,6 +30,13 @@ def new_cpu_group() -> Any:
         return dist.new_group(backend="gloo", timeout=_recipe_timeout())
 
 
+def leave() -> None:
+    """End the recipe's group, when all ranks have come here."""
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
 def _recipe_timeout() -> datetime.timedelta:
     world: Any = dist.group.WORLD
     with contextlib.suppress(AttributeError, RuntimeError):  # a backend other than NCCL and Gloo may not tell

@@ -8,6 +8,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -142,6 +143,10 @@ class Checkpointer:
             self._said_interval = True
             text = f"a resume point in memory takes {pace.cost:.2f} s, so one is made every {pace.interval:.0f} s"
             self.reporter.say(f"{text}, which costs {MEMORY_SHARE:.1%} of the time", logging.INFO)
+
+    def wait(self) -> None:
+        """Until the thread has ended."""
+        futures.wait([self._job] if self._job else [])
 
     def settle(self) -> Written:
         """Wait for the point that this rank is writing, if there is one, and report a disk that refused it."""

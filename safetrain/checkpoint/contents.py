@@ -41,6 +41,7 @@ class TrainingState:
     def gather(self, loop: Training, own: RankState, votes: VoteGroup) -> list[RankState]:
         """A collective call. On rank 0 it gives each rank's own part, which is `own` and all that differs by rank."""
         own.model = self.registry.model_state.export()
+        own.counters = loop.counters()
         own.other_gradients = {
             name: each.grad for name, each in self.registry.named_tensors() if each.is_leaf and each.grad is not None
         }
@@ -106,7 +107,7 @@ class TrainingState:
             ) from None
         if own.changed is not None:
             self.lost = self.registry.load(own.changed, rolling_back=rolling_back)
-        loop.params.update(point.counters)
+        loop.params.update(point.counters | own.counters)
         if loop.scaling and loop.step:  # a scaler makes its tensors when it is first used
             loop.scaler.scale(torch.zeros((), device=loop.device))
         if own.model is not None:

@@ -44,6 +44,7 @@ class RankState:
     rng: "rng.State | None" = None
     gpu_memory: int | None = None  # bytes in use at the next step's start
     model: dict[str, Any] | None = None  # its buffers, attributes and switches
+    counters: dict[str, Any] = field(default_factory=dict)  # its own values of the point's, such as `train_loss`
     changed: Entries | None = None  # None if the point was taken at the loop's fetch, as in version 1
     above: Entries = field(default_factory=dict)  # what was computed before the step loop, and has not changed since
     epoch_start: dict[str, Any] | None = None  # what the lines at the top of the epoch found

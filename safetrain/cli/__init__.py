@@ -10,7 +10,7 @@ import click
 from safetrain import __version__
 from safetrain.errors import SafetrainError
 
-_COMMANDS = ("run", "status", "stop", "demo", "check", "inspect", "replay", "report", "doctor")
+_COMMANDS = ("verify", "run", "status", "stop", "demo", "check", "inspect", "replay", "report", "doctor")
 
 
 class _Commands(click.Group):

@@ -37,11 +37,12 @@ def command(exp_dir: Path, page_path: Path | None) -> None:
         ],
         "Culprit cuts": [f"{name} {reason} ({times}x)" for name, times, reason in report.culprits[:_CULPRITS]]
         + ([f"and {'thousands' if report.history.culprits.is_cut else more} more"] if more > 0 else []),
-        "For a bug report": report.paste.splitlines(),
     }
     for title, lines in sections.items():
         if lines:
             click.secho(one_line(title), bold=True)
             click.echo("".join(f"  {one_line(line, 4000)}\n" for line in lines))
+    click.secho("For a bug report", bold=True)
+    click.echo("".join(f"  {line}\n" for line in report.paste.splitlines()))
     if page_path is not None:
         click.echo(f"Wrote {page_path}")

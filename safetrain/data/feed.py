@@ -150,7 +150,7 @@ class Feed:
         self._at_start: State = {"rng": None}  # the generators that the pass began with
         self._feeds, self._generators, self._heartbeat = feeds, feeds.generators, feeds.heartbeat
         self.last_trained: Any = None  # the choice of the last batch that was
-        self._is_training = training
+        self.is_training = training
         self._held: Fetched | None = None
         self._fresh = self._short = False
         self._is_early = False
@@ -337,7 +337,7 @@ class Feed:
                 fetched = replace(fetched, batch=None, fault=Fault("crash", "fetch", _CRASHED))
             cuts = layouts.count_rows(fetched.batch) if fetched.cuts is None else len(fetched.cuts)
             self.position, self._cuts, self.cuts_met = self.position + 1, self._cuts + cuts, self.cuts_met + cuts
-            if self._is_training:
+            if self.is_training:
                 fetched.account.is_second_pass = self.wanted.only is not None
                 self._feeds.accounts.open(fetched.account)
         fetched.rng_before, fetched.rng_after = before, self._generators.capture()

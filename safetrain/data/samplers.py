@@ -65,10 +65,10 @@ def seek(sampler: Any, state: dict[str, Any]) -> Iterator[Any]:
 
 def iterate(sampler: Any) -> Iterator[Any]:
     """A lhotse sampler is its own iterator, and starts the epoch over whenever `iter` is called on it."""
-    return _results_of(iter(sampler).__next__)
+    return results_of(iter(sampler).__next__)
 
 
-def _results_of(draw: Callable[[], Any]) -> Iterator[Any]:
+def results_of(draw: Callable[[], Any]) -> Iterator[Any]:
     with contextlib.suppress(StopIteration):
         while True:
             yield draw()
@@ -77,6 +77,11 @@ def _results_of(draw: Callable[[], Any]) -> Iterator[Any]:
 def statistics(sampler: Any) -> dict[str, int]:
     """This epoch's counts. icefall saves them in its checkpoints, as the position for `--start-batch`."""
     return vars(sampler.diagnostics.current_epoch_stats) if is_known(sampler) else {}
+
+
+def batches_given(sampler: Any) -> int:
+    """By any of lhotse's samplers, in this epoch."""
+    return int(sampler.diagnostics.current_epoch_stats.kept_batches)
 
 
 def digest(index: Any, before: int) -> int:
@@ -123,7 +128,7 @@ def deal(sampler: Any, ranks: list[int], first: int) -> Iterator[list[tuple[Any,
         statistics(view)["kept_batches"] += first
     before = dict(statistics(sampler))
     while True:
-        batches = list(itertools.islice(_results_of(sampler._next_batch), sampler.world_size))
+        batches = list(itertools.islice(results_of(sampler._next_batch), sampler.world_size))
         shared = {name: count - before[name] for name, count in statistics(sampler).items()}
         dealt = []
         for view in views:
@@ -195,7 +200,7 @@ class _Leftover:
     def _steps(self) -> Iterator[list[Any]]:
         sampler = self._sampler
         iter(sampler)
-        batches = _results_of(sampler._next_batch)
+        batches = results_of(sampler._next_batch)
         while step := list(itertools.islice(batches, sampler.world_size)):
             if len(step) == sampler.world_size or not sampler.drop_last:
                 yield step

@@ -17,7 +17,7 @@ from safetrain.errors import UsageError
 from safetrain.launch import script, threads
 from safetrain.launch.recipe_file import Recipe
 from safetrain.patching import Lifetime, Patches, do_nothing
-from safetrain.recipe.names import EPOCH_FUNCTION, LOAD_FUNCTION, SCAN_FUNCTION
+from safetrain.recipe.names import EPOCH_FUNCTION, LOAD_FUNCTION, PARAMS_FUNCTION, SCAN_FUNCTION
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 
@@ -82,7 +82,7 @@ def _attach(patches: Patches, namespace: script.Namespace, scratch: Path) -> Non
         return get_params_in_scratch
 
     filters.install()
-    for name, wrap in {EPOCH_FUNCTION: reach, "get_params": in_scratch}.items():
+    for name, wrap in {EPOCH_FUNCTION: reach, PARAMS_FUNCTION: in_scratch}.items():
         if name in namespace and getattr(namespace[name], "__module__", None) != __name__:
             patches.put(namespace, name, wrap(namespace[name]))
     for name in namespace.keys() & {LOAD_FUNCTION, SCAN_FUNCTION}:

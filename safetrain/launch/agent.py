@@ -39,9 +39,9 @@ _GRACE: dict[Ending, float] = {
 
 class Agent(elastic.LocalAgent):
     def __init__(
-        self, cluster: Cluster, ranks: int, mailbox: Mailbox, config: WorkerConfig, supervisor: Supervisor
+        self, worker: str, cluster: Cluster, ranks: int, mailbox: Mailbox, config: WorkerConfig, supervisor: Supervisor
     ) -> None:
-        arguments = python_arguments("safetrain.launch.worker")
+        arguments = python_arguments(worker)
         super().__init__(arguments, ranks, cluster.rendezvous(), cluster.address, mailbox.root / "elastic")
         self._mailbox, self._config, self._supervisor, self._loopback = mailbox, config, supervisor, cluster.on_loopback
         self._attempt = 0

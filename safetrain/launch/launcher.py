@@ -33,6 +33,7 @@ class Options:
     trust: bool = False
     cluster: Cluster = Cluster()
     fresh: bool = False
+    worker: str = "safetrain.launch.worker"  # the module whose `main` is a rank
 
 
 def launch(recipe: Recipe, options: Options) -> None:
@@ -62,7 +63,7 @@ def launch(recipe: Recipe, options: Options) -> None:
         mailbox = Mailbox(Path(patches.enter_context(mail.temporary_folder())))
         with supervisor.announcing_the_end():
             try:
-                _attempt_until_done(recipe, options.cluster, workers, mailbox, config, supervisor)
+                _attempt_until_done(recipe, options, workers, mailbox, config, supervisor)
             except KeyboardInterrupt:
                 front.on_purpose = True
                 raise Preempted("quit at once. The same command goes on from the last resume point.") from None
@@ -70,11 +71,11 @@ def launch(recipe: Recipe, options: Options) -> None:
 
 
 def _attempt_until_done(
-    recipe: Recipe, cluster: Cluster, workers: int, mailbox: Mailbox, config: WorkerConfig, supervisor: Supervisor
+    recipe: Recipe, options: Options, workers: int, mailbox: Mailbox, config: WorkerConfig, supervisor: Supervisor
 ) -> None:
     try:
         while True:
-            _supervise(recipe, cluster, workers, mailbox, config, supervisor)
+            _supervise(recipe, options, workers, mailbox, config, supervisor)
             if (result := supervisor.result).ending != "resize" or result.first is None:
                 return
             workers = result.first.details["workers"]
@@ -112,7 +113,7 @@ def _worker_config(recipe: Recipe, options: Options) -> WorkerConfig:
 
 
 def _supervise(
-    recipe: Recipe, cluster: Cluster, workers: int, mailbox: Mailbox, config: WorkerConfig, supervisor: Supervisor
+    recipe: Recipe, options: Options, workers: int, mailbox: Mailbox, config: WorkerConfig, supervisor: Supervisor
 ) -> None:
     spares.check(supervisor.spares, driver.visible(recipe.environment(), workers)[:workers])
     threads.load_standard_modules()
@@ -122,10 +123,10 @@ def _supervise(
     environment = {**recipe.environment(), mail.VARIABLE: str(mailbox.root)}
     if workers > 1:
         environment.setdefault("OMP_NUM_THREADS", "1")
-    if cluster.on_loopback:
+    if options.cluster.on_loopback:
         environment.setdefault(network.GLOO_INTERFACE, network.LOOPBACK_INTERFACE)
         environment.setdefault(network.NCCL_INTERFACE, network.LOOPBACK_INTERFACE)
     with Patches(Lifetime.LAUNCHER) as patches:
         for name, value in environment.items():
             patches.put(os.environ, name, value)
-        Agent(cluster, workers, mailbox, config, supervisor).supervise()
+        Agent(options.worker, options.cluster, workers, mailbox, config, supervisor).supervise()

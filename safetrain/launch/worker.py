@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetrain import processes
 from safetrain.backend import classify, errors, network
@@ -25,6 +25,9 @@ from safetrain.policy.restarts import Ending
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.resources import Reserve
 
+if TYPE_CHECKING:
+    from safetrain.run.launched import Launch
+
 _WRAPPED = "_safetrain_wrapped"
 # Within a step these are skipped.
 _OUTSIDE_A_STEP = {
@@ -39,7 +42,27 @@ class _Resize(BaseException):
     """The script wants another number of ranks than was started."""
 
 
-def main() -> None:
+class Guarding:
+    """How a worker treats the script. `safetrain verify` has other ways."""
+
+    def __init__(self, patches: Patches, launch: "Launch") -> None:
+        self.patches = patches
+        self.launch = launch
+
+    def install(self) -> None:
+        """Before the script's first line."""
+        self.launch.saves.install(self.patches)
+        self.launch.loads.install(self.patches)
+
+    def attach(self, namespace: Any) -> None:
+        """Before each line that might call the loop, which is in `namespace`."""
+        guard_functions(self.patches, namespace, self.launch)
+
+
+Treatment = Callable[[Patches, "Launch"], Guarding]
+
+
+def main(treatment: Treatment = Guarding) -> None:
     mailbox = Mailbox(Path(os.environ.pop(mail.VARIABLE)))
     config = WorkerConfig(**(mail.collect(mailbox.config) or {}))
     local_rank = int(os.environ["LOCAL_RANK"])
@@ -58,7 +81,7 @@ def main() -> None:
     )
     worker, reserve = os.getpid(), Reserve()
     try:
-        outcome = _run(config, mailbox, local_rank, heartbeat, reserve)
+        outcome = _run(config, mailbox, local_rank, heartbeat, reserve, treatment)
     except BaseException as error:
         reserve.release()
         if os.getpid() != worker:
@@ -75,7 +98,14 @@ def main() -> None:
         os._exit(1)
 
 
-def _run(config: WorkerConfig, mailbox: Mailbox, local_rank: int, heartbeat: Heartbeat, reserve: Reserve) -> WorkerExit:
+def _run(
+    config: WorkerConfig,
+    mailbox: Mailbox,
+    local_rank: int,
+    heartbeat: Heartbeat,
+    reserve: Reserve,
+    treatment: Treatment,
+) -> WorkerExit:
     threads.make_repeats_harmless()
     with processes.importing():
         import torch
@@ -117,7 +147,7 @@ def _run(config: WorkerConfig, mailbox: Mailbox, local_rank: int, heartbeat: Hea
     gpu = placement.LocalGpu(rank, local_rank) if rank != local_rank else None
 
     def attach(namespace: Any) -> None:
-        guard_functions(patches, namespace, launch)
+        guarding.attach(namespace)
         if gpu is not None:
             gpu.attach(patches, namespace)
 
@@ -135,8 +165,8 @@ def _run(config: WorkerConfig, mailbox: Mailbox, local_rank: int, heartbeat: Hea
     if gpu is not None:
         gpu.install(patches)
     patches.set(torch.multiprocessing, "spawn", spawn)
-    launch.saves.install(patches)
-    launch.loads.install(patches)
+    guarding = treatment(patches, launch)
+    guarding.install()
     forced = {"world_size": world_size} if config.fixed_size else {}
     path = Path(config.script)
     launch.flag_names = script.supply_arguments(

@@ -7,6 +7,7 @@ from typing import Any
 EPOCH_FUNCTION = "train_one_epoch"
 SCAN_FUNCTION = "scan_pessimistic_batches_for_oom"
 LOAD_FUNCTION = "load_checkpoint_if_available"
+PARAMS_FUNCTION = "get_params"
 SAVE_FUNCTION = "save_checkpoint"
 LOSS_FUNCTION = "compute_loss"
 VALIDATION_FUNCTION = "compute_validation_loss"

@@ -60,7 +60,7 @@ def guarded_epoch(session: Session, training: Training, settings: Settings) -> I
         with Patches(Lifetime.EPOCH) as patches:
             if session.launch is None:
                 _claim(session, session.locks if epochs is None else epochs.locks)
-            session.showing.begin(training, settings.notify, number, first=session.progress.first_epoch)
+            session.showing.begin(training, settings, number, first=session.progress.first_epoch)
             epoch = Epoch(session, training, settings, patches, first)
             if session.progress.has_gone_back:
                 epoch.not_exact("the script trains an epoch of the same number twice. Number them through")

@@ -39,8 +39,9 @@ def passes_over(session: Session, loop: Training, position: Position) -> bool:
     session.registry.see(loop)
     with contextlib.suppress(RuntimeError):  # the later call says what does not fit
         loop.module.load_state_dict(icefall_files.weights_of(point.objects))
-    session.registry.load_outer(session.checkpointer.state.own_part(point).changed or {})
-    loop.params.update(point.counters)
+    own = session.checkpointer.state.own_part(point)
+    session.registry.load_outer(own.changed or {})
+    loop.params.update(point.counters | own.counters)
     session.saves.hold = Hold()
     return True
 

@@ -8,8 +8,9 @@ import time
 from typing import Any
 
 from safetrain.backend.classify import describe
+from safetrain.backend.versions import versions
 from safetrain.commands import Invocation
-from safetrain.config import NotifyConfig
+from safetrain.config import Settings
 from safetrain.data import samplers
 from safetrain.errors import Preempted, SafetrainError
 from safetrain.records.folder import Folder
@@ -37,8 +38,11 @@ class Showing:
         asked = self._launch or self._presence
         return asked is not None and asked.stop_requested
 
-    def begin(self, loop: Training, notify: NotifyConfig, epoch: int, *, first: int) -> None:
+    def begin(self, loop: Training, settings: Settings, epoch: int, *, first: int) -> None:
         """An epoch begins, and the folder's lock is held. `first` was the script's first."""
+        notify = settings.notify
+        if self._speaks:  # for a bug report
+            self._facts.update(versions=versions(), settings={**settings.chosen(), "notify": {}})
         if self._launch is not None:
             self._facts["notify"] = notify.model_dump()
         elif self._speaks and (self._presence is None or self._presence.has_ended):

@@ -41,6 +41,7 @@ class History:
         self.warnings: dict[tuple[str, str], Event] = {}
         self.marks: dict[str, dict[int, tuple[int, Event]]] = {kind: {} for kind in MARKED}  # a count and the first
         self.landmarks: dict[str, Event] = {}
+        self.last_crash: Event = {}  # whole, since it may hold a traceback
         self.remedies, self.unexplained = Tally(), deque[str](maxlen=LISTED)
         self.examples: dict[str, str] = {}  # for a remedy, a cut that needs it
         self.ooms = self.without_culprit = 0
@@ -70,6 +71,8 @@ class History:
             self.warnings[str(event.get("cause")), str(event.get("resource"))] = brief
         if kind == "stop":
             self.landmarks["Stop"] = brief
+        if kind in ("stop", "restart"):
+            self.last_crash = event
         if kind in FAULTS or "in_flight" in event:
             self.landmarks["Last fault" if "First fault" in self.landmarks else "First fault"] = brief
             self._add_fault(event)

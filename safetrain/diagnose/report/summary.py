@@ -1,5 +1,6 @@
 """`safetrain report`: what happened in a run, from its events and metrics. It needs no torch."""
 
+import contextlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,14 +8,15 @@ from typing import Any
 
 from safetrain import commands
 from safetrain.backend.versions import versions
-from safetrain.diagnose import status
+from safetrain.diagnose import bug_report, status
 from safetrain.diagnose.report.curves import Curves
 from safetrain.diagnose.report.history import History
 from safetrain.policy import crashes
-from safetrain.records import events, ledger
+from safetrain.records import events, ledger, presence
 from safetrain.records.folder import Folder
 from safetrain.text import count, duration, one_line
 
+_TRACEBACK = 100_000  # characters
 _STATES = {"gave_up": "gave up"}
 _LOSSES = {
     "skip": "skipped steps",
@@ -68,7 +70,7 @@ def build(exp_dir: Path) -> Report:
     culprits = [(name, times, history.reasons[name]) for name, times in history.culprits.most_common()]
     advice = [*_on_the_state(run), *_advice(folder, history)] or ["Nothing needs your attention."]
     by_epoch = [(f"Epoch {epoch}", str(page)) for epoch, page in pages.items() if page.offered.cuts]
-    paste = _paste(headline, history)
+    paste = _paste(folder, headline, history)
     return Report(folder.exp_dir, run["state"], history, curves, headline, lost, by_epoch, culprits, advice, paste)
 
 
@@ -117,10 +119,26 @@ def _advice(folder: Folder, history: History) -> list[str]:
     return advice
 
 
-def _paste(headline: list[tuple[str, str]], history: History) -> str:
-    lines = [", ".join(f"{name} {version}" for name, version in versions().items())]
+def _paste(folder: Folder, headline: list[tuple[str, str]], history: History) -> str:
+    launch = presence.read(folder)
+    lines = [] if "versions" in launch else ["The versions are those here, since the run has not recorded its own."]
     lines += [f"{name}: {value}" for name, value in headline]
     for name, tally in history.tables.items():
         lines += [f"By {name}: {', '.join(f'{key} ({n})' for key, n in tally.most_common(6))}"] if tally else []
     lines += [f"{label}, at step {event['step']}: {event['message']}" for label, event in history.landmarks.items()]
-    return "\n".join(one_line(line, 240) for line in lines)
+    return bug_report.block(
+        launch.get("versions") or versions(),
+        launch.get("command") or "",
+        launch.get("settings") or {},
+        lines,
+        _traceback(folder, history.last_crash),
+    )
+
+
+def _traceback(folder: Folder, crash: events.Event) -> str:
+    """It is in the event's message, or for a restart in a file with each rank's stacks."""
+    texts = [str(crash.get("message") or "")]
+    if crash.get("incident"):
+        with contextlib.suppress(OSError):
+            texts.append((folder.crashes / Path(str(crash["incident"])).name).read_text(errors="replace"))
+    return next((text for text in texts if "(most recent call " in text), "")[-_TRACEBACK:]

@@ -1,0 +1,109 @@
+"""Making a loader's passes short. The loader stays the script's own, so the guard treats it as in a real run."""
+
+import contextlib
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from safetrain.adapt.iterators import LoaderProxy
+from safetrain.data import layouts, samplers
+from safetrain.data.quarantine import original_id
+from safetrain.patching import Patches
+
+_SHORT = "_safetrain_short"  # the attribute of a sampler whose passes are short. Its copies have it too.
+
+
+class ShortEpochs:
+    def __init__(self, patches: Patches, batches: int, bad_cuts: Container[str]) -> None:
+        self._patches = patches
+        self._batches = batches
+        self._bad_cuts = bad_cuts
+        self._patched: set[type] = set()
+        self._drops_next = False
+
+    def shorten(self, loader: Any) -> None:
+        """A list, or an iterator that is running already, stays as it is."""
+        source = _source_of(loader)
+        if isinstance(loader, Iterator) or not hasattr(source, "__dict__"):
+            return
+        vars(source)[_SHORT] = True
+        base = getattr(sys.modules.get("lhotse.dataset.sampling.base"), "CutSampler", None)
+        is_lhotses = base is not None and isinstance(source, base)
+        owner = base if base is not None and is_lhotses else type(source)
+        if owner not in self._patched:
+            self._patched.add(owner)
+            if is_lhotses:
+                self._patches.wrap(owner, "__next__", self._short_next)
+            else:
+                self._patches.wrap(owner, "__iter__", self._short_iter)
+
+    def _short_next(self, draw: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """It goes by lhotse's own count, which a resume restores."""
+
+        @functools.wraps(draw)
+        def __next__(sampler: Any) -> Any:
+            if _SHORT not in vars(sampler):
+                return draw(sampler)
+            while samplers.batches_given(sampler) < self._batches:
+                cuts = self._without_bad(draw(sampler))
+                if len(cuts) and not self._is_dropped():
+                    return cuts
+            raise StopIteration
+
+        return __next__
+
+    def _short_iter(self, begin: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
+        @functools.wraps(begin)
+        def __iter__(sampler: Any) -> Iterator[Any]:
+            choices = begin(sampler)
+            if _SHORT not in vars(sampler):
+                return choices
+            first = itertools.islice(samplers.results_of(choices.__next__), self._batches)
+            return (choice for choice in first if not self._is_dropped())
+
+        return __iter__
+
+    def _without_bad(self, cuts: Any) -> Any:
+        if not (self._bad_cuts and layouts.is_cut_set(cuts)):
+            return cuts
+        kept = [cut for cut in cuts if cut.id not in self._bad_cuts and original_id(cut.id) not in self._bad_cuts]
+        return type(cuts).from_cuts(kept)
+
+    def _is_dropped(self) -> bool:
+        is_dropped, self._drops_next = self._drops_next, False
+        return is_dropped
+
+    def without(self, loader: Any, positions: Container[int]) -> Any:
+        """The loader for a plain run that never sees the batches at those positions.
+
+        Where loading draws this process's random numbers, such a batch is not loaded. A worker does load it, so
+        that the later batches come from the same workers as in a run that skips it.
+        """
+        counter = itertools.count()
+        is_in_this_process = not getattr(loader, "num_workers", 0) and not isinstance(loader, Iterator)
+        drops_at_source = is_in_this_process and _SHORT in getattr(_source_of(loader), "__dict__", ())
+
+        def batches(source: Iterator[Any]) -> Iterator[Any]:
+            with contextlib.suppress(StopIteration):
+                for position in counter:
+                    if position not in positions:
+                        yield next(source)
+                    elif drops_at_source:
+                        self._drops_next = True
+                    else:
+                        next(source)
+
+        return batches(loader) if isinstance(loader, Iterator) else LoaderProxy(loader, lambda: batches(iter(loader)))
+
+
+def _source_of(loader: Any) -> Any:
+    """The part of a loader that decides when a pass ends."""
+    if not isinstance(loader, DataLoader):
+        return loader
+    if isinstance(loader.dataset, IterableDataset):
+        return getattr(loader.dataset, "sampler", loader.dataset if loader.batch_sampler is None else loader)
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler

@@ -1,0 +1,53 @@
+"""Pointing the script at the scratch folder, in place of its experiment."""
+
+import contextlib
+import functools
+from collections.abc import Callable, MutableMapping
+from pathlib import Path
+from typing import Any
+
+from safetrain.adapt.roles import as_mapping
+from safetrain.diagnose.verify.fence import Fence
+
+
+class Sandbox:
+    def __init__(self, exp_dir: Path, fence: Fence, named: Path | None) -> None:
+        """`named` is the folder of the recipe's --exp-dir, which the script is not given."""
+        self._exp_dir = exp_dir
+        self._fence = fence
+        self._real = named
+        if named is not None:
+            fence.protect(named)
+
+    def redirecting(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps a function that gives the script its settings: `parse_known_args`, or `get_params`."""
+
+        @functools.wraps(function)
+        def redirected(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            self._redirect(as_mapping(result[0] if isinstance(result, tuple) else result))
+            return result
+
+        return redirected
+
+    def _redirect(self, settings: MutableMapping[str, Any]) -> None:
+        own = settings.get("exp_dir")
+        if own is not None and Path(own) != self._exp_dir:
+            self._fence.protect(own)
+            self._real = self._real or Path(own).resolve()
+            settings["exp_dir"] = str(self._exp_dir) if isinstance(own, str) else self._exp_dir
+        first = settings.get("start_epoch")
+        if isinstance(settings.get("num_epochs"), int):
+            # Some scripts count from 0, and stop before this number.
+            settings["num_epochs"] = max(settings["num_epochs"], (first or 0) + 2)
+        if settings.get("start_batch"):
+            self._link(f"checkpoint-{settings['start_batch']}.pt")
+        elif isinstance(first, int):
+            self._link(f"epoch-{first - 1}.pt")
+
+    def _link(self, name: str) -> None:
+        """Let the script read the checkpoint that its flags tell it to begin from."""
+        if self._real is not None and (self._real / name).is_file():
+            self._exp_dir.mkdir(exist_ok=True)
+            with contextlib.suppress(FileExistsError):  # another rank has come first
+                (self._exp_dir / name).symlink_to(self._real / name)
