@@ -41,7 +41,9 @@ def _median(values: Iterable[float | None]) -> float | None:
 
 
 def step_time(*trials: Trial) -> float | None:
-    return _median(step["seconds"] for trial in trials for step in trial.notes.read("step"))
+    """In the second epoch, which is warm and has no fault."""
+    steps = [step for trial in trials for step in trial.notes.read("step")]
+    return _median(step["seconds"] for step in steps if step["epoch"] == steps[-1]["epoch"])
 
 
 def point_stall(trial: Trial) -> float | None:

@@ -17,6 +17,7 @@ from safetrain.adapt.loop import Loop
 from safetrain.backend import devices, internals
 from safetrain.diagnose.verify import sketches
 from safetrain.diagnose.verify.orders import LOSS, Moment, Notes, Observation, Sketch
+from safetrain.launch import script
 from safetrain.patching import Patches
 from safetrain.state import sources
 
@@ -72,7 +73,7 @@ class Observer:
         size = sum(each.numel() for group in optimizer.param_groups for each in group["params"])
         self._observe(loop, Moment(loop.epoch, False, loop.step, name or str(size)))
         seconds = None if self._last_seen is None else began - self._last_seen
-        self._notes.add("step", rank=self._rank, began=began, seconds=seconds, memory=_host_memory())
+        self._notes.add("step", rank=self._rank, epoch=loop.epoch, began=began, seconds=seconds, memory=_host_memory())
         self.after_step()
         self._last_seen = time.time()
 
@@ -101,7 +102,7 @@ def _frames(loop: Loop) -> tuple[list[FrameType], list[FrameType]]:
     """The running functions of the user's: the loop with its helpers, and those that have called it."""
     frames: list[FrameType] = []
     frame = inspect.currentframe()
-    while frame is not None:
+    while frame is not None and frame.f_code is not script.run_script.__code__:
         if sketches.is_users(frame.f_globals) and frame.f_code.co_name != "<module>":
             frames.insert(0, frame)
         frame = frame.f_back
