@@ -22,7 +22,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pretrained(data):
-    values = {**kit.SMALL_ZIPFORMER, **kit.data_flags(data), "max_duration": 60}
+    values = {**kit.SMALL_ZIPFORMER, **kit.data_flags(data), "max_duration": 12}
     kit.guarded(ZIPFORMER, data / "pretrained", **values, num_epochs=1)
     return data / "pretrained/epoch-1.pt"
 

@@ -23,7 +23,7 @@ class ShortEpochs:
         self._batches = batches
         self._bad_cuts = bad_cuts
         self._patched: set[type] = set()
-        self._drops_next = False
+        self._to_drop = 0  # of the next batches
 
     def shorten(self, loader: Any) -> None:
         """A list, or an iterator that is running already, stays as it is."""
@@ -74,8 +74,10 @@ class ShortEpochs:
         return type(cuts).from_cuts(kept)
 
     def _is_dropped(self) -> bool:
-        is_dropped, self._drops_next = self._drops_next, False
-        return is_dropped
+        if not self._to_drop:
+            return False
+        self._to_drop -= 1
+        return True
 
     def without(self, loader: Any, positions: Container[int]) -> Any:
         """The loader for a plain run that never sees the batches at those positions.
@@ -93,7 +95,7 @@ class ShortEpochs:
                     if position not in positions:
                         yield next(source)
                     elif drops_at_source:
-                        self._drops_next = True
+                        self._to_drop += 1
                     else:
                         next(source)
 
