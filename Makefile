@@ -6,8 +6,14 @@ LHOTSE2_TESTS ?= indexed or shar-2-False or stateful-2-False or draws_one_batch 
 # torch is pinned here only. The package itself accepts the torch that a user has.
 TORCH := torch==2.13.0
 BIN := $(VENV)/bin
+# Each is PYTHON-TORCH.
+VERSIONS ?= 3.10-2.1.2 3.12-2.7.1 3.14-2.14.1
+QUICK_TESTS := tests/oracle tests/run/test_rewrite.py tests/checkpoint/test_formats.py \
+	tests/diagnose/test_verify.py::test_a_decorated_recipe_with_loader_workers_and_bad_cuts_of_its_own
+VERSION_TESTS ?= $(QUICK_TESTS) tests/run/test_skip.py tests/run/test_api.py tests/run/test_split.py \
+	tests/checkpoint/test_epoch_loop.py
 
-.PHONY: demo test lint test-install test-lhotse2 test-gpu test-icefall survey reference
+.PHONY: demo test lint test-install test-lhotse2 test-gpu test-icefall test-versions test-newest survey reference
 
 demo: $(VENV)/.ready
 	$(BIN)/safetrain demo
@@ -39,6 +45,23 @@ test-install: $(VENV)/.ready
 test-lhotse2: $(VENV)/.ready
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/lhotse2 "$(LHOTSE2)"
 	PYTHONPATH=$(abspath $(VENV))/lhotse2 $(BIN)/python -m pytest -q -n 2 tests/data -k "$(LHOTSE2_TESTS)"
+
+# The oldest, a middle and the newest pair of Python and torch, from conda-forge's CPU builds. It needs micromamba.
+test-versions: $(VERSIONS:%=test-version-%)
+
+# The part of that which CI runs.
+test-newest:
+	$(MAKE) test-version-$(lastword $(VERSIONS)) VERSION_TESTS="$(QUICK_TESTS)"
+
+test-version-%: $(VENV)/versions/%/.ready
+	$(VENV)/versions/$*/bin/python -m pytest -q -n 3 --dist worksteal $(VERSION_TESTS)
+
+.PRECIOUS: $(VENV)/versions/%/.ready
+$(VENV)/versions/%/.ready: pyproject.toml
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels --channel conda-forge \
+		pip python=$(subst -, pytorch-cpu=,$*)
+	$(@D)/bin/pip install --quiet --editable ".[test]"
+	touch $@
 
 # It uses the environment that has your CUDA torch, and installs nothing. GPUS=2 selects two simulated ones.
 test-gpu:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, dataloader
+from torch.utils.data import IterableDataset, _DatasetKind, dataloader
 
 TORCH = tuple(int(part) for part in torch.__version__.split("+")[0].split(".")[:2])
 
@@ -104,6 +104,17 @@ def buffer_slots(module: torch.nn.Module) -> list[tuple[str, dict[str, Any], str
         if isinstance(part._buffers, dict)
         for name in part._buffers
     ]
+
+
+def pass_over_batch(iterator: Any) -> None:
+    """Where loading would draw this process's random numbers, the batch is not loaded.
+
+    A worker does load it, so that the later batches come from the same workers as if it had been used.
+    """
+    if is_running_loader(iterator) and not iterator._num_workers and iterator._dataset_kind == _DatasetKind.Map:
+        iterator._next_index()
+    else:
+        next(iterator)
 
 
 def is_running_loader(value: object) -> bool:

@@ -92,7 +92,9 @@ class Splitter:
             failure = TooLarge if done.fault.cause == "oom" else CannotSplit
             raise failure(f"a part of it fails too: {done.fault.message}")
 
-        self.loop.module.eval()  # the rewind takes that back
+        # The rewind takes this back. A module's own `eval` may do more: LoRA's adds its update to the frozen weights.
+        for module in self.loop.module.modules():
+            module.training = False
         try:
             return merging.find_means(run, lengths, half_precision=bool(call.autocast))
         finally:

@@ -27,9 +27,18 @@ SCRIPTS = {
     "librispeech/ASR/zipformer_adapter/train.py": {**ZIPFORMER, **FINE_TUNED, "adapter_dim": 4},
     "librispeech/ASR/zipformer_lora/finetune.py": {**ZIPFORMER, **FINE_TUNED, "lora_r": 2},
     "librispeech/ASR/zipformer_lora/train.py": {**ZIPFORMER, "causal": 1},
-    "librispeech/ASR/pruned_transducer_stateless5/train.py": {**CONFORMER, "dynamic_chunk_training": 1, "causal_convolution": 1},
+    "librispeech/ASR/pruned_transducer_stateless5/train.py": {
+        **CONFORMER,
+        "dynamic_chunk_training": 1,
+        "causal_convolution": 1,
+    },
     "librispeech/ASR/pruned_transducer_stateless7/train.py": OLD_ZIPFORMER,
-    "librispeech/ASR/pruned_transducer_stateless7/finetune.py": {**OLD_ZIPFORMER, "do_finetune": 0},
+    "librispeech/ASR/pruned_transducer_stateless7/finetune.py": {
+        **OLD_ZIPFORMER,
+        "do_finetune": 0,
+        "subset": "S",
+        "full_libri": None,
+    },
     "librispeech/ASR/pruned_transducer_stateless7_ctc/train.py": OLD_ZIPFORMER,
     "librispeech/ASR/pruned_transducer_stateless7_ctc_bs/train.py": OLD_ZIPFORMER,
     "librispeech/ASR/pruned_transducer_stateless7_streaming/train.py": OLD_ZIPFORMER,
@@ -112,7 +121,7 @@ def _character_lexicon(folder):
 def flags_for(script, data):
     """Those that the script, or a file beside it, declares."""
     path = kit.ROOT / "egs" / script
-    modules = [path, *(each for each in path.parent.glob("*datamodule*.py"))]
+    modules = [path, *path.parent.glob("*datamodule*.py"), *path.parent.glob("gigaspeech.py")]
     if re.search(r"from train import", path.read_text()):
         modules.append(path.with_name("train.py"))
     declared = {name for each in modules for name in re.findall(r'add_argument\(\s*"--([\w-]+)"', each.read_text())}
@@ -121,4 +130,4 @@ def flags_for(script, data):
         **{"lang_dir": data, "cv_manifest_dir": data, "max_duration": 4, "enable_spec_aug": 1, "tensorboard": 0},
         **{"average_period": 2, **SCRIPTS[script]},
     }
-    return {name: value for name, value in values.items() if name.replace("_", "-") in declared}
+    return {name: value for name, value in values.items() if name.replace("_", "-") in declared and value is not None}

@@ -17,15 +17,10 @@ from safetrain.state import health
 from tests import toy
 from tests.helpers import cli, differences, events, load, train_toy
 from tests.icefall import kit, survey
+from tests.icefall.scripts import CONFORMER, OLD_ZIPFORMER
 
 pytestmark = pytest.mark.icefall
 
-CONFORMER = {"num_encoder_layers": 3, "dim_feedforward": 64, "nhead": 2, "encoder_dim": 32, "decoder_dim": 32}
-OLD_ZIPFORMER = {
-    **{"num_encoder_layers": "1,1", "feedforward_dims": "64,64", "nhead": "2,2", "encoder_dims": "32,32"},
-    **{"attention_dims": "16,16", "encoder_unmasked_dims": "24,24", "zipformer_downsampling_factors": "1,2"},
-    **{"cnn_module_kernels": "7,7", "decoder_dim": 32},
-}
 TRANSDUCERS = {
     "amp-basic": ("egs/librispeech/ASR/pruned_transducer_stateless5/train.py", {**CONFORMER, "full_libri": 0}),
     "amp-scalecheck": ("egs/librispeech/ASR/pruned_transducer_stateless7/train.py", {**OLD_ZIPFORMER, "full_libri": 0}),
@@ -53,7 +48,7 @@ def test_transducers(tmp_path, family):
     giga = CutSet.from_file(train).map_supervisions(lambda each: replace(each, custom={"origin": "giga"}))
     giga.to_file(data / "gigaspeech_cuts_S_raw.jsonl.gz")
     shutil.copy(data / "librispeech_cuts_dev-clean.jsonl.gz", data / "cuts_dev.jsonl.gz")
-    values = {**kit.DATA_FLAGS, **kit.data_flags(data), **model, "joiner_dim": 32, "max_duration": 6}
+    values = {**kit.DATA_FLAGS, **kit.data_flags(data), **model, "decoder_dim": 32, "joiner_dim": 32, "max_duration": 6}
     kit.guarded(script, tmp_path / "exp", plant={"oom": 7}, **values, world_size=2, num_epochs=2)
     check_trained(family, tmp_path / "exp", {"input", "oom"}, epoch=2)
 

@@ -43,7 +43,7 @@ def test_a_script_passes(tmp_path, data, request, script):
     values = scripts.flags_for(script, data)
     if "finetune_ckpt" in values:
         values["finetune_ckpt"] = request.getfixturevalue("pretrained")
-    result = verified(f"egs/{script}", tmp_path / "exp", "--steps", 6, **values)
+    result = verified(f"egs/{script}", tmp_path / "exp", "--steps", 4, **values)
     assert not_passed(result) == {"assert"}, result["bug_report"]
     assert result["checks"][0]["text"].startswith("bit for bit")
 

@@ -51,6 +51,9 @@ class Model(nn.Module):
         self.rare, self.never = (nn.Linear(4, 4), nn.Linear(4, 4)) if rare else (None, None)
         self.register_buffer("offset", torch.ones(4))  # which DDP broadcasts
 
+    def train(self, mode=True):
+        raise AssertionError("the loop never calls this, and LoRA's changes the weights")
+
     def forward(self, batch, params):
         x = batch["inputs"].to(self.offset.device) + self.offset
         for number, layer in enumerate(self.layers):

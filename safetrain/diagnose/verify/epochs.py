@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from safetrain.adapt.iterators import LoaderProxy
+from safetrain.backend import internals
 from safetrain.data import layouts, samplers
 from safetrain.data.quarantine import original_id
 from safetrain.patching import Patches
@@ -23,7 +24,6 @@ class ShortEpochs:
         self._batches = batches
         self._bad_cuts = bad_cuts
         self._patched: set[type] = set()
-        self._to_drop = 0  # of the next batches
 
     def shorten(self, loader: Any) -> None:
         """A list, or an iterator that is running already, stays as it is."""
@@ -50,7 +50,7 @@ class ShortEpochs:
                 return draw(sampler)
             while samplers.batches_given(sampler) < self._batches:
                 cuts = self._without_bad(draw(sampler))
-                if len(cuts) and not self._is_dropped():
+                if len(cuts):
                     return cuts
             raise StopIteration
 
@@ -62,8 +62,7 @@ class ShortEpochs:
             choices = begin(sampler)
             if _SHORT not in vars(sampler):
                 return choices
-            first = itertools.islice(samplers.results_of(choices.__next__), self._batches)
-            return (choice for choice in first if not self._is_dropped())
+            return itertools.islice(samplers.results_of(choices.__next__), self._batches)
 
         return __iter__
 
@@ -73,33 +72,20 @@ class ShortEpochs:
         kept = [cut for cut in cuts if cut.id not in self._bad_cuts and original_id(cut.id) not in self._bad_cuts]
         return type(cuts).from_cuts(kept)
 
-    def _is_dropped(self) -> bool:
-        if not self._to_drop:
-            return False
-        self._to_drop -= 1
-        return True
 
-    def without(self, loader: Any, positions: Container[int]) -> Any:
-        """The loader for a plain run that never sees the batches at those positions.
+def without(loader: Any, positions: Container[int]) -> Any:
+    """The loader for a plain run that never sees the batches at those positions."""
+    counter = itertools.count()
 
-        Where loading draws this process's random numbers, such a batch is not loaded. A worker does load it, so
-        that the later batches come from the same workers as in a run that skips it.
-        """
-        counter = itertools.count()
-        is_in_this_process = not getattr(loader, "num_workers", 0) and not isinstance(loader, Iterator)
-        drops_at_source = is_in_this_process and _SHORT in getattr(_source_of(loader), "__dict__", ())
+    def batches(source: Iterator[Any]) -> Iterator[Any]:
+        with contextlib.suppress(StopIteration):
+            for position in counter:
+                if position in positions:
+                    internals.pass_over_batch(source)
+                else:
+                    yield next(source)
 
-        def batches(source: Iterator[Any]) -> Iterator[Any]:
-            with contextlib.suppress(StopIteration):
-                for position in counter:
-                    if position not in positions:
-                        yield next(source)
-                    elif drops_at_source:
-                        self._to_drop += 1
-                    else:
-                        next(source)
-
-        return batches(loader) if isinstance(loader, Iterator) else LoaderProxy(loader, lambda: batches(iter(loader)))
+    return batches(loader) if isinstance(loader, Iterator) else LoaderProxy(loader, lambda: batches(iter(loader)))
 
 
 def _source_of(loader: Any) -> Any:

@@ -17,7 +17,7 @@ from safetrain.backend.versions import versions
 from safetrain.checkpoint.checkpointer import Checkpointer
 from safetrain.data import filters
 from safetrain.diagnose.verify.batches import Batches
-from safetrain.diagnose.verify.epochs import ShortEpochs
+from safetrain.diagnose.verify.epochs import ShortEpochs, without
 from safetrain.diagnose.verify.faults import Faults
 from safetrain.diagnose.verify.fence import Fence
 from safetrain.diagnose.verify.observer import Observer
@@ -132,7 +132,7 @@ class Plain(Harness):
     def _thinned(self, loop: Loop) -> dict[str, Any]:
         dropped = self.orders.dropped
         return {
-            name: self.epochs.without(loader, positions)
+            name: without(loader, positions)
             for name, loader in loop.train_loaders.items()
             if (positions := {position for own, position in dropped if own == name})
         }

@@ -142,7 +142,7 @@ class Verification:
         """This trial has the user's own settings, so it also gives the time of a step."""
         settings = self._job.recipe.settings
         own = {"contiguous": settings.guard.contiguous, "on_bad_batch": "salvage", "on_oom": "split"}
-        faults: dict[Planted, int] = {"bad_cut": max(2, batches // 3), "too_large": 2 * batches // 3}
+        faults: dict[Planted, int] = {"bad_cut": max(1, batches // 4), "too_large": batches // 2}
         chosen: Settings = {"guard": {**own, "max_quarantined_share": 1}, "checkpoint": {"every_steps": None}}
         trial = self._trial("a bad cut, and a batch that does not fit", chosen, faults=faults)
         if trial.failure:
@@ -157,7 +157,7 @@ class Verification:
     def _of_remedy(self, fault: Planted, trial: Trial, healthy: Trial) -> Finding:
         fired = trial.notes.fired()
         if fault not in fired:
-            return Finding(fault, "not tested", "no batch with several cuts, and with features or audio, came up")
+            return Finding(fault, "not tested", "it could not be planted in any of the epoch's batches")
         if not self.facts["has_loss"]:
             return Finding(fault, "not tested", "the loop has no loss function, so the guard skips such a batch")
         if fault == "too_large" and trial.happened("restart"):
