@@ -7,7 +7,7 @@ LHOTSE2_TESTS ?= indexed or shar-2-False or stateful-2-False or draws_one_batch 
 TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 # Each is PYTHON-TORCH.
-VERSIONS ?= 3.10-2.1.2 3.12-2.7.1 3.14-2.14.1
+VERSIONS ?= 3.10-2.1.2 3.12-2.7.1 3.13-2.14.1 3.14-2.10.0
 QUICK_TESTS := tests/oracle tests/run/test_rewrite.py tests/checkpoint/test_formats.py \
 	tests/diagnose/test_verify.py::test_a_decorated_recipe_with_loader_workers_and_bad_cuts_of_its_own
 VERSION_TESTS ?= $(QUICK_TESTS) tests/run/test_skip.py tests/run/test_api.py tests/run/test_split.py \
@@ -46,7 +46,7 @@ test-lhotse2: $(VENV)/.ready
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/lhotse2 "$(LHOTSE2)"
 	PYTHONPATH=$(abspath $(VENV))/lhotse2 $(BIN)/python -m pytest -q -n 2 tests/data -k "$(LHOTSE2_TESTS)"
 
-# The oldest, a middle and the newest pair of Python and torch, from conda-forge's CPU builds. It needs micromamba.
+# The oldest, a middle and the newest Python and torch, from conda-forge's CPU builds. It needs micromamba.
 test-versions: $(VERSIONS:%=test-version-%)
 
 # The part of that which CI runs.
