@@ -170,6 +170,18 @@ def guarded(script, exp_dir, *options, plant=None, gpus=None, expect=0, **args):
     ).output
 
 
+def verified(script, exp_dir, *options, gpus=None, **args):
+    """What `safetrain verify` says of it. No check has failed."""
+    path = recipe(script, exp_dir, **args)
+    output = cli("verify", "--json", *options, path, gpus=gpus, deadline=DEADLINE).output
+    assert not any(exp_dir.iterdir())
+    return json.loads(output[output.index("{") :])
+
+
+def not_passed(result):
+    return {each["check"] for each in result["checks"] if each["outcome"] != "passed"}
+
+
 def plain(script, exp_dir, plant=None, gpus=None, **args):
     """`python script`, with nothing of safetrain in the process."""
     exp_dir.mkdir(parents=True, exist_ok=True)

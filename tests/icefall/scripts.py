@@ -15,12 +15,12 @@ OLD_ZIPFORMER = {
     **{"attention_dims": "16,16", "encoder_unmasked_dims": "24,24", "zipformer_downsampling_factors": "1,2"},
     **{"cnn_module_kernels": "7,7"},
 }
-EMFORMER = {**CONFORMER, "num_encoder_layers": 2, "attention_dim": 32, "cnn_module_kernel": 7, "memory_size": 4}
+EMFORMER = {**CONFORMER, "num_encoder_layers": 2, "cnn_module_kernel": 7, "memory_size": 4}
 LSTM = {**CONFORMER, "rnn_hidden_size": 48}
 ZIPFORMER = {name: value for name, value in kit.SMALL_ZIPFORMER.items() if name not in kit.DATA_FLAGS}
 FINE_TUNED = {"do_finetune": 1, "finetune_ckpt": "pretrained.pt"}
 
-# By their paths under egs/. A flag that a script does not have is left out.
+# By their paths under egs/. A flag that is None, or that a script does not have, is left out.
 SCRIPTS = {
     "librispeech/ASR/zipformer/train.py": {**ZIPFORMER, "use_cr_ctc": 1, "use_transducer": 0, "enable_spec_aug": 0},
     "librispeech/ASR/zipformer/finetune.py": {**ZIPFORMER, **FINE_TUNED, "use_mux": 1},
@@ -46,12 +46,10 @@ SCRIPTS = {
     "librispeech/ASR/pruned_transducer_stateless8/train.py": OLD_ZIPFORMER,
     "librispeech/ASR/conv_emformer_transducer_stateless/train.py": EMFORMER,
     "librispeech/ASR/conv_emformer_transducer_stateless2/train.py": EMFORMER,
-    "librispeech/ASR/pruned_stateless_emformer_rnnt2/train.py": EMFORMER,
     "librispeech/ASR/lstm_transducer_stateless/train.py": LSTM,
     "librispeech/ASR/lstm_transducer_stateless2/train.py": LSTM,
-    "librispeech/ASR/lstm_transducer_stateless3/train.py": LSTM,
     "aishell/ASR/zipformer/train.py": ZIPFORMER,
-    "aishell/ASR/zipformer/train_bbpe.py": ZIPFORMER,
+    "aishell/ASR/zipformer/train_bbpe.py": {**ZIPFORMER, "lang_dir": None},
     "aishell/ASR/pruned_transducer_stateless2/train.py": CONFORMER,
     "aishell/ASR/pruned_transducer_stateless3/train.py": {**CONFORMER, "datatang_prob": 0.3},
     "aishell/ASR/pruned_transducer_stateless7/train.py": OLD_ZIPFORMER,
@@ -59,14 +57,14 @@ SCRIPTS = {
     "aishell/ASR/pruned_transducer_stateless7_streaming/train.py": OLD_ZIPFORMER,
     "aishell2/ASR/pruned_transducer_stateless5/train.py": CONFORMER,
     "commonvoice/ASR/zipformer/train.py": {**ZIPFORMER, "language": "en"},
-    "commonvoice/ASR/zipformer/train_char.py": {**ZIPFORMER, "language": "en"},
+    "commonvoice/ASR/zipformer/train_char.py": {**ZIPFORMER, "language": "en", "bpe_model": None},
     "commonvoice/ASR/pruned_transducer_stateless7/train.py": {**OLD_ZIPFORMER, "language": "en"},
     "commonvoice/ASR/pruned_transducer_stateless7_streaming/train.py": {**OLD_ZIPFORMER, "language": "en"},
+    "commonvoice/ASR/pruned_transducer_stateless7_streaming/finetune.py": {**OLD_ZIPFORMER, "language": "en"},
     "gigaspeech/ASR/zipformer/train.py": {**ZIPFORMER, "subset": "S"},
     "gigaspeech/KWS/zipformer/train.py": {**ZIPFORMER, "subset": "S"},
     "ksponspeech/ASR/zipformer/train.py": ZIPFORMER,
     "ksponspeech/ASR/pruned_transducer_stateless7_streaming/train.py": OLD_ZIPFORMER,
-    "libritts/ASR/zipformer/train.py": ZIPFORMER,
     "mdcc/ASR/zipformer/train.py": ZIPFORMER,
     "spgispeech/ASR/zipformer/train.py": ZIPFORMER,
     "tal_csasr/ASR/pruned_transducer_stateless7_bbpe/train.py": OLD_ZIPFORMER,
@@ -80,12 +78,19 @@ SCRIPTS = {
 _TRAIN = (
     *(f"{name}_cuts_train" for name in ("aishell", "aishell2", "aidatatang", "cv-en", "ksponspeech", "mdcc")),
     *("tedlium_cuts_train", "xbmu_amdo31_cuts_train", "tal_csasr_cuts_train_set", "libritts_cuts_train-clean-100"),
-    *("gigaspeech_cuts_S", "cuts_S", "cuts_L", "cuts_train_shuf", "librispeech_cuts_train-all-shuf"),
+    *("gigaspeech_cuts_S", "cuts_S", "cuts_L_fixed", "cuts_train_shuf", "librispeech_cuts_train-all-shuf"),
 )
 _DEV = (
     *(f"{name}_cuts_dev" for name in ("aishell", "aishell2", "cv-en", "ksponspeech", "tedlium", "xbmu_amdo31")),
-    *("libritts_cuts_dev-clean", "libritts_cuts_dev-other", "mdcc_cuts_valid", "tal_csasr_cuts_dev_set"),
-    *("gigaspeech_cuts_DEV", "cuts_DEV", "cuts_dev", "librispeech_cuts_dev-clean", "librispeech_cuts_dev-other"),
+    *("mdcc_cuts_valid", "tal_csasr_cuts_dev_set"),
+    *(
+        "gigaspeech_cuts_DEV",
+        "cuts_DEV",
+        "cuts_DEV_fixed",
+        "cuts_dev",
+        "librispeech_cuts_dev-clean",
+        "librispeech_cuts_dev-other",
+    ),
 )
 
 

@@ -15,7 +15,7 @@ from lhotse import CutSet
 from safetrain.demo import corpus
 from safetrain.state import health
 from tests import toy
-from tests.helpers import cli, differences, events, load, train_toy
+from tests.helpers import cli, contents, differences, events, load, train_toy
 from tests.icefall import kit, survey
 from tests.icefall.scripts import CONFORMER, OLD_ZIPFORMER
 
@@ -90,6 +90,9 @@ def test_yesno_through_k2_ctc_loss(tmp_path):
     losses = kit.losses(exp_dir)
     first, last = kit.mean(losses[:3]), kit.mean(losses[-10:])
     assert last < first / 3 and not events(exp_dir, "warning")
+    before = contents(exp_dir, "**/*")
+    cli("verify", "--steps", 6, *words, kit.RECIPES / "yesno_tdnn.yaml", *arguments, deadline=kit.DEADLINE)
+    assert contents(exp_dir, "**/*") == before
     print(f"\nyesno: {len(losses)} steps on 2 ranks, {len(salvages)} salvaged, loss {first:.3f} -> {last:.3f}")
 
 
@@ -108,6 +111,8 @@ def test_language_model(tmp_path):
     values.update(embedding_dim=16, hidden_dim=16, num_layers=1, use_fp16=0, world_size=2, num_epochs=1)
     kit.guarded("icefall/rnn_lm/train.py", tmp_path / "exp", plant={"oom": 3}, **values)
     check_trained("lm", tmp_path / "exp", {"oom"}, epoch=0)
+    result = kit.verified("icefall/rnn_lm/train.py", tmp_path / "verified", "--steps", 6, **values)
+    assert kit.not_passed(result) == {"nan", "bad_cut", "assert"}  # tokens cannot hold a NaN
 
 
 def test_gradient_accumulation(tmp_path):
@@ -130,6 +135,8 @@ def test_gradient_accumulation(tmp_path):
         num_epochs=1,
     )
     check_trained("grad-accum", tmp_path / "exp", {"load", "oom"})
+    result = kit.verified("egs/librispeech/SSL/hubert/pretrain.py", tmp_path / "verified", "--steps", 8, **values)
+    assert kit.not_passed(result) == {"assert"}, result["bug_report"]
 
 
 def test_gan(tmp_path):

@@ -1,11 +1,9 @@
 """`safetrain verify` passes icefall's unmodified scripts."""
 
-import json
 import time
 
 import pytest
 
-from tests.helpers import cli
 from tests.icefall import kit, scripts
 
 pytestmark = pytest.mark.icefall
@@ -27,24 +25,13 @@ def pretrained(data):
     return data / "pretrained/epoch-1.pt"
 
 
-def verified(script, exp_dir, *options, gpus=None, **values):
-    recipe = kit.recipe(script, exp_dir, **values)
-    output = cli("verify", "--json", *options, recipe, gpus=gpus, deadline=kit.DEADLINE).output
-    assert not any(exp_dir.iterdir())
-    return json.loads(output[output.index("{") :])
-
-
-def not_passed(result):
-    return {each["check"] for each in result["checks"] if each["outcome"] != "passed"}
-
-
 @pytest.mark.parametrize("script", scripts.SCRIPTS)
 def test_a_script_passes(tmp_path, data, request, script):
     values = scripts.flags_for(script, data)
     if "finetune_ckpt" in values:
         values["finetune_ckpt"] = request.getfixturevalue("pretrained")
-    result = verified(f"egs/{script}", tmp_path / "exp", "--steps", 4, **values)
-    assert not_passed(result) == {"assert"}, result["bug_report"]
+    result = kit.verified(f"egs/{script}", tmp_path / "exp", "--steps", 4, **values)
+    assert kit.not_passed(result) == {"assert"}, result["bug_report"]
     assert result["checks"][0]["text"].startswith("bit for bit")
 
 
@@ -52,8 +39,8 @@ def test_the_zipformer_on_two_cpu_ranks_with_its_default_loader_and_a_dirty_corp
     _, bad = kit.dirty_like(tmp_path / "data", 400)
     values = {**kit.SMALL_ZIPFORMER, **kit.data_flags(tmp_path / "data"), **kit.DEFAULT_LOADER, "max_duration": 15}
     began = time.monotonic()
-    result = verified(ZIPFORMER, tmp_path / "exp", **values, world_size=2)
-    assert not_passed(result) == {"assert"}, result["bug_report"]
+    result = kit.verified(ZIPFORMER, tmp_path / "exp", **values, world_size=2)
+    assert kit.not_passed(result) == {"assert"}, result["bug_report"]
     assert result["bad_cuts"] and set(result["bad_cuts"]) <= bad
     print(f"\n{result['bug_report']}\nin {time.monotonic() - began:.0f} s")
 
@@ -61,6 +48,6 @@ def test_the_zipformer_on_two_cpu_ranks_with_its_default_loader_and_a_dirty_corp
 def test_the_zipformer_on_two_gpus_in_fp16(tmp_path, data, gpus):
     values = {**kit.SMALL_ZIPFORMER, **kit.data_flags(data), "max_duration": 6, "use_fp16": 1}
     env = {**gpus.env, "SIMULATED_K2": "1"}
-    result = verified(ZIPFORMER, tmp_path / "exp", "--steps", 6, gpus=env, **values, world_size=gpus.count)
-    assert not not_passed(result), result["bug_report"]
+    result = kit.verified(ZIPFORMER, tmp_path / "exp", "--steps", 6, gpus=env, **values, world_size=gpus.count)
+    assert not kit.not_passed(result), result["bug_report"]
     print(f"\n{result['bug_report']}")
