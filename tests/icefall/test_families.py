@@ -135,8 +135,9 @@ def test_gradient_accumulation(tmp_path):
         num_epochs=1,
     )
     check_trained("grad-accum", tmp_path / "exp", {"load", "oom"})
-    result = kit.verified("egs/librispeech/SSL/hubert/pretrain.py", tmp_path / "verified", "--steps", 8, **values)
-    assert kit.not_passed(result) == {"assert"}, result["bug_report"]
+    # It draws its masks from a new generator with no seed.
+    recipe = kit.recipe("egs/librispeech/SSL/hubert/pretrain.py", tmp_path / "verified", **values)
+    assert "until the script repeats itself" in cli("verify", "--steps", 8, recipe, expect=1).output
 
 
 def test_gan(tmp_path):

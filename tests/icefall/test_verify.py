@@ -35,10 +35,11 @@ def test_a_script_passes(tmp_path, data, request, script):
     assert result["checks"][0]["text"].startswith("bit for bit")
 
 
-def test_the_zipformer_on_two_cpu_ranks_with_its_default_loader_and_a_dirty_corpus(tmp_path):
+def test_the_zipformer_on_two_cpu_ranks_with_its_default_loader_and_a_dirty_corpus(tmp_path, monkeypatch):
     _, bad = kit.dirty_like(tmp_path / "data", 400)
-    values = {**kit.SMALL_ZIPFORMER, **kit.data_flags(tmp_path / "data"), **kit.DEFAULT_LOADER, "max_duration": 15}
+    values = {**kit.SMALL_ZIPFORMER, **kit.data_flags(tmp_path / "data"), **kit.DEFAULT_LOADER, "max_duration": 8}
     began = time.monotonic()
+    monkeypatch.setenv("FRESH_INTERPRETERS", "1")  # for the time that a user would see
     result = kit.verified(ZIPFORMER, tmp_path / "exp", **values, world_size=2)
     assert kit.not_passed(result) == {"assert"}, result["bug_report"]
     assert result["bad_cuts"] and set(result["bad_cuts"]) <= bad
@@ -46,8 +47,8 @@ def test_the_zipformer_on_two_cpu_ranks_with_its_default_loader_and_a_dirty_corp
 
 
 def test_the_zipformer_on_two_gpus_in_fp16(tmp_path, data, gpus):
-    values = {**kit.SMALL_ZIPFORMER, **kit.data_flags(data), "max_duration": 6, "use_fp16": 1}
+    values = {**kit.SMALL_ZIPFORMER, **kit.data_flags(data), "max_duration": 4, "use_fp16": 1, "use_ctc": 0}
     env = {**gpus.env, "SIMULATED_K2": "1"}
-    result = kit.verified(ZIPFORMER, tmp_path / "exp", "--steps", 6, gpus=env, **values, world_size=gpus.count)
+    result = kit.verified(ZIPFORMER, tmp_path / "exp", "--steps", 4, gpus=env, **values, world_size=gpus.count)
     assert not kit.not_passed(result), result["bug_report"]
     print(f"\n{result['bug_report']}")

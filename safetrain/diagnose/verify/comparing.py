@@ -84,7 +84,8 @@ def noise_between(first: Notes, second: Notes) -> Noise:
 
 
 def _is_an_input(name: str) -> bool:
-    return name.startswith(("the batch", "model.")) or name.endswith("random state")
+    is_weight = name.startswith("model.") and not name.endswith(".grad")
+    return is_weight or name.startswith("the batch") or name.endswith("random state")
 
 
 def first_difference(reference: Notes, other: Notes, noise: Noise) -> Difference | None:

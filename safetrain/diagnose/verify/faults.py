@@ -65,10 +65,10 @@ class Faults:
             self._run_out_of_memory("oom")
         elif layouts.count_rows(fetched.batch) < 2:
             return
-        elif self._is_due("bad_cut", position):
-            self._spoil_a_cut(feed, fetched)
         elif self._is_due("too_large", position):
             self._run_out_of_memory("too_large")
+        elif self._is_due("bad_cut", position):
+            self._spoil_a_cut(feed, fetched)
 
     def _is_due(self, fault: Planted, position: int) -> bool:
         return position >= self._positions.get(fault, math.inf) and fault not in self._notes.fired()
