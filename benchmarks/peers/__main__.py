@@ -2,8 +2,8 @@
 
 python -m benchmarks.peers [--kills N]
 
-It needs `pip install torchft`, `unshare` and `ip`. torchft listens on all interfaces, so everything runs in a network
-namespace that has loopback alone.
+It needs `unshare`, `ip` and `pip install torchft==0.2.0 opentelemetry-sdk==1.39.0`. torchft listens on all interfaces,
+so everything runs in a network namespace that has loopback alone.
 """
 
 import argparse
@@ -25,10 +25,8 @@ from safetrain.records import events
 from safetrain.records.folder import Folder
 
 RANKS = (0, 1)
-ENVIRONMENT = {
-    **{"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
-    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",  # or torchrun's new workers find the addresses of the old ones
-}
+SETTLING = 15  # seconds from the last job's start to the first kill
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
 
 
 class Job:
@@ -76,10 +74,12 @@ class Job:
         """The batches that were trained in that time, and those that were passed over, and trained again."""
         trained = lost = repeated = 0
         for rank in RANKS:
+            before = {batch for at, _, batch in self.steps(rank) if at < begin}
             batches = [batch for at, _, batch in self.steps(rank) if begin <= at < end]
-            trained += len(set(batches))
-            lost += max(batches) - min(batches) + 1 - len(set(batches))
-            repeated += len(batches) - len(set(batches))
+            new = set(batches) - before
+            trained += len(new)
+            lost += max(new) - max(before) - len(new)
+            repeated += len(batches) - len(new)
         return trained, lost, repeated
 
 
@@ -102,8 +102,9 @@ def compare(kills, period):
         jobs = []
         for number, system in enumerate([systems.UNDISTURBED, *systems.KILLED]):
             jobs.append(Job(system, Path(name, str(number)), 20_000 + 10 * number, stack))
-            jobs[-1].require_training(90)
+            jobs[-1].require_training(40)
         undisturbed, *killed = jobs
+        time.sleep(SETTLING)
         # The jobs take turns, so that no restart has to share the cores with another.
         begin, turn = time.time(), period / len(killed)
         for number in range(kills * len(killed)):
@@ -129,7 +130,7 @@ if __name__ == "__main__":
     if not args.in_namespace:
         again = [sys.executable, "-m", "benchmarks.peers", *sys.argv[1:], "--in-namespace"]
         os.execvp("unshare", ["unshare", "--map-root-user", "--net", "--uts", *again])
-    assert [name for _, name in socket.if_nameindex() if name.startswith(("e", "w"))] == [], "there is a real network"
+    assert not any(each.isup for each in psutil.net_if_stats().values()), "this is no new namespace"
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     socket.sethostname("localhost")
     compare(args.kills, args.period)

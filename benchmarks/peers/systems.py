@@ -8,7 +8,6 @@ from pathlib import Path
 
 JOB = Path(__file__).with_name("job.py").read_text()
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--max-restarts", 1000, "--rdzv-backend", "c10d"]
-LIGHTHOUSE = [sys.executable, "-c", "from torchft._torchft import lighthouse_main; lighthouse_main()"]
 
 FIND_THE_CHECKPOINT = {
     '    rank = int(os.environ["RANK"])\n': """\
@@ -77,23 +76,22 @@ def safetrain(script, port):
 
 def torchrun(script, port):
     """At icefall's default of 4000 steps it would never reach a checkpoint. This is one in 10 s."""
-    return [[*TORCHRUN, "--rdzv-endpoint", f"localhost:{port}", "--nproc-per-node", 2, *script, "--save-every-n", 50]]
+    new_store = ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"]  # or new workers find the addresses of the old ones
+    run = [*new_store, *TORCHRUN, "--rdzv-endpoint", f"localhost:{port}"]
+    return [[*run, "--nproc-per-node", 2, *script, "--save-every-n", 50]]
 
 
-def torchft(*lighthouse_flags):
-    def commands(script, port):
-        lighthouse = [*LIGHTHOUSE, "--bind", f"127.0.0.1:{port}", "--min_replicas", 1, *lighthouse_flags]
-        flags = [*script, "--lighthouse", f"http://localhost:{port}", "--replica"]
-        replicas = [[*TORCHRUN, "--rdzv-endpoint", f"localhost:{port + 1 + each}", *flags, each] for each in (0, 1)]
-        return [lighthouse, *replicas]
-
-    return commands
+def torchft(script, port):
+    """Each rank is a replica of its own. The lighthouse has the flags of torchft's README."""
+    lighthouse = ["torchft_lighthouse", "--bind", f"127.0.0.1:{port}", "--min_replicas", 1, "--join_timeout_ms", 10_000]
+    flags = [*script, "--lighthouse", f"http://localhost:{port}", "--replica"]
+    replicas = [[*TORCHRUN, "--rdzv-endpoint", f"localhost:{port + 1 + each}", *flags, each] for each in (0, 1)]
+    return [lighthouse, *replicas]
 
 
 UNDISTURBED = System("torchrun, with no kills", torchrun)
 KILLED = [
     System("safetrain", safetrain),
     System("torchrun", torchrun, FIND_THE_CHECKPOINT),
-    System("torchft", torchft("--join_timeout_ms", 10_000), USE_TORCHFT),  # as in its README
-    System("torchft, 1 s timeouts", torchft("--join_timeout_ms", 1000, "--heartbeat_timeout_ms", 1000), USE_TORCHFT),
+    System("torchft", torchft, USE_TORCHFT),
 ]
