@@ -34,7 +34,6 @@ USE_TORCHFT = {
         replica_id=f"replica-{rank}",
         lighthouse_addr=params.lighthouse,
     )
-    model = torchft.DistributedDataParallel(manager, model)
     optimizer = torchft.Optimizer(manager, optimizer)
 """,
     "    for batch in train_dl:\n": """\
@@ -42,6 +41,13 @@ USE_TORCHFT = {
         batch = train_dl.dataset[step]
 """,
     "        params.batch_idx_train += 1\n": "        params.batch_idx_train = step + 1\n",
+    # With torchft 0.2.0's own DDP, a peer's death raises in the survivor's backward pass, and both start over.
+    "        optimizer.step()\n": """\
+        for parameter in model.parameters():
+            optimizer.manager.allreduce(parameter.grad).wait()
+        optimizer.step()
+""",
+    "model.module.state_dict()": "model.state_dict()",
     "        note_trained(params, rank, batch)\n": """\
         if optimizer.manager.current_step() != step + 1 or not optimizer.manager.is_participating():
             continue
