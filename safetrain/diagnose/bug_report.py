@@ -11,7 +11,7 @@ from safetrain.text import one_line, printable
 _HIDDEN = "***"
 # `--hf-token` and `WANDB_API_KEY` are secrets. `--tokens`, `--max-tokens` and `--blank-token` are none.
 _SECRET_NAME = r"[\w.-]*(?:secret|passw(?:or)?d|credentials?|webhook|(?:api|access|private|wandb)[-_]?key)[\w.-]*"
-_SECRET_NAME += r"|(?!\S*(?:blank|unk|pad|sos|eos|bos)[-_]token)[\w.-]*(?:token|auth)"
+_SECRET_NAME += r"|(?![\w.-]*(?:blank|unk|pad|sos|eos|bos)[-_]token)[\w.-]*(?:token|auth)"
 _ASSIGNMENT = re.compile(rf"""(?:--(?:{_SECRET_NAME})[ =]|\b(?:{_SECRET_NAME})=)('[^']*'|[^\s'"]+)""", re.IGNORECASE)
 _URL = re.compile(r"\b(?!file:)([a-z][a-z0-9+.-]*://)[^\s'\"]+", re.IGNORECASE)
 _SHORTEST = 6  # characters of a secret that is looked for wherever it may stand

@@ -108,11 +108,11 @@ own_part = SplitPass._train_part
 Registry.restore = lambda *args: None
 SplitPass._train_part = lambda self, number, incoming: own_part(self, number, incoming) if number else None
 """
-    result = verify(edits.edited(tmp_path, lines + FORGETFUL_RESUME), expect=1, cwd=tmp_path)
+    result = verify(edits.edited(tmp_path, lines + FORGETFUL_RESUME), "--batch-norm", 0, expect=1, cwd=tmp_path)
     failed = {name for name, outcome in not_passed(result).items() if outcome == "failed"}
     assert failed >= {"nan", "too_large", "kill"} and "healthy" not in failed
     nan, kill = result["checks"]["nan"], result["checks"]["kill"]
-    assert nan["step"] == 2 and nan["object"]
+    assert nan["text"] == "only one of the two runs comes to step 2 on rank 0"  # the count of steps was not rewound
     assert kill["object"].startswith("model.moody.") and "fault of safetrain's" in kill["remedy"]
     assert "were not trained" in result["checks"]["too_large"]["text"]
 
