@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 import io
 import logging
-import os
 import random
 import re
 import sys
@@ -17,6 +16,7 @@ import torch.distributed as dist
 from safetrain.errors import UsageError
 from safetrain.launch import script as launcher_script
 from safetrain.launch import worker
+from safetrain.launch.machine import memory_slots
 from safetrain.patching import Lifetime, Patches
 from safetrain.run.launched import Launch
 from tests.helpers import differences
@@ -77,16 +77,6 @@ def captured_log():
         logger.removeHandler(handler)
         logger.setLevel(before[0])
         logger.propagate = before[1]
-
-
-@contextlib.contextmanager
-def memory_slots():
-    descriptors = [os.memfd_create("slot") for _ in range(2)]
-    try:
-        yield [f"/proc/self/fd/{each}" for each in descriptors]
-    finally:
-        for each in descriptors:
-            os.close(each)
 
 
 def from_all(value, world_size):
