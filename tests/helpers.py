@@ -24,6 +24,7 @@ import torch
 import torch.distributed as dist
 
 import safetrain
+from safetrain.backend.internals import TORCH
 from safetrain.processes import starting_patient_threads
 from tests import interpreters, toy
 
@@ -31,6 +32,9 @@ TOY = Path(toy.__file__)
 DEADLINE = int(os.environ.get("SAFETRAIN_TEST_DEADLINE", 150))
 
 needs_cpu_scaler = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="no CPU GradScaler before torch 2.3")
+
+needs_ddp_reset = pytest.mark.skipif(TORCH < (2, 2), reason="torch 2.1 cannot reset DDP after an error in backward")
+needs_safe_loading = pytest.mark.skipif(TORCH < (2, 6), reason="before torch 2.6, `inspect` needs --trust")
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 

@@ -23,6 +23,7 @@ from torch.distributed.elastic.rendezvous import (
     registry,
 )
 
+from safetrain.backend.internals import TORCH
 from safetrain.errors import UsageError
 from safetrain.patching import Lifetime, Patches, do_nothing
 
@@ -77,7 +78,10 @@ def open_store(*, loopback: bool) -> TCPStore:
     listener = socket.socket()
     listener.bind((LOOPBACK, 0))
     port = listener.getsockname()[1]
-    return TCPStore(LOOPBACK, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
+    options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+    if (2, 4) <= TORCH < (2, 10):
+        options["use_libuv"] = False  # their default server may refuse a socket that it is given
+    return TCPStore(LOOPBACK, port, None, True, timeout, **options)
 
 
 def lone_rendezvous() -> RendezvousHandler:

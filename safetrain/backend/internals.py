@@ -46,9 +46,10 @@ def is_made_of(root: torch.Tensor, sources: Sequence[object]) -> bool:
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep `torch.compile` from tracing `function`. Asking for that would import the compiler, which is slow."""
-    # `functools.wraps` copies this from a function that is never compiled, and torch 2.10 would then call that instead.
-    vars(function).pop("_torchdynamo_orig_callable", None)
+    """Keep `torch.compile` from tracing `function`. Asking for that would import the compiler, which is slow.
+
+    A wrapper must not have copied the attributes of what it wraps: some torch versions would then call that instead.
+    """
     return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
 
 

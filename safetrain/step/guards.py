@@ -126,7 +126,7 @@ class Guards:
     def _watched_backward(self, backward: Callable[..., None]) -> Callable[..., None]:
         backward = getattr(backward, _UNWATCHED, backward)  # a training that runs this one must not see its passes
 
-        @functools.wraps(backward)
+        @functools.wraps(backward, updated=())
         def watched(tensors: Any, *args: Any, **kwargs: Any) -> None:
             roots = [each for each in results.tensors(tensors) if each.requires_grad]
             self._backward(roots, lambda: backward(tensors, *args, **kwargs))

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from tests.helpers import cli, contents, differences, events, load, printed_commands
+from tests.helpers import cli, contents, differences, events, load, needs_safe_loading, printed_commands
 from tests.interpreters import ROOT
 
 TOP = """\
@@ -193,6 +193,7 @@ def test_fewer_epochs_are_refused_with_a_command_that_exports_that_epoch(tmp_pat
     assert not differences(dict(exported), dict(load(tmp_path / "launcher/epoch-2.pt")["model"]))
 
 
+@needs_safe_loading
 def test_a_resume_says_what_has_changed_and_inspect_what_is_held(tmp_path):
     write(tmp_path, SHAPES["in a function"], "launcher")
     run(tmp_path, "launcher", "--num-epochs", 3)

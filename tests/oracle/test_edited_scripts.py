@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from tests.helpers import on_ranks
+from tests.helpers import needs_cpu_scaler, on_ranks
 from tests.oracle import judge, scripts
 from tests.oracle.edits import EDITS, HEADERS, UPDATES
 
@@ -33,12 +33,14 @@ def every_edit(rank, world_size, folder, trial):
 
 
 @pytest.mark.parametrize("trial", judge.TRIALS)
+@needs_cpu_scaler
 def test_every_edit_once(tmp_path, trial):
     outcomes = check(on_ranks(1, every_edit, tmp_path, trial)[0])
     assert outcomes["exact"] > 14 and outcomes["refused"] == 1
 
 
 @pytest.mark.parametrize("world_size", [2, 3])
+@needs_cpu_scaler
 def test_a_sample_on_several_ranks(tmp_path, world_size):
     """On two under the launcher, and on three under the decorator."""
     seeds = range(100 * world_size, 100 * world_size + 9)

@@ -14,7 +14,7 @@ import safetrain
 from safetrain.data import layouts
 from safetrain.errors import UsageError
 from tests import toy
-from tests.helpers import cli, differences, events, load, on_ranks
+from tests.helpers import cli, differences, events, load, needs_ddp_reset, on_ranks
 from tests.oracle import kit
 from tests.run import test_split
 
@@ -97,6 +97,7 @@ def skips_kills_and_a_rollback(rank, world_size, folder):
 
 
 @pytest.mark.parametrize("world_size", [1, 3])
+@needs_ddp_reset
 def test_skips_resumes_and_rollbacks_are_exact(tmp_path, world_size):
     assert on_ranks(world_size, skips_kills_and_a_rollback, tmp_path) == [{}] * world_size
     assert [event["kind"] for event in events(tmp_path / "backward")] == ["skip"]
@@ -171,6 +172,7 @@ def test_calls_in_the_wrong_place_are_explained(tmp_path):
             call()
 
 
+@needs_ddp_reset
 def test_the_example_under_python_torchrun_and_the_launcher(tmp_path):
     ways = {
         "python": {"program": [EXAMPLE]},

@@ -12,7 +12,7 @@ import torch
 import safetrain
 from safetrain.errors import UsageError
 from tests import toy
-from tests.helpers import SKIPPING, differences, events, on_ranks, toy_arguments
+from tests.helpers import SKIPPING, differences, events, needs_ddp_reset, on_ranks, toy_arguments
 from tests.toy import compute_loss
 
 GUARD = safetrain.guard(contiguous=False, **SKIPPING)
@@ -180,6 +180,7 @@ def compiled_ddp(rank, world_size, folder):
     return differences(plain, train(GUARD(compiled_loop), "guarded", faults=faults))
 
 
+@needs_ddp_reset
 def test_a_compiled_ddp_model_skips_an_error_in_backward(tmp_path):
     assert on_ranks(2, compiled_ddp, tmp_path) == [[], []]
     assert [event["kind"] for event in events(tmp_path / "guarded")] == ["skip", "skip"]

@@ -50,7 +50,7 @@ class Observer:
         self._observe(loop, Moment(epoch, is_end=True))
 
     def _noting_the_loss(self, backward: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(backward)
+        @functools.wraps(backward, updated=())
         def noted(tensors: Any, *args: Any, **kwargs: Any) -> None:
             if not self._backward_depth:  # a zipformer's modules call it again, inside the loop's call
                 roots = [tensors] if torch.is_tensor(tensors) else tensors
