@@ -36,6 +36,8 @@ def test_a_stored_experiment_opens_whole(tmp_path, stored):
 @pytest.mark.parametrize("name", ["accumulating", "two_loaders", "flow2gan", "floats"])
 def test_a_run_that_an_earlier_release_left_half_done_ends_as_the_plain_run(tmp_path, name):
     """To rounding, since the points were made on another processor, or with another torch."""
+    if name == "floats" and loading.TORCH < (2, 2):
+        pytest.skip("torch 2.1 gives this loop other losses than the torch that made the point, in a plain run too")
     exp_dir = shutil.copytree(FORMATS / "v1-82f7fb3/loops" / name, tmp_path / "exp")
 
     def train(exp_dir, wrap):
