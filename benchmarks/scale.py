@@ -22,7 +22,7 @@ from benchmarks.figures import spread
 from safetrain.records import events, metrics
 from safetrain.records.folder import Folder
 from safetrain.records.notify import Notifier
-from safetrain.records.presence import Presence
+from safetrain.records.status_file import StatusWriter
 
 
 def compute_loss(model, batch, is_training):
@@ -64,7 +64,7 @@ def long_run(exp_dir, number, steps=1_000_000):
                 kind, fields = "restart", {"cause": "crash", "message": f"rank {rank} was killed by SIGABRT"}
             fields |= {"rank": rank, "device": f"node3/cuda:{rank}", "cut_ids": ids, "time": began + step - 0.5}
             file.write(json.dumps(events.new(kind, epoch=1 + 30 * step // steps, step=step, **fields)) + "\n")
-    Presence(folder, Notifier((), (), exp_dir, print), epoch=30, last_epoch=30, step=steps).end("finished")
+    StatusWriter(folder, Notifier((), (), exp_dir, print), epoch=30, last_epoch=30, step=steps).end("finished")
 
 
 def seconds(*words):

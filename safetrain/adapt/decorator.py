@@ -73,7 +73,7 @@ class Guard:
             epochs.refuse_unknown_loop(loop.name)
         session = Session.of(loop, self.launch, self.start)
         if loop.trainer is not None and self.launch is None:  # the launcher could not build it
-            session.showing.invocation = session.start.invocation = Decorated(resumes=self.start is not None)
+            session.publisher.invocation = session.start.invocation = Decorated(resumes=self.start is not None)
         epoch_saves.make_safe(session, loop)
         with entry.guarded_epoch(session, loop, self.settings) as epoch:
             if epoch is not None:

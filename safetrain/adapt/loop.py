@@ -12,7 +12,7 @@ import torch
 
 from safetrain.adapt import limits, losses, roles, trainers
 from safetrain.adapt.iterators import LoaderProxy
-from safetrain.adapt.shape import Misfit, Shape, find_shape, helpers_with_backward
+from safetrain.adapt.shape import CannotRewrite, Shape, find_shape, helpers_with_backward
 from safetrain.adapt.source import Source, callee, source_of
 from safetrain.backend import internals
 from safetrain.errors import UsageError
@@ -80,10 +80,10 @@ class Loop(Training):
             raise UsageError(f"{self.name} returns before it trains. Guard a plain function that runs the whole epoch.")
         if (source := source_of(self.original.__code__)) is None:
             file = self.original.__code__.co_filename
-            raise self._misfit(f"its source is not in {file}, or has changed there since it was loaded")
+            raise self._refusal(f"its source is not in {file}, or has changed there since it was loaded")
         return source
 
-    def _misfit(self, reason: object) -> UsageError:
+    def _refusal(self, reason: object) -> UsageError:
         return UsageError(f"safetrain cannot guard {self.name}, because {reason}. {BY_HAND}")
 
     def _require(self, found: str | None, name: str) -> str:
@@ -113,8 +113,8 @@ class Loop(Training):
         self._require(next(iter(candidates), None), "train_dl")
         try:
             return find_shape(self.source.function, candidates, lists, frozenset(self.helpers))
-        except Misfit as reason:
-            raise self._misfit(reason) from None
+        except CannotRewrite as reason:
+            raise self._refusal(reason) from None
 
     def _sort_loaders(self) -> None:
         """What the step loop draws from is training data, and any other loader is for validation."""

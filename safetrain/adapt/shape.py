@@ -14,7 +14,7 @@ from safetrain.adapt.variables import StepLoop, assigned_in
 _DEEPEST_HELPER = 3
 
 
-class Misfit(Exception):
+class CannotRewrite(Exception):
     """Its text says why the function cannot be rewritten."""
 
 
@@ -57,7 +57,7 @@ def find_shape(
     outermost = [loop for loop in others if not any(_lies_in(loop, other) for other in others)]
     shape.loops = sorted({*innermost, *outermost}, key=lambda loop: loop.lineno)
     if not shape.loops:
-        raise Misfit("it has no loop that takes batches from one of its arguments and calls backward")
+        raise CannotRewrite("it has no loop that takes batches from one of its arguments and calls backward")
     for loop in shape.loops:
         _require_fetch_first(loop, shape, backwards)
         shape.loaders |= _drawn_by(loop, shape)
@@ -73,7 +73,7 @@ def _require_fetch_first(loop: StepLoop, shape: Shape, backwards: list[ast.AST])
     first_backward = min((getattr(node, "lineno", 0) for node in ast.walk(loop) if node in backwards), default=None)
     fetches = [call.lineno for call in shape.fetches_in(loop)]
     if first_backward and fetches and not shape.header_draws(loop) and min(fetches) > first_backward:
-        raise Misfit(
+        raise CannotRewrite(
             f"its loop takes the next batch at the end of a step, on line {min(fetches)}, and not at the start"
         )
 

@@ -10,7 +10,7 @@ import torch
 
 from safetrain.backend.ddp import Replica
 from safetrain.backend.votes import VoteGroup
-from safetrain.checkpoint import icefall_files, misfits, sharing
+from safetrain.checkpoint import icefall_files, mismatches, sharing
 from safetrain.checkpoint.point import Facts, Point, Position, RankState
 from safetrain.errors import UsageError
 from safetrain.recipe import rates, tokens
@@ -69,7 +69,9 @@ class TrainingState:
         source, ours = point.objects.get("bpe_model"), self.facts.tokens
         theirs = point.facts.tokens or (source and tokens.token_set_in(source, loop.arguments))
         if theirs and ours and theirs != ours:
-            raise UsageError(f"{path} {misfits.differing_tokens(theirs, ours, source, loop)}. {misfits.SAME_TOKENS}")
+            raise UsageError(
+                f"{path} {mismatches.differing_tokens(theirs, ours, source, loop)}. {mismatches.SAME_TOKENS}"
+            )
         for part in self.parts:
             part.load_state_dict(point.parts)
         notes = self.load(loop, point, path, rolling_back=rolling_back)
@@ -99,7 +101,7 @@ class TrainingState:
                 elif name in loop.optimizers:
                     notes.append(f"the file has no {name} state, so that starts afresh")
         except (RuntimeError, ValueError, KeyError) as error:
-            if words := misfits.other_tokens(str(error), loop.params.get("vocab_size")):
+            if words := mismatches.other_tokens(str(error), loop.params.get("vocab_size")):
                 raise UsageError(f"{path} {words}") from None
             raise UsageError(
                 f"the {name} in {path} does not fit this script's: {one_line(error, 400)} "

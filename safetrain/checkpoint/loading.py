@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from safetrain.backend.internals import TORCH
-from safetrain.checkpoint import misfits
+from safetrain.checkpoint import mismatches
 from safetrain.errors import UsageError
 from safetrain.state import health
 from safetrain.text import one_line, some
@@ -69,7 +69,7 @@ def load(path: Path, *, trust: bool = False, own: bool = False) -> Any:
         if zipfile.is_zipfile(path):
             _check_sums(path)
         elif not trust:
-            raise UsageError(misfits.truncated(path) or f"{path} is truncated, or was not written by torch.save")
+            raise UsageError(mismatches.truncated(path) or f"{path} is truncated, or was not written by torch.save")
         value = torch.load(path, "cpu", weights_only=False) if trust or not safe else _load_restricted(path)
         if any(tensor.numel() > _MAX_ELEMENTS for _, tensor in health.float_tensors(value)):
             raise UsageError(f"{path} claims a tensor of more than 2^34 elements")

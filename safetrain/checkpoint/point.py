@@ -41,7 +41,7 @@ class RankState:
     """What differs from rank to rank."""
 
     feeds: dict[str, dict[str, Any]]
-    rng: "rng.State | None" = None
+    rng: "rng.RngState | None" = None
     gpu_memory: int | None = None  # bytes in use at the next step's start
     model: dict[str, Any] | None = None  # its buffers, attributes and switches
     counters: dict[str, Any] = field(default_factory=dict)  # its own values of the point's, such as `train_loss`

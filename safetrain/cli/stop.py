@@ -12,7 +12,7 @@ from safetrain.text import one_line
 def command(exp_dir: Path) -> None:
     """Make a run save at its next step and exit, and wait for that."""
     from safetrain.diagnose import status
-    from safetrain.records import presence
+    from safetrain.records import status_file
 
     folder = status.folder_of(exp_dir)
     run, asked = status.status(folder), status.current_record(folder).get("id")
@@ -22,13 +22,13 @@ def command(exp_dir: Path) -> None:
     if not run["host"]:
         raise UsageError(f"the run in {exp_dir} is of a release that cannot be asked. Send its launcher SIGTERM.")
     try:
-        presence.ask_to_stop(folder, asked)
+        status_file.ask_to_stop(folder, asked)
     except OSError as error:
         raise UsageError(f"cannot write {folder.stop_request}: {error.strerror}") from None
     click.echo("Asked the run to save at its next step. Waiting for it; the request stands after Ctrl-C.")
     while (run := status.status(folder))["state"] == "running" and status.current_record(folder).get("id") == asked:
         time.sleep(0.2)
-    if presence.read(folder).get("id") != asked and run["state"] != "running":
+    if status_file.read(folder).get("id") != asked and run["state"] != "running":
         click.echo("Stopped before it had begun to train. The same command starts it again.")
         return
     saved = (

@@ -187,7 +187,7 @@ class Blame:
             fault.culprits.append(self._culprit(part, reason, in_itself=certain))
             remedies.update([BY_NAME[violation.rule].remedy] if violation else [])
         for members in sets:
-            fault.culprits += self._misfits(members, remedies)
+            fault.culprits += self._incompatible(members, remedies)
         fault.remedy = max(remedies, key=remedies.__getitem__, default="")
 
     def _culprit(self, part: int, reason: str, *, in_itself: bool = False) -> Culprit:
@@ -196,7 +196,7 @@ class Blame:
             self._parts.ids[part], reason, in_itself, self._parts.fingerprint(part) if in_itself else "", part
         )
 
-    def _misfits(self, members: Chosen, remedies: Counter[str]) -> list[Culprit]:
+    def _incompatible(self, members: Chosen, remedies: Counter[str]) -> list[Culprit]:
         ids = self._parts.ids
         if rare := self._rare_trait(members):
             name, odd, usual = rare

@@ -22,10 +22,10 @@ from safetrain.data.sampled import SampledReader
 from safetrain.data.storage import Storage
 from safetrain.patching import Patches
 from safetrain.policy.faults import Culprit, Fault
-from safetrain.records import presence
+from safetrain.records import status_file
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.state import rng
-from safetrain.state.owned import Owned
+from safetrain.state.private_rng import PrivateGenerators
 
 _CRASHED = "this batch was in flight at two crashes"
 
@@ -108,7 +108,7 @@ class Feeds:
         readers = {feed.name: feed.reader for feed in feeds if isinstance(feed.reader, SampledReader)}
         recordings = {name: reader.recording for name, reader in readers.items() if reader.recording is not None}
         own = {
-            name: (presence.this_machine(), recording.key)
+            name: (status_file.this_machine(), recording.key)
             for name, recording in recordings.items()
             if self.world_size > 1 and recording.prepare(readers[name].sampler, [])
         }
@@ -162,8 +162,8 @@ class Feed:
         """The first position for which the sampler has not yet chosen."""
         return self.position + self.reader.prefetch
 
-    def _owned(self) -> Owned:
-        return Owned(None if isinstance(self.loader, Iterator) else self.loader, "loader", pass_counts=True)
+    def _owned(self) -> PrivateGenerators:
+        return PrivateGenerators(None if isinstance(self.loader, Iterator) else self.loader, "loader", pass_counts=True)
 
     def _place(self) -> Place:
         return Place(self.position, self._cuts, self.reader.state())
@@ -333,7 +333,7 @@ class Feed:
         self._fresh = False
         self.exhausted = fetched.ended
         if not fetched.ended:
-            if self.position in self.wanted.shunned:
+            if self.position in self.wanted.blocked:
                 fetched = replace(fetched, batch=None, fault=Fault("crash", "fetch", _CRASHED))
             cuts = layouts.count_rows(fetched.batch) if fetched.cuts is None else len(fetched.cuts)
             self.position, self._cuts, self.cuts_met = self.position + 1, self._cuts + cuts, self.cuts_met + cuts

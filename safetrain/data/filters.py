@@ -59,12 +59,12 @@ class Tolerant:
             return False
 
 
-def has_news() -> bool:
+def has_reports() -> bool:
     return bool(_untold)
 
 
-def take_news() -> list[Culprit]:
+def take_reports() -> list[Culprit]:
     """The cuts that have been left out since the last call."""
-    news = list(_untold)
+    reports = list(_untold)
     _untold.clear()
-    return news
+    return reports

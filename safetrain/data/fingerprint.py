@@ -20,7 +20,7 @@ from typing import Any
 from safetrain import __version__
 from safetrain.data import samplers
 from safetrain.data.inputs import Unknowable
-from safetrain.state import objects, owned, reach
+from safetrain.state import objects, private_rng, reach
 
 _MAX_OBJECTS = 200_000
 _PRIVATE_SETTINGS = ("_filter_fn", "_transforms", "_orig_items")
@@ -99,9 +99,9 @@ class _Describer(pickle.Pickler):
             return self._function(value)
         if isinstance(value, types.MethodType):
             return value.__func__, value.__self__
-        if isinstance(value, Iterator) and not owned.is_lhotse(value):
+        if isinstance(value, Iterator) and not private_rng.is_lhotse(value):
             raise Unknowable("it reads from an iterator, which cannot be run twice")
-        return self._lhotse(value) if owned.is_lhotse(value) and hasattr(value, "__dict__") else None
+        return self._lhotse(value) if private_rng.is_lhotse(value) and hasattr(value, "__dict__") else None
 
     def _is_new(self, value: Any) -> bool:
         is_new = id(value) not in self._seen
@@ -136,7 +136,7 @@ class _Describer(pickle.Pickler):
         code = function.__code__
         if not self._is_new(function):
             return code.co_name
-        values = owned.closure_of(function)
+        values = private_rng.closure_of(function)
         if _OWN.is_own(function.__globals__.get("__name__")):
             if not os.path.isfile(code.co_filename):
                 raise Unknowable(f"{code.co_name} has no source file, so a change of it could not be told")

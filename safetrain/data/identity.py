@@ -10,18 +10,18 @@ from torch.utils.data import IterableDataset
 
 from safetrain.data import layouts
 from safetrain.data.feed import Feed, Fetched
-from safetrain.policy.repeats import Drawn, Source
-from safetrain.state import health, owned
+from safetrain.policy.repeats import Drawn, LoaderInfo
+from safetrain.state import health, private_rng
 
 _REPEATERS = ("Repeater", "Multiplexer", "Weighted", "Stateless", "RoundRobin", "ZipSampler")  # parts of classes' names
 _VALUES = 499  # of a batch without ids
 
 
-def source_of(feed: Feed) -> Source:
+def source_of(feed: Feed) -> LoaderInfo:
     loader = feed.loader
     # Noise may be repeated or mixed from several sets, which says nothing of the speech.
-    noise = {id(part) for _, part in owned.parts(getattr(feed.reader.dataset, "cut_transforms", None), "")}
-    parts = [part for _, part in owned.parts(loader, "") if id(part) not in noise]
+    noise = {id(part) for _, part in private_rng.parts(getattr(feed.reader.dataset, "cut_transforms", None), "")}
+    parts = [part for _, part in private_rng.parts(loader, "") if id(part) not in noise]
     on_purpose = isinstance(loader, Iterator) or any(
         any(word in type(part).__name__ for word in _REPEATERS)
         or getattr(part, "__dict__", {}).get("replacement") is True
@@ -31,17 +31,17 @@ def source_of(feed: Feed) -> Source:
     sizes = [
         vars(part)["world_size"]
         for part in parts
-        if owned.is_lhotse(part) and "world_size" in getattr(part, "__dict__", {})
+        if private_rng.is_lhotse(part) and "world_size" in getattr(part, "__dict__", {})
     ]
     streams = loader.num_workers if isinstance(getattr(loader, "dataset", None), IterableDataset) else 1
-    return Source(feed.name, on_purpose, max(1, streams), next(iter(sizes), None))
+    return LoaderInfo(feed.name, on_purpose, max(1, streams), next(iter(sizes), None))
 
 
 def _hash(*values: object) -> int:
     return int.from_bytes(hashlib.blake2b(ascii(values).encode(), digest_size=8).digest(), "little")
 
 
-def drawn(feed: Feed, fetched: Fetched, source: Source, follows: Callable[[int], bool]) -> Drawn:
+def drawn(feed: Feed, fetched: Fetched, source: LoaderInfo, follows: Callable[[int], bool]) -> Drawn:
     """Two corpora may use one id, so a cut also goes by its length. A batch without ids goes by its values."""
     cuts: list[tuple[Any, ...]]
     if fetched.cuts is not None:

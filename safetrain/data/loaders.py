@@ -38,7 +38,7 @@ class Wanted:
     """What a pass leaves out. A reader that can tell beforehand does not load it."""
 
     bans: Bans = field(default_factory=Bans)
-    shunned: Container[int] = ()  # positions
+    blocked: Container[int] = ()  # positions
     only: Collection[int] | None = None  # the positions of a second pass
 
     def is_passed_over(self, position: int) -> bool:

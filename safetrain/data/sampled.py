@@ -113,7 +113,7 @@ class _Tasks:
         for position, index, digest in choices or ():
             cuts = wanted.kept(index, position) if layouts.is_cut_set(index) else None
             self.in_flight.append((index, cuts, digest))
-            if position in wanted.shunned or wanted.is_passed_over(position) or (cuts is not None and not len(cuts)):
+            if position in wanted.blocked or wanted.is_passed_over(position) or (cuts is not None and not len(cuts)):
                 yield None
             else:
                 yield index if cuts is None else cuts

@@ -12,7 +12,7 @@ from safetrain.data import layouts
 from safetrain.data.loaders import counted
 from safetrain.data.quarantine import original_id
 from safetrain.records.heartbeat import Heartbeat
-from safetrain.state import owned
+from safetrain.state import private_rng
 
 _KNOWN = ("DynamicBucketingSampler", "DynamicCutSampler", "SimpleCutSampler")
 _COUNTED = 1_000_000
@@ -32,7 +32,7 @@ class Stretch(TypedDict):
 
 
 def is_known(sampler: Any) -> bool:
-    return owned.is_lhotse(sampler) and type(sampler).__name__ in _KNOWN
+    return private_rng.is_lhotse(sampler) and type(sampler).__name__ in _KNOWN
 
 
 def manifests_of(sampler: Any) -> tuple[Any, ...]:
@@ -42,7 +42,7 @@ def manifests_of(sampler: Any) -> tuple[Any, ...]:
 def supply(sampler: Any) -> tuple[int, float, int]:
     """The cuts that it can draw on and their seconds. With none, also the number that its filters have rejected."""
     durations = [cut.duration for cut in itertools.islice(manifests_of(sampler)[0], _COUNTED)]
-    filters = [part for _, part in owned.parts(manifests_of(sampler), "") if type(part).__name__ == "LazyFilter"]
+    filters = [part for _, part in private_rng.parts(manifests_of(sampler), "") if type(part).__name__ == "LazyFilter"]
     rejected = 0 if durations else max((sum(1 for _ in each.iterator) for each in filters), default=0)
     return len(durations), sum(durations), rejected
 
@@ -95,8 +95,11 @@ def digest(index: Any, before: int) -> int:
 
 def why_unrepeatable(root: Any) -> str | None:
     """Why the samplers, manifests and transforms that `root` holds give another pass each time."""
-    for _, part in owned.parts(root, ""):
-        found, name = vars(part) if owned.is_lhotse(part) and hasattr(part, "__dict__") else {}, type(part).__name__
+    for _, part in private_rng.parts(root, ""):
+        found, name = (
+            vars(part) if private_rng.is_lhotse(part) and hasattr(part, "__dict__") else {},
+            type(part).__name__,
+        )
         if isinstance(found.get("seed"), str) and found["seed"] == "trng":
             return f'a {name} has seed="trng"'
         if found.get("concurrent") is True:
@@ -112,7 +115,7 @@ def deals_to_all(sampler: Any, world_size: int) -> bool:
     """Whether the sampler makes every rank's batch, so that one copy of it can choose for them all."""
     if not is_known(sampler) or sampler.world_size != world_size or sampler._transforms:
         return False
-    seeds = (getattr(part, "__dict__", {}).get("seed") for _, part in owned.parts(sampler, ""))
+    seeds = (getattr(part, "__dict__", {}).get("seed") for _, part in private_rng.parts(sampler, ""))
     return not any(isinstance(seed, str) for seed in seeds)  # "randomized" depends on the rank
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from safetrain import files
 from safetrain.data import layouts, samplers
 from safetrain.data.inputs import Inputs
-from safetrain.state.owned import Owned
+from safetrain.state.private_rng import PrivateGenerators
 
 MAX_BYTES = 2 << 30  # for all ranks together
 _FREE_SHARE = 0.05  # of the disk's free space, likewise
@@ -47,8 +47,8 @@ def identity(choice: Any) -> int:
     return zlib.crc32(ascii(list(cuts)).encode())
 
 
-def owned_by(sampler: Any) -> Owned:
-    return Owned(samplers.manifests_of(sampler), "manifests", pass_counts=True)
+def owned_by(sampler: Any) -> PrivateGenerators:
+    return PrivateGenerators(samplers.manifests_of(sampler), "manifests", pass_counts=True)
 
 
 class Segments:

@@ -12,21 +12,21 @@ class Storage:
     """It remembers, for each of the last folders, a cut that was read from it."""
 
     def __init__(self) -> None:
-        self._witnesses: dict[str, Any] = {}
+        self._known_good: dict[str, Any] = {}
 
     def has_read(self, cuts: Any) -> None:
         for cut in cuts:
-            if (folder := _folder_of(cut)) not in self._witnesses:
-                self._witnesses[folder] = cut
-                if len(self._witnesses) > _MOST_FOLDERS:
-                    del self._witnesses[next(iter(self._witnesses))]
-        self._witnesses.pop("", None)
+            if (folder := _folder_of(cut)) not in self._known_good:
+                self._known_good[folder] = cut
+                if len(self._known_good) > _MOST_FOLDERS:
+                    del self._known_good[next(iter(self._known_good))]
+        self._known_good.pop("", None)
 
-    def witness_for(self, cut: Any) -> Any:
+    def known_good_near(self, cut: Any) -> Any:
         """The cut that was read from nearest to this one, or None."""
         folder = _folder_of(cut)
-        nearest = max(self._witnesses, key=lambda each: len(os.path.commonprefix([each, folder])), default=None)
-        return None if nearest is None else self._witnesses[nearest]
+        nearest = max(self._known_good, key=lambda each: len(os.path.commonprefix([each, folder])), default=None)
+        return None if nearest is None else self._known_good[nearest]
 
 
 def is_readable(cut: Any) -> bool:

@@ -14,7 +14,7 @@ from safetrain.data import layouts, samplers
 from safetrain.data.loaders import Loaded, State, Wanted, counted, load
 from safetrain.data.workers import LoaderWorkers, ReaderWithWorkers, StandIn
 from safetrain.records.heartbeat import Heartbeat
-from safetrain.state import owned
+from safetrain.state import private_rng
 
 
 def is_wrapper(dataset: Any) -> bool:
@@ -127,8 +127,8 @@ class _Stream(StandIn, IterableDataset[Loaded]):
         is_open = vars(self._inner).get("_sampler_iter") is not None
         return bool(self._place) and is_open and not self._inner.reset_on_iter
 
-    def _owned(self) -> owned.Owned:
-        return owned.Owned(self._inner, "stream", pass_counts=True)
+    def _owned(self) -> private_rng.PrivateGenerators:
+        return private_rng.PrivateGenerators(self._inner, "stream", pass_counts=True)
 
     def _at_start(self) -> State:
         return {"start_rng": self._workers.capture(), "owned": self._owned().capture(), "drawn": 0, "digest": 0}

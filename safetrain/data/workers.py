@@ -67,7 +67,7 @@ class LoaderWorkers:
         if state.get("rng"):
             self.generators.restore(state["rng"])
 
-    def capture(self) -> rng.State:
+    def capture(self) -> rng.RngState:
         state = self.generators.capture()
         return {**state, "torch": state["torch"].numpy()}  # pickling a tensor goes through torch.save
 

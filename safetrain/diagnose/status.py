@@ -13,9 +13,9 @@ from typing import Any
 
 from safetrain import files
 from safetrain.errors import UsageError
-from safetrain.records import events, ledger, locks, presence
+from safetrain.records import events, ledger, locks, status_file
 from safetrain.records.folder import Folder
-from safetrain.records.presence import State
+from safetrain.records.status_file import RunState
 from safetrain.text import duration, one_line
 
 SILENCE = 60.0  # seconds without a write, after which a run on another machine is dead
@@ -38,7 +38,7 @@ def folder_of(exp_dir: Path) -> Folder:
 
 def current_record(folder: Folder) -> dict[str, Any]:
     """The status file's, or else that of a launch which has not got so far yet."""
-    record, starting = presence.read(folder), presence.read(folder, starting=True)
+    record, starting = status_file.read(folder), status_file.read(folder, starting=True)
     if starting and starting.get("id") != record.get("id"):
         now = files.disk_time(folder.root)
         is_taken = record and _state(record, folder, now)[0] == "running"
@@ -49,7 +49,7 @@ def current_record(folder: Folder) -> dict[str, Any]:
 
 def status(folder: Folder) -> dict[str, Any]:
     record, now = current_record(folder), files.disk_time(folder.root)
-    if isinstance(version := record.get("version"), int) and version > presence.VERSION:
+    if isinstance(version := record.get("version"), int) and version > status_file.VERSION:
         raise UsageError(f"{folder.status} has version {version}, and this safetrain reads version 1. Upgrade it.")
     rows, recent, point = _last_rows(folder), list(events.parse(files.tail(folder.events, _TAIL))), _last_point(folder)
     if record and not _is_overtaken(record, folder):
@@ -96,18 +96,20 @@ def _is_overtaken(record: dict[str, Any], folder: Folder) -> bool:
     )
 
 
-def _state(record: dict[str, Any], folder: Folder, now: float | None) -> tuple[State, str]:
+def _state(record: dict[str, Any], folder: Folder, now: float | None) -> tuple[RunState, str]:
     if (state := record.get("state")) in ("finished", "stopped", "gave_up"):
         return state, str(record.get("message", ""))
     is_starting = bool(record.get("is_starting"))
-    read_again = functools.partial(presence.read, folder, starting=is_starting)
+    read_again = functools.partial(status_file.read, folder, starting=is_starting)
     who = f"process {record.get('pid')} on {one_line(str(record.get('machine')).partition(' ')[0])}"
-    if record.get("machine") == presence.this_machine():
-        lives, why = presence.start_of(record["pid"]) == record.get("start"), f"{who} is gone, and left no word"
+    if record.get("machine") == status_file.this_machine():
+        lives, why = status_file.start_of(record["pid"]) == record.get("start"), f"{who} is gone, and left no word"
     else:
         silence = (now or time.time()) - record["written"]
         lives, why = silence < SILENCE, f"{who} has given no sign of life for {duration(silence)}"
-        for _ in range(0 if lives or now else int(2.5 * presence.PERIOD / 0.1)):  # this machine's clock proves nothing
+        for _ in range(
+            0 if lives or now else int(2.5 * status_file.PERIOD / 0.1)
+        ):  # this machine's clock proves nothing
             time.sleep(0.1)
             if lives := read_again().get("written") != record["written"]:
                 break
@@ -118,7 +120,7 @@ def _state(record: dict[str, Any], folder: Folder, now: float | None) -> tuple[S
 
 def _without_record(
     folder: Folder, rows: list[list[float]], recent: list[events.Event], point: tuple[Any, ...] | None
-) -> tuple[State, str]:
+) -> tuple[RunState, str]:
     if locks.is_held(folder):
         return "running", "it keeps no status file, and holds its lock"
     last = recent[-1] if recent else {"kind": None}
@@ -156,7 +158,7 @@ def _seconds_left(record: dict[str, Any], pace: float) -> float | None:
     return float(round(pace * (max(0, last - epoch) * batches + max(0, batches - done))))
 
 
-def _next_command(state: State, record: dict[str, Any], folder: Folder) -> str | None:
+def _next_command(state: RunState, record: dict[str, Any], folder: Folder) -> str | None:
     if state in ("stopped", "dead") and record.get("command") and (command := _command_for(record, folder)):
         there = "" if record.get("workdir") == os.getcwd() else f"cd {shlex.quote(str(record.get('workdir')))} && "
         return f"{there}{command}"

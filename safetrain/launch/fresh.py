@@ -11,7 +11,7 @@ from typing import Any
 from safetrain import files
 from safetrain.checkpoint import lineage
 from safetrain.errors import UsageError
-from safetrain.records import locks, presence
+from safetrain.records import locks, status_file
 from safetrain.records.folder import Folder
 
 _ICEFALLS = re.compile(
@@ -29,7 +29,7 @@ def this_job(command: str) -> dict[str, Any]:
 
 def is_requeue(folder: Folder, job: dict[str, Any]) -> bool:
     """Whether this very job began the run in `folder`, and was then cut off by something other than its user."""
-    record = presence.read(folder)
+    record = status_file.read(folder)
     began = record.get("fresh") or {}
     if (began.get("command"), began.get("job")) != (job["command"], job["job"]):
         return False

@@ -13,7 +13,7 @@ from safetrain.errors import Preempted, UsageError
 from safetrain.launch import machine, signals, threads
 from safetrain.launch import mailbox as mail
 from safetrain.launch.cluster import Cluster
-from safetrain.launch.front import Front
+from safetrain.launch.control import RunControl
 from safetrain.launch.mailbox import Mailbox, WorkerConfig
 from safetrain.launch.recipe_file import Recipe
 from safetrain.launch.supervisor import Supervisor
@@ -55,9 +55,9 @@ def launch(recipe: Recipe, options: Options) -> None:
         config.slots = patches.enter_context(machine.memory_slots())
         if not config.slots:
             say("this system has no anonymous files in memory, so a crash goes back to the last resume point on disk")
-        front = Front(recipe, options.invocation, options.resume_from, fresh=options.fresh)
-        patches.enter_context(front.starting())
-        supervisor = Supervisor(recipe.settings.restart, config.slots, options.cluster.nnodes, front, patches)
+        control = RunControl(recipe, options.invocation, options.resume_from, fresh=options.fresh)
+        patches.enter_context(control.starting())
+        supervisor = Supervisor(recipe.settings.restart, config.slots, options.cluster.nnodes, control, patches)
         for number in signals.stop_signals():
             patches.callback(signal.signal, number, signal.signal(number, supervisor.on_signal))
         mailbox = Mailbox(Path(patches.enter_context(mail.temporary_folder())))
@@ -65,7 +65,7 @@ def launch(recipe: Recipe, options: Options) -> None:
             try:
                 _attempt_until_done(recipe, options, workers, mailbox, config, supervisor)
             except KeyboardInterrupt:
-                front.on_purpose = True
+                control.on_purpose = True
                 raise Preempted("quit at once. The same command goes on from the last resume point.") from None
             supervisor.conclude()
 

@@ -16,7 +16,7 @@ from safetrain.backend.classify import describe
 from safetrain.config import RestartConfig
 from safetrain.errors import GaveUp, Preempted, SafetrainError, UsageError
 from safetrain.launch import mailbox as mail
-from safetrain.launch.front import Front
+from safetrain.launch.control import RunControl
 from safetrain.launch.mailbox import Mailbox
 from safetrain.launch.terminal import say
 from safetrain.patching import Patches
@@ -27,8 +27,10 @@ from safetrain.records.folder import Folder
 
 
 class Supervisor:
-    def __init__(self, config: RestartConfig, slots: list[str], machines: int, front: Front, patches: Patches) -> None:
-        self._front, self._ending = front, ""
+    def __init__(
+        self, config: RestartConfig, slots: list[str], machines: int, control: RunControl, patches: Patches
+    ) -> None:
+        self._control, self._ending = control, ""
         self.stop_requested = False
         self.hang_timeout = config.hang_timeout
         self.result = AttemptResult("finished")
@@ -49,17 +51,17 @@ class Supervisor:
             with contextlib.suppress(OSError):
                 os.write(2, f"safetrain: {signal.Signals(number).name}: saving after this step{again}\n".encode())
         self.stop_requested = True
-        self._front.on_purpose |= number == signal.SIGINT
+        self._control.on_purpose |= number == signal.SIGINT
 
     @property
     def wants_fresh(self) -> bool:
-        return self._front.wants_fresh
+        return self._control.wants_fresh
 
     def prepare(self, *, speaks: bool) -> None:
         """Before the first workers start. Only the first machine's launcher `speaks` for the run."""
-        self._front.speaks = speaks
+        self._control.speaks = speaks
         if speaks:
-            self._front.start_over_in_named_folder()
+            self._control.start_over_in_named_folder()
 
     def started(self) -> None:
         """Workers now run, so a signal asks them to stop instead of ending this process."""
@@ -74,8 +76,8 @@ class Supervisor:
                 self._crashes[:0] = crashes.crashes(events.read(self._folder))
                 if posted["rank"] == 0:
                     self._patches.enter_context(locks.claim(self._folder, locks.LAUNCHER))
-                    self._front.open(self._folder)
-        if self._front.look(mail.collect(mailbox.path(0, "progress"))) and not self.stop_requested:
+                    self._control.open(self._folder)
+        if self._control.look(mail.collect(mailbox.path(0, "progress"))) and not self.stop_requested:
             say("asked by `safetrain stop`: saving after this step")
             self.stop_requested = True
 
@@ -89,7 +91,7 @@ class Supervisor:
             result.message = own.message  # its commands have this machine's options
         if result.ending == "fresh":
             if speaks:
-                self._front.start_over(Folder(first.details["exp_dir"]), first.details["inputs"])
+                self._control.start_over(Folder(first.details["exp_dir"]), first.details["inputs"])
             return True
         if result.ending in restarts.CURABLE:
             refusal = self._restarts.refusal(reports, result)
@@ -169,13 +171,13 @@ class Supervisor:
         try:
             yield
         except Preempted as error:
-            self._front.close("stopped", str(error))
+            self._control.close("stopped", str(error))
             raise
         except Exception as error:
             message = str(error) if isinstance(error, SafetrainError) else describe(error)
-            self._front.close("gave_up", message, cause=self.result.fields.get("cause"))
+            self._control.close("gave_up", message, cause=self.result.fields.get("cause"))
             raise
-        self._front.close("finished", self._ending)
+        self._control.close("finished", self._ending)
 
     def conclude(self) -> None:
         result, folder = self.result, self._folder
@@ -189,7 +191,9 @@ class Supervisor:
             summary += f". More: safetrain report {shlex.quote(str(folder.exp_dir))}"
         if result.ending == "preempted":
             message = result.message or "stopped by a signal. The same command goes on from the last resume point."
-            raise Preempted(message.replace("by a signal", "by `safetrain stop`") if self._front.was_asked else message)
+            raise Preempted(
+                message.replace("by a signal", "by `safetrain stop`") if self._control.was_asked else message
+            )
         if result.ending != "finished":
             raise GaveUp(f"{result.message}\nsafetrain: stopped after {summary}")
         details = result.first.details if result.first else {}

@@ -9,20 +9,20 @@ from safetrain.records.events import Event
 _ENOUGH = 3  # two crashes on one of two devices are a coin toss
 _LARGE = 0.8  # the share of batches that a large one exceeds
 
-Place = tuple[int, str, int]  # of a batch: the epoch, the loader and the position
+BatchKey = tuple[int, str, int]  # of a batch: the epoch, the loader and the position
 
 
 class CrashHistory:
     """One line of training's earlier crashes and hangs, by the batch that was in flight."""
 
     def __init__(self, events: Iterable[Event], setup: dict[str, Any], line: str | None) -> None:
-        self._by_place: dict[Place, list[Event]] = {}
+        self._by_place: dict[BatchKey, list[Event]] = {}
         for event in events:
             if (batch := event.get("batch")) and (event.get("setup"), event.get("line")) == (setup, line):
                 self._by_place.setdefault((batch["epoch"], batch["loader"], batch["position"]), []).append(event)
-        self.shunned = {place for place, found in self._by_place.items() if len(found) > 1}
+        self.blocked = {place for place, found in self._by_place.items() if len(found) > 1}
 
-    def take(self, place: Place, rank: int) -> str | None:
+    def take(self, place: BatchKey, rank: int) -> str | None:
         """What was said of the crash that `rank` had there. It is given only once."""
         found = self._by_place.get(place)
         return found.pop()["message"].splitlines()[0] if found and found[0]["rank"] == rank else None
@@ -32,7 +32,7 @@ def crashes(events: Iterable[Event]) -> list[Event]:
     return [event for event in events if event["kind"] in ("restart", "stop") and "in_flight" in event]
 
 
-def _by_batch(events: Iterable[Event]) -> dict[Place, Event]:
+def _by_batch(events: Iterable[Event]) -> dict[BatchKey, Event]:
     """One batch counts once, however often it has crashed."""
     batches = [(event["batch"], event) for event in crashes(events) if event.get("batch")]
     return {(batch["epoch"], batch["loader"], batch["position"]): event for batch, event in batches}

@@ -11,7 +11,7 @@ _KEPT = 10_000  # cuts. Beyond that, only those whose hash is in a narrower rang
 _FEWEST_BATCHES, _FEWEST_CUTS, _SHARE = 3, 4, 0.01
 
 
-class Source(NamedTuple):
+class LoaderInfo(NamedTuple):
     """What is known of a loader."""
 
     name: str
@@ -23,7 +23,7 @@ class Source(NamedTuple):
 class Drawn(NamedTuple):
     """One rank's batch in one step."""
 
-    source: Source
+    source: LoaderInfo
     whole: int  # a hash of all its cuts
     cuts: list[tuple[int, str]]  # the hash and the name of those that are followed
 
@@ -69,7 +69,7 @@ class Repeats:
             self._example = self._example or name
         self._first.setdefault(hashed, rank)
 
-    def _judge(self, source: Source, world_size: int) -> Alarm | None:
+    def _judge(self, source: LoaderInfo, world_size: int) -> Alarm | None:
         tally, steps = self._tally, self._tally["steps"]
         again = tally["own"] + tally["shared"]
         unaware = source.sampler_world_size not in (None, world_size)

@@ -50,7 +50,7 @@ class Ballot(NamedTuple):
     syncs_buffers: float = 0
     with_grad: float = 0
     # What the rank asks for after the step.
-    news: float = 0  # it has something to tell the others, as from a validation
+    reports: float = 0  # it has something to tell the others, as from a validation
     save: float = 0
     copy: float = 0  # a point in memory is due
     stop: float = 0
@@ -64,7 +64,7 @@ class Ballot(NamedTuple):
 
     @property
     def has_requests(self) -> bool:
-        return bool(self.news or self.save or self.copy or self.stop)
+        return bool(self.reports or self.save or self.copy or self.stop)
 
 
 def count(ballots: Sequence[Ballot]) -> Ballot:

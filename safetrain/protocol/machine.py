@@ -277,7 +277,7 @@ class Machine:
             phase=phase,
             attempt=self._attempt,
             began_backward=self._began_backward and not self.is_complete,
-            news=requests.news,
+            reports=requests.reports,
             save=requests.save,
             copy=requests.copy,
             stop=requests.stop,

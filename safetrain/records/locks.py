@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from safetrain import files
 from safetrain.errors import UsageError
-from safetrain.records import presence
+from safetrain.records import status_file
 from safetrain.records.folder import Folder
 
 # Rank 0 holds the first while it trains. The launcher holds the second, which covers the gaps between restarts.
@@ -38,7 +38,7 @@ class Holder(NamedTuple):
     @classmethod
     def of(cls, pid: int) -> "Holder":
         name = f"process {pid} on {socket.gethostname()}"
-        return cls(name, presence.this_machine(), str(pid), presence.start_of(pid) or "")
+        return cls(name, status_file.this_machine(), str(pid), status_file.start_of(pid) or "")
 
     @classmethod
     def read(cls, path: Path) -> "Holder":
@@ -162,8 +162,8 @@ def _give_way(usurper: Holder, path: Path) -> None:
 
 def _may_live(path: Path) -> bool:
     holder = Holder.read(path)
-    if holder.machine == presence.this_machine() and holder.pid.isdecimal():
-        return presence.start_of(int(holder.pid)) == holder.start
+    if holder.machine == status_file.this_machine() and holder.pid.isdecimal():
+        return status_file.start_of(int(holder.pid)) == holder.start
     now = files.disk_time(path.parent) or time.time()
     return now - path.stat().st_mtime < _MISSED * RENEWAL
 
@@ -173,7 +173,7 @@ def _living_holder(path: Path) -> Holder | None:
     with contextlib.suppress(OSError):
         first, deadline = path.read_bytes(), time.monotonic() + _MISSED * RENEWAL
         while _may_live(path) and time.monotonic() < deadline:
-            if (holder := Holder.read(path)).machine == presence.this_machine() or path.read_bytes() != first:
+            if (holder := Holder.read(path)).machine == status_file.this_machine() or path.read_bytes() != first:
                 return holder
             time.sleep(RENEWAL / 4)
         path.unlink()

@@ -60,12 +60,12 @@ def guarded_epoch(session: Session, training: Training, settings: Settings) -> I
         with Patches(Lifetime.EPOCH) as patches:
             if session.launch is None:
                 _claim(session, session.locks if epochs is None else epochs.locks)
-            session.showing.begin(training, settings, number, first=session.progress.first_epoch)
+            session.publisher.begin(training, settings, number, first=session.progress.first_epoch)
             epoch = Epoch(session, training, settings, patches, first)
             if session.progress.has_gone_back:
                 epoch.not_exact("the script trains an epoch of the same number twice. Number them through")
             is_finished = resume.restore(session, training, epoch)
-            session.showing.tell(training, None, now=True)
+            session.publisher.tell(training, None, now=True)
             if is_finished:
                 yield None
                 return
@@ -74,7 +74,7 @@ def guarded_epoch(session: Session, training: Training, settings: Settings) -> I
             epoch.begin()
             yield epoch
         session.progress.epochs += 1
-        session.showing.epoch_ended(training, epoch.step.index)
+        session.publisher.epoch_ended(training, epoch.step.index)
         if session.launch is not None:
             session.launch.epochs_trained += 1
 
@@ -97,11 +97,11 @@ def _reporting_errors(session: Session, training: Training) -> Iterator[None]:
             raise
         if isinstance(error, GaveUp):
             session.reporter.stopped(error, training.step)
-            session.showing.failed(error, training)
+            session.publisher.failed(error, training)
             session.votes.linger()  # the first rank to exit gets the others killed, and rank 0 has to write that
         if is_request := isinstance(error, Preempted) and session.launch is None:
             session.reporter.say(str(error))
-        session.showing.failed(error, training)
+        session.publisher.failed(error, training)
         if is_request:
             session.votes.gather(None)  # the first rank to exit gets the others killed
         session.abandon(training)

@@ -35,7 +35,7 @@ from safetrain.step.hooks import Failure, Hooks, Measures, Remedy, Unwind
 from safetrain.step.passes import Call
 from safetrain.step.step import Body
 from safetrain.text import count, some
-from safetrain.watch import checkup
+from safetrain.watch import health_check
 
 _COUNTED = 2000  # batches that a rank goes on counting when another has run out, or a tenth of the epoch
 _LOOK_AHEAD_EVERY = 50  # steps
@@ -72,7 +72,7 @@ class Epoch(Hooks):
         self.feeds = session.feeds.for_epoch(loop.train_loaders, self.wiring.bans, patches, cache)
         self.step.fetcher.feeds = self.feeds
         for name, feed in self.feeds.items():
-            feed.wanted.shunned = {place[2] for place in session.crashes.shunned if place[:2] == (number, name)}
+            feed.wanted.blocked = {place[2] for place in session.crashes.blocked if place[:2] == (number, name)}
         self._watches = self._saves_points and bool(rollbacks)
         # An adversarial loss may rise in a healthy run.
         self._watches_loss = self._watches and len(loop.optimizers) == 1
@@ -93,7 +93,7 @@ class Epoch(Hooks):
 
     def begin(self) -> None:
         rates.set_factor(self._loop, rates.factor(self._loop))
-        self._session.checkup.begin(self._loop, self.feeds.values())
+        self._session.health_check.begin(self._loop, self.feeds.values())
         self._session.feeds.share_recordings(self.feeds.values(), self._session.votes.gather)
 
     def enter_loop(self, variables: MutableMapping[str, Any], body: Body) -> bool:
@@ -219,7 +219,7 @@ class Epoch(Hooks):
         self._is_whole = False
         self._failures_since_step = 0
         session.budget.clear()
-        session.checkup.start_over()
+        session.health_check.start_over()
         session.saves.poison, session.progress.healthy_seconds = [], 0.0
         session.progress.restart_clock()
 
@@ -253,7 +253,7 @@ class Epoch(Hooks):
         if self.resume_at is not None or not self._loops:
             raise GaveUp(f"gave up: the loop returned in epoch {self.number} before it had trained a step")
         try:
-            self._exchange_news(any(session.votes.gather(self.requests().news)))
+            self._exchange_reports(any(session.votes.gather(self.requests().reports)))
             unfinished = self._unfinished() if self._saves_points else None
             for feed in self.feeds.values():
                 feed.finish()
@@ -262,8 +262,8 @@ class Epoch(Hooks):
                 if session.votes.rank == 0:
                     shutil.rmtree(session.folder.cache, ignore_errors=True)
             page = self._write_ledger()
-            alarms = session.checkup.compare(loop, session.replica, ended=True, whole_epoch=self._is_whole)
-            self._warn([*alarms, *filter(None, [checkup.lost_data(page, self.number)])])
+            alarms = session.health_check.compare(loop, session.replica, ended=True, whole_epoch=self._is_whole)
+            self._warn([*alarms, *filter(None, [health_check.lost_data(page, self.number)])])
         except Unwind as unwind:
             raise (unwind.then if isinstance(unwind.then, BaseException) else self._too_late(unwind.then)) from None
         session.reporter.summary(session.progress.steps, page)
@@ -374,7 +374,7 @@ class Epoch(Hooks):
         session = self._session
         if trouble := session.monitor.check(self.wiring.measure):
             raise Unwind(trouble)
-        self._exchange_news(bool(tally.news))
+        self._exchange_reports(bool(tally.reports))
         if tally.stop:
             raise Unwind(self.restart())
         if tally.save or tally.copy:
@@ -391,25 +391,25 @@ class Epoch(Hooks):
     def requests(self) -> Ballot:
         session = self._session
         launch, leaks = session.launch, session.resources
-        is_due_next = self.step.machine.is_open and session.checkup.is_due_next
-        checks = session.checkup.is_due or is_due_next or self._alarms
+        is_due_next = self.step.machine.is_open and session.health_check.is_due_next
+        checks = session.health_check.is_due or is_due_next or self._alarms
         sanitized = self._sanitized or self.step.passes.sanitizer.counts
         # Under `no_sync` each rank has gradients of its own, so a point waits until they have been reduced.
         # One that was asked for does not, since a rollback needs the epoch's first.
         can_save = self._saves_points and (session.checkpointer.is_requested or not session.replica.has_unreduced)
         return Ballot(
-            news=bool(
-                self.wiring.validation.has_news
+            reports=bool(
+                self.wiring.validation.has_reports
                 or sanitized
                 or session.saves.poison
                 or session.checkpointer.has_result
                 or checks
                 or self.wiring.failures.mended
-                or filters.has_news()
+                or filters.has_reports()
             ),
             save=can_save and session.checkpointer.is_due(self._settings.checkpoint, self._loop.step),
             copy=can_save and session.checkpointer.is_due_in_memory(),
-            stop=session.showing.stop_requested
+            stop=session.publisher.stop_requested
             or (launch is not None and bool(leaks.ran_out) and self._loop.can_resume),
         )
 
@@ -422,7 +422,7 @@ class Epoch(Hooks):
             grown = self._session.resources.grown
             self._session.progress.in_flight(feed, fetched, **facts, **({"grown": grown} if grown else {}))
 
-    def _exchange_news(self, any_rank_has_some: bool) -> None:
+    def _exchange_reports(self, any_rank_has_some: bool) -> None:
         if not any_rank_has_some:
             return
         session, attached = self._session, self.wiring
@@ -432,10 +432,10 @@ class Epoch(Hooks):
         poison = session.saves.poison or (attached.triage.poisoned() if own.faults else [])
         leaks = session.resources
         exhausted = next(filter(None, map(leaks.explain, own.faults[-1:])), None) if self._loop.can_resume else None
-        news = own, self._sanitized + own.sanitized, poison, exhausted, session.checkup.is_due
+        of_step = own, self._sanitized + own.sanitized, poison, exhausted, session.health_check.is_due
         undrawn = max(feed.first_undrawn for feed in self.feeds.values())
-        of_data = attached.failures.take_mended(), filters.take_news(), undrawn
-        everyones = zip(*session.votes.gather((*news, *of_data)), strict=True)
+        of_data = attached.failures.take_mended(), filters.take_reports(), undrawn
+        everyones = zip(*session.votes.gather((*of_step, *of_data)), strict=True)
         reports, sanitized, poisons, ran_out, due, mended, filtered, positions = everyones
         attached.failures.report_filtered(sum(filtered, []), self._loop.step)
         attached.failures.report_mended(sum(mended, []), max(positions))
@@ -448,11 +448,11 @@ class Epoch(Hooks):
         attached.validation.settle(trusted=attached.failures.validated(reports, self._loop.step) and not poison)
         if poison:
             raise Unwind(session.monitor.poisoned(poison, self._loop.step - 1))
-        self._warn(session.checkup.compare(self._loop, session.replica) if any(due) else ())
+        self._warn(session.health_check.compare(self._loop, session.replica) if any(due) else ())
 
     def _preempted(self) -> Preempted | Exhausted:
         session = self._session
-        signalled = session.showing.stop_requested
+        signalled = session.publisher.stop_requested
         signals, growths = zip(*session.votes.gather((signalled, session.resources.ran_out)), strict=True)
         if not any(signals):
             return self._exhausted(*next((rank, growth) for rank, growth in enumerate(growths) if growth))
@@ -465,7 +465,7 @@ class Epoch(Hooks):
             f"stopped by {'a signal' if session.launch else '`safetrain stop`'} after step {self._loop.step}, "
             f"and {saved}"
         )
-        session.showing.tell(self._loop, self.step.index, now=True)
+        session.publisher.tell(self._loop, self.step.index, now=True)
         self._report("preempt", text, quiet=True)
         return Preempted(text)
 
@@ -503,7 +503,7 @@ class Epoch(Hooks):
             self.wiring.triage.save_suspect(failure, fault)
 
     def has_gradients(self, *, reduced: bool) -> None:
-        self._session.checkup.see_gradients(reduced=reduced)
+        self._session.health_check.see_gradients(reduced=reduced)
 
     def committed(self, feed: Feed | None, fetched: Fetched, measures: Measures | None) -> None:
         session = self._session
@@ -519,8 +519,8 @@ class Epoch(Hooks):
         seconds = session.progress.trained(self.number, self._loop.step, measures)
         session.rollbacks.trained_seconds += seconds
         if feed is not None:
-            session.checkup.trained(feed, fetched, measures, seconds)
-        session.showing.tell(self._loop, self.step.index)
+            session.health_check.trained(feed, fetched, measures, seconds)
+        session.publisher.tell(self._loop, self.step.index)
         self._sanitized += measures.sanitized
         if self._watches:
             session.monitor.observe(self._loop.step, measures.loss if self._watches_loss else math.nan, measures.scale)
@@ -553,7 +553,7 @@ class Epoch(Hooks):
             with self._session.heartbeat.during("sampling"):
                 rest = 0 if feed.exhausted else feed.count_rest(most)
         counts = self._session.votes.gather(None if feed is None or rest is None else feed.position + rest)
-        self._alarms += filter(None, [checkup.unequal_data(counts, position + 1 + most)])
+        self._alarms += filter(None, [health_check.unequal_data(counts, position + 1 + most)])
         self.closed_early()
 
     def closed_early(self) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from safetrain.checkpoint import planning
-from safetrain.checkpoint.misfits import ScriptLoads
+from safetrain.checkpoint.mismatches import ScriptLoads
 from safetrain.checkpoint.saving import SafeSaves
 from safetrain.config import Settings
 from safetrain.errors import HoldsARun

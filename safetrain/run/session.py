@@ -38,14 +38,14 @@ from safetrain.records.reporter import Reporter
 from safetrain.resources import Reserve
 from safetrain.run.launched import Launch
 from safetrain.run.progress import Progress
-from safetrain.run.showing import Showing
+from safetrain.run.status_publisher import StatusPublisher
 from safetrain.state import health, rng, sources
 from safetrain.state.entries import Entries
 from safetrain.state.registry import Registry
 from safetrain.state.snapshot import ModelState
 from safetrain.state.training import Training
-from safetrain.watch.checkup import Checkup
 from safetrain.watch.exhaustion import ResourceWatch
+from safetrain.watch.health_check import HealthCheck
 from safetrain.watch.monitor import DivergenceMonitor
 from safetrain.watch.warner import Warner
 
@@ -108,12 +108,12 @@ class Session:
         stores = Points(self.line), Memory(folder, launch.slots_for(loop.module) if launch else ())
         self.checkpointer = Checkpointer(*stores, state, votes, self.heartbeat, self.reporter, plan.points_are_ours)
         self.crashes = CrashHistory(events.read(folder) if launch else (), setup, plan.origin.get("line"))
-        self.checkup = Checkup(votes)
+        self.health_check = HealthCheck(votes)
         self.warner = Warner(
             self.reporter, plan.origin.get("line"), events.read(folder) if plan.continues or launch else ()
         )
-        self.first_alarms = launch.loads.misfits(loop) if launch else []
-        self.showing = Showing(folder, launch, votes.rank, self.warner, self.start.invocation)
+        self.first_alarms = launch.loads.mismatches(loop) if launch else []
+        self.publisher = StatusPublisher(folder, launch, votes.rank, self.warner, self.start.invocation)
         self.locks = contextlib.ExitStack()  # of a decorated script whose epoch loop is not known
         multiprocessing.util.Finalize(self, self.locks.close, exitpriority=0)
         self.has_said_what_holds = False
@@ -123,7 +123,7 @@ class Session:
         self.outline: Any = None  # of the loss function's last good result
         self.before_epoch_save: Callable[[], object] | None = None
 
-        views = votes.gather((str(plan.path), self.crashes.shunned))
+        views = votes.gather((str(plan.path), self.crashes.blocked))
         if any(view != views[0] for view in views):
             raise UsageError(f"the ranks see different files in {folder.exp_dir}. It must be on a shared disk.")
 

@@ -146,10 +146,10 @@ class Triage:
             unloaded = None if feed.last_trained is None else feed.reader.load(feed.last_trained)[1]
             return unloaded is None or not unloaded.unreadable
         unread = [cut for cut in cuts if not storage.is_readable(cut)]
-        witnesses = [each for each in map(self.storage.witness_for, unread) if each is not None]
-        if not witnesses:  # a process that has just resumed has read nothing yet
+        known_good = [each for each in map(self.storage.known_good_near, unread) if each is not None]
+        if not known_good:  # a process that has just resumed has read nothing yet
             return not (len(unread) == len(cuts) >= _WHOLE_BATCH and failure.number > 1)
-        return all(map(storage.is_readable, {id(each): each for each in witnesses}.values()))
+        return all(map(storage.is_readable, {id(each): each for each in known_good}.values()))
 
     def save_suspect(self, failure: Failure, fault: Fault) -> None:
         """Save a step that has not failed in this process."""

@@ -42,7 +42,7 @@ class Wiring:
             *parts,
             session.splits,
             session.resources,
-            is_stopped=lambda: session.showing.stop_requested,
+            is_stopped=lambda: session.publisher.stop_requested,
         )
         self.bans = session.quarantine.load(reporter.say) if config.on_bad_batch == "salvage" else Bans()
         self.bans.epoch = f"{str(session.plan.origin.get('line'))[:8]}:{reporter.epoch}"
@@ -52,7 +52,7 @@ class Wiring:
         self.guards.outline = session.outline
         patches.callback(lambda: setattr(session, "outline", self.guards.outline))
 
-    def measure(self, call: Call, generators: rng.State, numbers: Numbers) -> Ballot:
+    def measure(self, call: Call, generators: rng.RngState, numbers: Numbers) -> Ballot:
         """Between steps, the loss of an earlier call with today's weights. It leaves no trace."""
         step = self.step
         drawn = step.generators.capture()

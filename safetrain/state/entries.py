@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from safetrain.backend import devices, internals
-from safetrain.state import owned, reach
+from safetrain.state import private_rng, reach
 from safetrain.state.reach import Kind, Reach
 
 Path = tuple[Any, ...]  # the name of a scope, then each variable, key, index or attribute on the way
@@ -117,7 +117,7 @@ class Description:
             data = torch.from_numpy(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
             return "array", {"values": data, "dtype": value.dtype.str, "shape": value.shape}
         if kind is Kind.RANDOM:
-            return "random", owned.read_generator(value)
+            return "random", private_rng.read_generator(value)
         if kind is Kind.MODULE:
             return "module", self._of_module(value)
         if kind is Kind.STATEFUL:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from safetrain.state import entries, owned, reach, rewind
+from safetrain.state import entries, private_rng, reach, rewind
 from safetrain.state.entries import Description, Entries, Path
 from safetrain.state.reach import Kind, Reach
 
@@ -93,7 +93,7 @@ class Merger:
             case "array":
                 return _array(payload, live if is_reusable else None)
             case "random":
-                return owned.write_generator(live if is_reusable else None, payload)
+                return private_rng.write_generator(live if is_reusable else None, payload)
             case "module" if is_reusable:
                 self._load_module(live, payload)
                 return live

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from safetrain.backend import devices
-from safetrain.state.owned import Owned, closure_of
+from safetrain.state.private_rng import PrivateGenerators, closure_of
 
-State = dict[str, Any]
+RngState = dict[str, Any]
 _MT19937_BYTES = 624 * 4 + 4  # its words, and its position in them
 
 
@@ -21,7 +21,7 @@ class Generators:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.warm_loaders: set[str] = set()  # those whose persistent workers have drawn their one seed
-        self._watched: dict[str, Owned] = {}
+        self._watched: dict[str, PrivateGenerators] = {}
         self._numpy: tuple[bytes, Any] | None = None  # the memory of NumPy's generator, and the state that it gave
 
     def state_dict(self) -> dict[str, Any]:
@@ -32,9 +32,9 @@ class Generators:
         self.warm_loaders.update(state.get("warm_loaders", ()))
 
     def watch(self, name: str, dataset: Any) -> None:
-        self._watched[name] = Owned(dataset, name)
+        self._watched[name] = PrivateGenerators(dataset, name)
 
-    def capture(self) -> State:
+    def capture(self) -> RngState:
         ids = _id_generator()
         return {
             "python": random.getstate(),
@@ -56,7 +56,7 @@ class Generators:
             self._numpy = memory, np.random.get_state()
         return self._numpy[1]
 
-    def restore(self, state: State) -> None:
+    def restore(self, state: RngState) -> None:
         """Takes what `capture` or `portable` gave."""
         version, words, gauss = state["python"]
         random.setstate((version, tuple(words.tolist()) if torch.is_tensor(words) else words, gauss))
@@ -78,7 +78,7 @@ def _id_generator() -> random.Random | None:
     return draw and next((each for each in closure_of(draw).values() if isinstance(each, random.Random)), None)
 
 
-def portable(state: State) -> State:
+def portable(state: RngState) -> RngState:
     """`state` in types that `torch.load(weights_only=True)` accepts."""
     if torch.is_tensor(state["python"][1]):
         return state
@@ -92,12 +92,12 @@ def portable(state: State) -> State:
     }
 
 
-def is_from_gpu(state: State) -> bool:
+def is_from_gpu(state: RngState) -> bool:
     return state.get("cuda") is not None
 
 
 def same(first: Any, second: Any) -> bool:
-    def plain(state: State) -> list[Any]:
+    def plain(state: RngState) -> list[Any]:
         name, keys, *rest = state["numpy"]
         arrays = [keys, *(state[key].numpy() for key in ("torch", "cuda") if state[key] is not None)]
         return [state["python"], state["private"], rest, *(array.tobytes() for array in arrays)]

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from safetrain.backend.ddp import unwrap
-from safetrain.state import owned
+from safetrain.state import private_rng
 from safetrain.state.objects import SCALARS
 
 Owners = Mapping[str, torch.nn.Module | DataLoader]  # by name
@@ -62,9 +62,9 @@ def _holders(owners: Owners) -> Iterator[tuple[str, Any]]:
             yield from ((place, vars(part)) for place, part in unwrap(owner).named_modules(prefix=name))
             yield from unwrap(owner).named_parameters(prefix=name)
         else:
-            for place, part in owned.parts(owner, name):
+            for place, part in private_rng.parts(owner, name):
                 if isinstance(part, dict) or (hasattr(part, "__dict__") and not isinstance(part, torch.Tensor)):
-                    yield place, owned.members(part)
+                    yield place, private_rng.members(part)
 
 
 def _values(owners: Owners) -> dict[str, Any]:
@@ -86,7 +86,7 @@ def _code_in(value: Any) -> tuple[str, ...] | None:
     members = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else None
     if members is None:
         return (_name(value),) if callable(value) else None
-    return tuple(map(_name, filter(callable, members))) if len(members) <= owned.MAX_ITEMS else None
+    return tuple(map(_name, filter(callable, members))) if len(members) <= private_rng.MAX_ITEMS else None
 
 
 def _name(function: Any) -> str:

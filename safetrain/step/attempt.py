@@ -26,7 +26,7 @@ class AtForward:
     """What the step's first forward pass found."""
 
     state: registry.Snapshot
-    rng: rng.State
+    rng: rng.RngState
 
 
 @dataclass(eq=False)

@@ -21,7 +21,7 @@ class Fetcher:
         self._ends_at: int | None = None  # the fetch of the next attempt at which another rank's data has ended
         # A failed attempt may have ended one pass over the data and begun another. Its successor sees the same.
         self._ends_again: list[Feed] = []
-        self._starts_again: dict[Feed, rng.State] = {}
+        self._starts_again: dict[Feed, rng.RngState] = {}
         self._goes_on: set[Feed] = set()  # after a rollback, the loop's `iter` gets the pass that it had
 
     def start(self, feed: Feed, attempt: Attempt | None) -> None:

@@ -104,7 +104,7 @@ class Hooks:
     # Each rank calls these by itself.
 
     def requests(self) -> Ballot:
-        """Whether this rank has news, or wants to save or to stop."""
+        """Whether this rank has reports, or wants to save or to stop."""
         return Ballot()
 
     def meeting_is_due(self) -> bool:

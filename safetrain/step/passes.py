@@ -24,7 +24,7 @@ from safetrain.protocol.ballots import Ballot
 from safetrain.protocol.machine import Skip
 from safetrain.recipe import k2_checks
 from safetrain.recipe.names import loss_and_weight
-from safetrain.recipe.witness import Witness
+from safetrain.recipe.probe import PassProbe
 from safetrain.state import health
 from safetrain.state.training import Training
 from safetrain.step import contiguity, results
@@ -132,8 +132,8 @@ class Passes:
         self._readings.add(k2_checks.peak(tensor))
 
     def forward(self, run: Callable[[], Any], *, training: bool, closely: bool = False) -> Forward:
-        """`Witness` says what it means to watch `closely`."""
-        outcome, witness = Forward(), Witness(self._loop.arguments, closely=closely)
+        """`PassProbe` says what it means to watch `closely`."""
+        outcome, probe = Forward(), PassProbe(self._loop.arguments, closely=closely)
         inside = False
         model_forward = self._loop.model.forward
 
@@ -152,15 +152,15 @@ class Passes:
             with Patches(Lifetime.PASS) as patches:
                 patches.set(self._loop.model, "forward", watched_forward)
                 if training:
-                    witness.install(patches)
+                    probe.install(patches)
                 result = run()
             outcome.fault = self._judge(result, outcome, training)
-            outcome.result, outcome.seen = result, witness.utterances()
+            outcome.result, outcome.seen = result, probe.utterances()
         except (Skip, SafetrainError):
             raise
         except BaseException as error:
             outcome.fault = _fault(error, "forward")
-            outcome.fault.in_model, outcome.seen = inside, witness.utterances() if closely else []
+            outcome.fault.in_model, outcome.seen = inside, probe.utterances() if closely else []
         finally:
             self.phase = None
         return outcome

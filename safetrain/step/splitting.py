@@ -134,7 +134,7 @@ class SplitPass:
 
     def __post_init__(self) -> None:
         self._parts: list[Part] = []
-        self._generators: list[rng.State] = []  # as each part found them
+        self._generators: list[rng.RngState] = []  # as each part found them
         self._stand_ins: dict[merging.Place, torch.Tensor] = {}  # they receive the loop's gradient for each loss
 
     def forward(self) -> Forward:

@@ -76,7 +76,7 @@ class Validation:
         return self._fetched is not None and (self.has_loss_function or self._can_repeat)
 
     @property
-    def has_news(self) -> bool:
+    def has_reports(self) -> bool:
         return bool(self._report.good or self._report.faults or self._best_before)
 
     def collect(self) -> Validated:

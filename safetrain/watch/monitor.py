@@ -29,7 +29,7 @@ from safetrain.text import some
 _KEPT, _EVERY = 2, 25  # batches on each rank, and steps between them
 _SHARE = 1 / 3  # of the rise, which must show on a kept batch
 
-Measure = Callable[[Call, rng.State, Numbers], Ballot]
+Measure = Callable[[Call, rng.RngState, Numbers], Ballot]
 
 
 @dataclass
@@ -37,7 +37,7 @@ class _Kept:
     call: Call  # with its own copy of the batch, in host memory
     own: list[int | str]  # the arguments that were copied
     places: list[Any]  # the device of each tensor in them
-    rng: rng.State
+    rng: rng.RngState
     numbers: Numbers
     loss: float = 0.0  # a frame, on all ranks together
 

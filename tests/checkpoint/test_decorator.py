@@ -9,7 +9,7 @@ import pytest
 import safetrain
 from safetrain.backend import elastic
 from safetrain.errors import UsageError
-from safetrain.records import presence
+from safetrain.records import status_file
 from tests import interpreters, toy
 from tests.helpers import (
     TOY,
@@ -96,7 +96,7 @@ def test_a_killed_script_leaves_no_loader_worker_behind(tmp_path):
     """One that stayed would also keep `| tee log` from ending."""
 
     def is_alive(path):
-        return presence.start_of(int(path.name.partition("-")[2])) is not None
+        return status_file.start_of(int(path.name.partition("-")[2])) is not None
 
     assert outcomes_on_ranks(1, killed_with_full_pipes, tmp_path) == [(False, "no result")] and toy.fired(tmp_path)
     assert len(workers := list(tmp_path.glob("worker-*"))) == 2

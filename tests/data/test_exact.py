@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import safetrain
-from safetrain.state.owned import Owned
+from safetrain.state.private_rng import PrivateGenerators
 from tests import toy
 from tests.data import speech
 from tests.helpers import differences, events, load, on_ranks
@@ -193,7 +193,7 @@ def test_generators_made_on_first_use_and_shared_ones_come_back(plan):
         return [speech.SimpleNamespace(rng=None, shared=None) for _ in plan]
 
     first, second = owners(), owners()
-    watched, other = Owned(first, "data"), Owned(second, "data")
+    watched, other = PrivateGenerators(first, "data"), PrivateGenerators(second, "data")
     untouched = watched.capture()
     for owner, (make, draws, shares) in zip(first, plan, strict=True):
         owner.rng = make(draws)

@@ -40,7 +40,7 @@ def examine(path):
         rewritten(path)
     except SyntaxError as error:
         return f"does not run: SyntaxError on line {error.lineno}"
-    except shape.Misfit as reason:
+    except shape.CannotRewrite as reason:
         return f"refused: {reason}"
     text = path.read_text(encoding="utf-8")
     if "model.backward(" in text:

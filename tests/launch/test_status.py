@@ -18,7 +18,7 @@ from click.testing import CliRunner
 from safetrain.cli import main
 from safetrain.demo import corpus, train
 from safetrain.records import events as event_file
-from safetrain.records import locks, notify, presence
+from safetrain.records import locks, notify, status_file
 from safetrain.records.folder import Folder
 from tests import toy
 from tests.helpers import (
@@ -62,7 +62,7 @@ def is_training(exp_dir):
 def elsewhere(clock):
     """As seen from another machine, whose clock is off."""
     with (
-        mock.patch.object(presence, "this_machine", lambda: "other"),
+        mock.patch.object(status_file, "this_machine", lambda: "other"),
         mock.patch("time.time", lambda real=time.time: real() + clock),
     ):
         yield
@@ -86,11 +86,11 @@ def test_all_five_states_and_a_stop_from_another_machine(tmp_path):
     )
     assert "nothing to stop" in ask("stop", exp_dir)[1]
 
-    Folder(exp_dir).stop_request.write_text(presence.read(Folder(exp_dir))["id"])  # one that was left behind
+    Folder(exp_dir).stop_request.write_text(status_file.read(Folder(exp_dir))["id"])  # one that was left behind
     process = start(*printed_commands(output)[0])
     wait_for(lambda: is_training(exp_dir) and status(exp_dir)["step"] > run["step"] + 20)
     process.kill()
-    wait_for(lambda: presence.start_of(process.pid) is None)
+    wait_for(lambda: status_file.start_of(process.pid) is None)
     assert status(exp_dir)["state"] == "dead" and shlex.split(status(exp_dir)["next"])[:2] == ["safetrain", "run"]
     report = ask("report", exp_dir)[1]
     assert "State: dead" in report.splitlines()[1] and "Nothing needs" not in report
@@ -126,8 +126,8 @@ def test_a_run_that_is_stuck_in_a_step_is_alive_and_knows_its_time_left(tmp_path
     faults = [once("model:native_hang", 4, rank=0, epoch=2), once("model:pause", 2, rank=0, epoch=2)]
     process = start(*toy_command(tmp_path, faults=faults, num_epochs=3))
     wait_for(lambda: len(toy.fired(tmp_path)) == 2 and status(tmp_path)["epoch"] == 2)
-    written = presence.read(Folder(tmp_path))["written"]
-    wait_for(lambda: presence.read(Folder(tmp_path))["written"] > written)
+    written = status_file.read(Folder(tmp_path))["written"]
+    wait_for(lambda: status_file.read(Folder(tmp_path))["written"] > written)
     run = status(tmp_path)
     assert run["state"] == "running" and run["seconds_left"] == pytest.approx(13 / run["steps_per_second"], abs=2)
     process.kill()

@@ -15,7 +15,7 @@ from lhotse.dataset import (
 )
 from torch.utils.data import DataLoader
 
-from safetrain.checkpoint import misfits
+from safetrain.checkpoint import mismatches
 from safetrain.demo import corpus, train
 from tests import speech_run
 from tests.helpers import cli, events, flags, on_ranks
@@ -239,7 +239,7 @@ def test_checkpoints_with_other_tokens_or_without_their_end(tmp_path):
 def test_other_sizes_are_not_put_down_to_the_tokens():
     with pytest.raises(RuntimeError) as caught:
         train.Model(8).load_state_dict(train.Model(16).state_dict())
-    assert misfits.other_tokens(str(caught.value), 11) is None
+    assert mismatches.other_tokens(str(caught.value), 11) is None
 
 
 def test_check_and_replay_agree_with_the_run(tmp_path):

@@ -239,7 +239,7 @@ def test_a_rollbacks_second_pass_repeats_nothing(tmp_path):
 
 @given(st.randoms(use_true_random=True), st.sampled_from([0, 0.05]))
 def test_repeats_are_found_in_bounded_memory(rng, share):
-    source, watch, seen, alarm = repeats.Source("train_dl", False, 1, 2), repeats.Repeats(), [0], None
+    source, watch, seen, alarm = repeats.LoaderInfo("train_dl", False, 1, 2), repeats.Repeats(), [0], None
 
     def batch():
         hashes = [rng.choice(seen) if rng.random() < share else rng.getrandbits(64) for _ in range(20)]

@@ -22,7 +22,7 @@ from safetrain.errors import UsageError
 from safetrain.launch.recipe_file import Recipe
 from safetrain.patching import Lifetime, Patches
 from safetrain.recipe import tokens
-from safetrain.recipe.witness import Witness
+from safetrain.recipe.probe import PassProbe
 
 _SAMPLE = 2000  # cuts; enough for a sampler to estimate its buckets
 _NOT_SPEECH = ("musan", "noise", "rir")
@@ -76,9 +76,9 @@ class _Enough(BaseException):
 
 def _rules_of(loop: Loop, opened: list[Path], note: Callable[[str], None]) -> Rules:
     """The loop runs up to its first call of a module, to show what the tokenizer is given."""
-    rules, witness, loader = (
+    rules, probe, loader = (
         tokens.rules_of(loop.arguments, loop.params),
-        Witness(loop.arguments),
+        PassProbe(loop.arguments),
         loop.train_dl,
     )
     size = None if loop.params.get("on_the_fly_feats") else loop.params.get("feature_dim")
@@ -90,10 +90,10 @@ def _rules_of(loop: Loop, opened: list[Path], note: Callable[[str], None]) -> Ru
         batch = next(iter(loader))
         size = size if layouts.features_key(batch) else None
         loop.hold_error_dumps(holds)
-        witness.watch_tokenizer(patches)
+        probe.watch_tokenizer(patches)
         patches.callback(torch.nn.modules.module.register_module_forward_pre_hook(stop).remove)
         loop.call(**loop.loaders_of([batch]))
-    given = [each for each in witness.utterances() if each.texts]
+    given = [each for each in probe.utterances() if each.texts]
     written = {cut.supervisions[0].text for path in opened for cut in itertools.islice(_sound_cuts(path), _SAMPLE)}
     if any(each.texts and each.texts[0] not in written and not rules.judge(each) for each in given):
         note("the recipe changes its transcripts, so those in the manifests are not checked for unknown tokens")

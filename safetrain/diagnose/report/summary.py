@@ -12,7 +12,7 @@ from safetrain.diagnose import bug_report, status
 from safetrain.diagnose.report.curves import Curves
 from safetrain.diagnose.report.history import History
 from safetrain.policy import crashes
-from safetrain.records import events, ledger, presence
+from safetrain.records import events, ledger, status_file
 from safetrain.records.folder import Folder
 from safetrain.text import count, duration, one_line
 
@@ -120,7 +120,7 @@ def _advice(folder: Folder, history: History) -> list[str]:
 
 
 def _paste(folder: Folder, headline: list[tuple[str, str]], history: History) -> str:
-    launch = presence.read(folder)
+    launch = status_file.read(folder)
     lines = [] if "versions" in launch else ["The versions are those here, since the run has not recorded its own."]
     lines += [f"{name}: {value}" for name, value in headline]
     for name, tally in history.tables.items():

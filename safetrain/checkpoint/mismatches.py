@@ -94,7 +94,7 @@ class ScriptLoads:
 
         patches.wrap(torch, "load", wrap)
 
-    def misfits(self, loop: Training) -> list[Alarm]:
+    def mismatches(self, loop: Training) -> list[Alarm]:
         """Call it before any step. Going on from another token set's run is refused, and fine-tuning is warned of."""
         theirs, ours = tokens.token_set_in(self.bpe_model, loop.arguments), tokens.token_set(loop.arguments)
         if not (theirs and ours and theirs != ours and self._sums.items() & _sums(loop.module.state_dict()).items()):

@@ -15,12 +15,12 @@ from safetrain.launch.terminal import say
 from safetrain.records import events
 from safetrain.records.folder import Folder
 from safetrain.records.notify import Notifier
-from safetrain.records.presence import Presence, State
+from safetrain.records.status_file import RunState, StatusWriter
 
 STOPPED_VARIABLE = "SAFETRAIN_STOPPED"  # it names a file to create when the user has stopped the run
 
 
-class Front:
+class RunControl:
     def __init__(self, recipe: Recipe, invocation: Invocation, resume_from: Path | None, *, fresh: bool) -> None:
         self.wants_fresh, self.on_purpose, self.speaks = fresh, False, False
         self._recipe, self._command = recipe, invocation.run()
@@ -28,8 +28,8 @@ class Front:
         self._inputs = [recipe.script, Path(invocation.target), *filter(None, [resume_from])]
         named = recipe.flag("exp-dir")
         self._folder = Folder(recipe.workdir / named) if named else None
-        self._presence: Presence | None = None
-        self._starting: Presence | None = None
+        self._writer: StatusWriter | None = None
+        self._starting: StatusWriter | None = None
         self._id = uuid.uuid4().hex
 
     @contextlib.contextmanager
@@ -42,7 +42,7 @@ class Front:
         made = [path for path in (folder.root, *folder.root.parents) if not os.path.lexists(path)]
         with contextlib.suppress(OSError):  # the worker says what is wrong with it
             folder.root.mkdir(parents=True, exist_ok=True)
-        self._starting = Presence(folder, Notifier((), (), folder.exp_dir, say), id=self._id, is_starting=True)
+        self._starting = StatusWriter(folder, Notifier((), (), folder.exp_dir, say), id=self._id, is_starting=True)
         try:
             yield
         finally:
@@ -56,7 +56,7 @@ class Front:
     @property
     def was_asked(self) -> bool:
         """To stop."""
-        return any(each is not None and each.stop_requested for each in (self._starting, self._presence))
+        return any(each is not None and each.stop_requested for each in (self._starting, self._writer))
 
     def start_over_in_named_folder(self) -> None:
         """Without --exp-dir, a worker finds the folder, once the script has said where it is."""
@@ -80,26 +80,26 @@ class Front:
         """The launcher holds the folder's lock."""
         self._folder, self.wants_fresh = folder, False
         notifier = self._notifier(folder.exp_dir)
-        self._presence = Presence(folder, notifier, id=self._id, command=self._command, fresh=self._job)
+        self._writer = StatusWriter(folder, notifier, id=self._id, command=self._command, fresh=self._job)
         if self._starting is not None:
             self._starting.withdraw()
 
     def look(self, progress: dict[str, Any] | None) -> bool:
         """Whether the run is asked to stop."""
-        if self._presence is not None and self._folder is not None and progress:
+        if self._writer is not None and self._folder is not None and progress:
             decorators = progress.pop("notify", None)
-            if decorators and not self._presence.notifier.is_on:
-                self._presence.notifier = self._notifier(self._folder.exp_dir, **decorators)
-            self._presence.update(**progress)
+            if decorators and not self._writer.notifier.is_on:
+                self._writer.notifier = self._notifier(self._folder.exp_dir, **decorators)
+            self._writer.update(**progress)
         return self.was_asked
 
-    def close(self, state: State, message: str, cause: str | None = None) -> None:
+    def close(self, state: RunState, message: str, cause: str | None = None) -> None:
         on_purpose = state == "stopped" and (self.on_purpose or self.was_asked)
         if on_purpose and os.environ.get(STOPPED_VARIABLE):
             with contextlib.suppress(OSError):
                 Path(os.environ[STOPPED_VARIABLE]).touch()
-        if self._presence is not None:
-            self._presence.end(state, message, notify=bool(message), cause=cause, on_purpose=on_purpose)
+        if self._writer is not None:
+            self._writer.end(state, message, notify=bool(message), cause=cause, on_purpose=on_purpose)
         elif state == "gave_up" and self.speaks:  # before the script had named its folder
             notifier = self._notifier(self._folder.exp_dir if self._folder else self._recipe.workdir)
             notifier.close(events.new("stop", epoch=None, step=None, message=message, cause=cause))

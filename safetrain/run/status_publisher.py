@@ -15,7 +15,7 @@ from safetrain.data import samplers
 from safetrain.errors import Preempted, SafetrainError
 from safetrain.records.folder import Folder
 from safetrain.records.notify import Notifier
-from safetrain.records.presence import Presence
+from safetrain.records.status_file import StatusWriter
 from safetrain.run.launched import Launch
 from safetrain.state.training import Training
 from safetrain.watch.warner import Warner
@@ -23,19 +23,19 @@ from safetrain.watch.warner import Warner
 _EVERY = 1.0  # seconds
 
 
-class Showing:
+class StatusPublisher:
     def __init__(
         self, folder: Folder, launch: Launch | None, rank: int, warner: Warner, invocation: Invocation
     ) -> None:
         self.invocation = invocation
         self._folder, self._launch, self._speaks, self._warner = folder, launch, rank == 0, warner
-        self._presence: Presence | None = None
+        self._writer: StatusWriter | None = None
         self._facts: dict[str, Any] = {}
         self._told = 0.0
 
     @property
     def stop_requested(self) -> bool:
-        asked = self._launch or self._presence
+        asked = self._launch or self._writer
         return asked is not None and asked.stop_requested
 
     def begin(self, loop: Training, settings: Settings, epoch: int, *, first: int) -> None:
@@ -45,11 +45,11 @@ class Showing:
             self._facts.update(versions=versions(), settings={**settings.chosen(), "notify": {}})
         if self._launch is not None:
             self._facts["notify"] = notify.model_dump()
-        elif self._speaks and (self._presence is None or self._presence.has_ended):
+        elif self._speaks and (self._writer is None or self._writer.has_ended):
             notifier = Notifier(notify.command, notify.urls, self._folder.exp_dir, _say)
-            self._presence = Presence(self._folder, notifier, command=self.invocation.run())
+            self._writer = StatusWriter(self._folder, notifier, command=self.invocation.run())
             # Unlike atexit, this also runs in a forked rank.
-            multiprocessing.util.Finalize(self, _at_the_end, (self._presence,), exitpriority=0)
+            multiprocessing.util.Finalize(self, _at_the_end, (self._writer,), exitpriority=0)
         epochs = loop.params.get("num_epochs")
         self._facts.update(epoch=epoch, last_epoch=epochs - (first == 0) if isinstance(epochs, int) else None)
         self._facts["batches"] = self._facts.get("batches") or _batches(loop)
@@ -60,8 +60,8 @@ class Showing:
             return
         facts = {**self._facts, "step": loop.step, "done": done, "warnings": self._warner.given}
         self._told = 0.0 if done is None else time.monotonic()
-        if self._presence is not None:
-            self._presence.update(**facts)
+        if self._writer is not None:
+            self._writer.update(**facts)
         elif self._launch is not None:
             with contextlib.suppress(OSError):
                 self._launch.tell(facts)
@@ -72,8 +72,8 @@ class Showing:
 
     def failed(self, error: BaseException, loop: Training) -> None:
         self.tell(loop, None, now=True)
-        if self._presence is not None:
-            _end(self._presence, error)
+        if self._writer is not None:
+            _end(self._writer, error)
 
 
 def _say(message: str) -> None:
@@ -88,17 +88,17 @@ def _batches(loop: Training) -> int | None:
     return counted if counted > 1 and not loop.step else None
 
 
-def _at_the_end(presence: Presence) -> None:
+def _at_the_end(writer: StatusWriter) -> None:
     """The process ends, or the model is gone."""
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-    _end(presence, error if multiprocessing.util.is_exiting() else None)
+    _end(writer, error if multiprocessing.util.is_exiting() else None)
 
 
-def _end(presence: Presence, error: BaseException | None) -> None:
+def _end(writer: StatusWriter, error: BaseException | None) -> None:
     if error is None or (isinstance(error, SystemExit) and not error.code):
-        presence.end("finished", "finished")
+        writer.end("finished", "finished")
     elif isinstance(error, (Preempted, KeyboardInterrupt)):
-        presence.end("stopped", str(error) or "stopped by Ctrl-C", on_purpose=True)
+        writer.end("stopped", str(error) or "stopped by Ctrl-C", on_purpose=True)
     else:
         message = str(error) if isinstance(error, SafetrainError) else describe(error)
-        presence.end("gave_up", message, cause=getattr(error, "cause", None))
+        writer.end("gave_up", message, cause=getattr(error, "cause", None))

@@ -66,7 +66,7 @@ def closure_of(function: types.FunctionType) -> dict[str, Any]:
     return found
 
 
-class Owned:
+class PrivateGenerators:
     """An attribute that is None is watched too, since lhotse's transforms make their generators on first use."""
 
     def __init__(self, root: Any, name: str, *, pass_counts: bool = False) -> None:

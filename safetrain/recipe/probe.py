@@ -18,7 +18,7 @@ from safetrain.recipe import tokens
 _CTC_ARGUMENTS = ("log_probs", "targets", "input_lengths", "target_lengths", "blank", "reduction", "zero_infinity")
 
 
-class Witness:
+class PassProbe:
     """It costs no sync, unless it watches `closely`, as in a trial. Then it notes every loss's lengths too."""
 
     def __init__(self, arguments: Mapping[str, Any], *, closely: bool = False) -> None:

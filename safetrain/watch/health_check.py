@@ -13,7 +13,7 @@ from safetrain.data.feed import Feed, Fetched
 from safetrain.data.rules import BY_NAME, SILENT, Rules, Utterance, Violation
 from safetrain.fuse import Fuse
 from safetrain.policy.alarms import Alarm
-from safetrain.policy.repeats import Drawn, Repeats, Source
+from safetrain.policy.repeats import Drawn, LoaderInfo, Repeats
 from safetrain.policy.waits import Times, Waits
 from safetrain.recipe import tokens
 from safetrain.records.ledger import Page
@@ -45,14 +45,14 @@ class _Notes:
     alarms: list[Alarm] = field(default_factory=list)
 
 
-class Checkup:
+class HealthCheck:
     def __init__(self, votes: VoteGroup) -> None:
         self.weights = WeightWatch()
         self.is_due = False
         self._votes, self._notes, self._steps = votes, _Notes(), 0
         self._repeats, self._waits, self._cuts = Repeats(), Waits(), Counter[str]()
         self._examples: dict[str, tuple[str, Violation]] = {}
-        self._sources: dict[str, Source] = {}
+        self._sources: dict[str, LoaderInfo] = {}
         self._rules, self._workers = Rules(), 0
         self._fuse = Fuse("the watch for training that is wrong but finite")
 

@@ -23,7 +23,7 @@ from safetrain.text import one_line
 
 VERSION = 1
 PERIOD = 2.0  # seconds between two writes
-State = Literal["running", "finished", "stopped", "gave_up", "dead"]
+RunState = Literal["running", "finished", "stopped", "gave_up", "dead"]
 
 _SPARE = 4096  # bytes at the end of the file, which leave room for the last message
 _LOOK = 0.25  # seconds between two looks for a request to stop
@@ -64,7 +64,7 @@ def ask_to_stop(folder: Folder, launch: object) -> None:
         file.write(f"{launch}\n".encode())
 
 
-class Presence:
+class StatusWriter:
     """Make it only while holding the folder's lock, unless it `is_starting`.
 
     That one keeps `starting.json`, so that a launch can be seen and stopped before it has taken the folder.
@@ -84,7 +84,7 @@ class Presence:
                 folder.stop_request.unlink()
         self._write(first=True)
         with contextlib.suppress(RuntimeError):  # there is no thread to be had
-            threading.Thread(target=self._run, name="safetrain-presence", daemon=True).start()
+            threading.Thread(target=self._run, name="safetrain-status", daemon=True).start()
 
     @property
     def has_ended(self) -> bool:
@@ -98,7 +98,7 @@ class Presence:
             with self._lock:
                 self._write()
 
-    def end(self, state: State, message: str = "", *, notify: bool = True, **facts: Any) -> None:
+    def end(self, state: RunState, message: str = "", *, notify: bool = True, **facts: Any) -> None:
         """It returns once the last notification is out, or has had its time."""
         with self._lock:
             if self.has_ended:
