@@ -54,6 +54,9 @@ TABLE = (
     Patch("torch's CUDA module", "memory_allocated", "PASS", "Show a redone or resumed step the usual bytes in use"),
     Patch("torch, k2, Fsa", "ctc_loss rnnt_loss rnnt_loss_simple rnnt_loss_smoothed rnnt_loss_pruned get_tot_scores "
           "get_rnnt_prune_ranges", "PASS", "See the lengths that a loss gets, and the utterances that it fails on"),
+    Patch("torch, k2, DenseFsaVec, Fsa, the model's joiner",
+          "ctc_loss do_rnnt_pruning rnnt_loss_pruned __init__ get_tot_scores forward", "PASS",
+          "In validation: see the scores for the greedy search"),
     Patch("The loop's tokenizer", "encode texts_to_ids compile", "PASS", "See the tokens that the recipe trains on"),
     Patch("The script", "display_and_save_batch save_checkpoint_impl save_checkpoint compute_loss "
           "compute_validation_loss", "CALL", "Cut a step short for `check`, `doctor` or `replay`, and save nothing"),

@@ -3,6 +3,8 @@ from pathlib import Path
 import click
 
 from safetrain.errors import UsageError
+from safetrain.records import validations
+from safetrain.records.validations import Validation
 from safetrain.text import one_line
 
 _CULPRITS = 15
@@ -28,6 +30,7 @@ def command(exp_dir: Path, page_path: Path | None) -> None:
     sections = {
         str(report.exp_dir): [f"{name}: {value}" for name, value in report.headline],
         "What to do next": report.advice,
+        "Validation": [str(each) for own in report.validations.values() for each in _notable(own)],
         "Data": [f"{epoch} {page}" for epoch, page in report.data],
         "Time lost": [f"{kind}: {time}" for kind, time in report.lost],
         "Incidents": [
@@ -46,3 +49,9 @@ def command(exp_dir: Path, page_path: Path | None) -> None:
     click.echo("".join(f"  {line}\n" for line in report.paste.splitlines()))
     if page_path is not None:
         click.echo(f"Wrote {page_path}")
+
+
+def _notable(own: list[Validation]) -> list[Validation]:
+    """The first validation, the one with the lowest loss, and the latest."""
+    chosen = {own[0], min(own, key=lambda each: each.loss), *validations.latest(own)}
+    return sorted(chosen, key=lambda each: each.step)

@@ -9,6 +9,7 @@ import click
 
 from safetrain.errors import UsageError
 from safetrain.records.ledger import Page
+from safetrain.records.validations import Validation
 from safetrain.text import duration, one_line
 
 _COLOURS = {"running": "green", "finished": "blue", "stopped": "yellow", "gave_up": "red", "dead": "red"}
@@ -72,6 +73,7 @@ def _table(runs: list[dict[str, Any]]) -> list[str]:
         )
         pages = [(epoch, Page.of(page)) for epoch, page in run["data"].items()]
         notes += [f"epoch {epoch} {page}" for epoch, page in pages if page.offered.cuts][-1:]
+        notes += [one_line(Validation(**each), 400) for each in run["validations"]]
         recent = [each for each in run["interventions"] if each["kind"] not in ("stop", "preempt")]
         for each in (*run["warnings"], *recent[-3:]):
             notes.append(one_line(f"{each['kind']} at step {each['step']}: {each['message']}", 200))

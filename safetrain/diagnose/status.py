@@ -8,12 +8,13 @@ import re
 import shlex
 import statistics
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from safetrain import files
 from safetrain.errors import UsageError
-from safetrain.records import events, ledger, locks, status_file
+from safetrain.records import events, ledger, locks, status_file, validations
 from safetrain.records.folder import Folder
 from safetrain.records.status_file import RunState
 from safetrain.text import duration, one_line
@@ -60,6 +61,9 @@ def status(folder: Folder) -> dict[str, Any]:
     losses = [row[4] for row in rows[-50:] if math.isfinite(row[4])]
     pace = statistics.fmean(row[3] for row in rows) if rows else 0
     interventions = [events.brief(each) for each in recent[-100:] if each["kind"] not in ("warning", "resume")]
+    step = _first(None if state == "dead" and last else record.get("step"), last and int(last[0]), point and point[1])
+    # A live run's status file lags behind its validations.
+    validated = validations.parse(files.tail(folder.validations, _TAIL), None if state == "running" else step)
     return {
         "exp_dir": str(folder.exp_dir),
         "state": state,
@@ -67,10 +71,9 @@ def status(folder: Folder) -> dict[str, Any]:
         "host": str(record.get("machine", "")).partition(" ")[0] or None,
         "epoch": _first(record.get("epoch"), last and int(last[1]), point and point[0]),
         "last_epoch": record.get("last_epoch"),
-        "step": _first(
-            None if state == "dead" and last else record.get("step"), last and int(last[0]), point and point[1]
-        ),
+        "step": step,
         "loss": statistics.median(losses) if losses else None,
+        "validations": [asdict(each) for own in validated.values() for each in validations.latest(own)],
         "steps_per_second": 1 / pace if pace else None,
         "seconds_left": _seconds_left(record, pace) if state == "running" else None,
         "last_point": point and str(point[3]),

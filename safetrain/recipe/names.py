@@ -1,7 +1,8 @@
 """The names that icefall's scripts and checkpoints give to things."""
 
 import re
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
+from os import PathLike
 from typing import Any
 
 EPOCH_FUNCTION = "train_one_epoch"
@@ -18,6 +19,21 @@ BEST_VALID = ("best_valid_loss", "best_valid_epoch")
 WEIGHTS = ("frames", "utterances", "samples")  # what a loop divides its summed losses by
 MODULE_STATE = ("prob", "batch_count")  # attributes that may have changed before safetrain first saw the model
 DIVERGENCE_ERRORS = {"Too many grads were not finite": "optimizer", "grad_scale is too small": "grad_scale"}
+_WARM_UP = re.compile(r"warm.*(step|batch)")
+_FIRST_WEIGHTS = re.compile(r"fine_?tune|pretrained|init_(ckpt|checkpoint|modules)")
+
+
+def warm_up_steps(params: Mapping[str, Any]) -> int:
+    """The longest warm-up that the recipe's settings name, or 0."""
+    lengths = [value for key, value in params.items() if _WARM_UP.search(str(key)) and isinstance(value, (int, float))]
+    return int(max(lengths, default=0))
+
+
+def is_fine_tuning(params: Mapping[str, Any]) -> bool:
+    return any(
+        _FIRST_WEIGHTS.search(str(key)) and isinstance(value, (str, PathLike)) and value
+        for key, value in params.items()
+    )
 
 
 def loss_and_weight(info: MutableMapping[str, Any]) -> tuple[float, float] | None:

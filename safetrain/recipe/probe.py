@@ -15,7 +15,7 @@ from safetrain.data.rules import Utterance
 from safetrain.patching import Patches
 from safetrain.recipe import tokens
 
-_CTC_ARGUMENTS = ("log_probs", "targets", "input_lengths", "target_lengths", "blank", "reduction", "zero_infinity")
+CTC_ARGUMENTS = ("log_probs", "targets", "input_lengths", "target_lengths", "blank", "reduction", "zero_infinity")
 
 
 class PassProbe:
@@ -29,21 +29,21 @@ class PassProbe:
 
     def install(self, patches: Patches) -> None:
         k2 = sys.modules.get("k2")
-        _after(patches, torch, "ctc_loss", self._on_ctc)
+        observe(patches, torch, "ctc_loss", self._on_ctc)
         for name in ("rnnt_loss", "rnnt_loss_simple", "rnnt_loss_smoothed", "rnnt_loss_pruned"):
-            _after(patches, k2, name, lambda result, *_, **__: self._on_loss(result, in_order=True))
-        _after(patches, getattr(k2, "Fsa", None), "get_tot_scores", lambda result, *_, **__: self._on_loss(result))
+            observe(patches, k2, name, lambda result, *_, **__: self._on_loss(result, in_order=True))
+        observe(patches, getattr(k2, "Fsa", None), "get_tot_scores", lambda result, *_, **__: self._on_loss(result))
         if self._closely:
-            _after(patches, k2, "get_rnnt_prune_ranges", self._on_transducer, or_fails=True)
+            observe(patches, k2, "get_rnnt_prune_ranges", self._on_transducer, or_fails=True)
         self.watch_tokenizer(patches)
 
     def watch_tokenizer(self, patches: Patches) -> None:
         owner = tokens.owner(self._arguments)
         with contextlib.suppress(AttributeError, TypeError):  # it takes no attributes
             for name in ("encode", "texts_to_ids"):
-                _after(patches, owner, name, self._on_tokens)
+                observe(patches, owner, name, self._on_tokens)
             if hasattr(owner, "texts_to_ids"):
-                _after(patches, owner, "compile", self._on_graph)
+                observe(patches, owner, "compile", self._on_graph)
 
     def _on_tokens(self, result: Any, texts: Any = None, *_: Any, **__: Any) -> None:
         if isinstance(texts, str):
@@ -62,12 +62,12 @@ class PassProbe:
             self._losses.append((devices.stash(loss), in_order))
 
     def _on_ctc(self, result: Any, *args: Any, **kwargs: Any) -> None:
-        given = {**dict(zip(_CTC_ARGUMENTS, args, strict=False)), **kwargs}
+        given = {**dict(zip(CTC_ARGUMENTS, args, strict=False)), **kwargs}
         if not given.get("zero_infinity"):
             self._on_loss(result, in_order=True)
         if bool(given.get("zero_infinity")) != self._closely:  # a masked loss cannot be why a trial fails
             keep = torch.Tensor.cpu if self._closely else devices.stash
-            copies = [keep(torch.as_tensor(given[name])) for name in _CTC_ARGUMENTS[1:4]]
+            copies = [keep(torch.as_tensor(given[name])) for name in CTC_ARGUMENTS[1:4]]
             self._lengths.append(lambda: _ctc_rows(*copies))
 
     def _on_transducer(self, _: Any, *args: Any, **kwargs: Any) -> None:
@@ -94,7 +94,7 @@ def _ctc_rows(targets: torch.Tensor, input_lengths: torch.Tensor, lengths: torch
         start += length
 
 
-def _after(patches: Patches, owner: Any, name: str, note: Callable[..., None], *, or_fails: bool = False) -> None:
+def observe(patches: Patches, owner: Any, name: str, note: Callable[..., None], *, or_fails: bool = False) -> None:
     """Have `note` called with the function's result and its arguments, or beforehand if the function may fail."""
 
     def wrap(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from safetrain.data.rules import Rules, Tokenize
@@ -32,6 +32,15 @@ def rules_of(arguments: Mapping[str, Any], params: Mapping[str, Any]) -> Rules:
     unknown = pieces.unk_id() if callable(getattr(pieces, "unk_id", None)) else getattr(pieces, "oov_id", None)
     ctc = bool(params.get("use_ctc", "prune_range" not in params))
     return Rules(tokenizer_of(arguments), ctc, int(params.get("subsampling_factor", 1)), unknown)
+
+
+def spell(ids: Sequence[int], arguments: Mapping[str, Any]) -> str:
+    """Token ids as text. They stay numbers if the tokenizer cannot spell them."""
+    pieces = _pieces(arguments)
+    table = getattr(pieces, "token_table", None) or getattr(getattr(pieces, "lexicon", None), "token_table", None)
+    with contextlib.suppress(Exception):
+        return str(pieces.decode(list(ids))) if table is None else " ".join(table[each] for each in ids)
+    return " ".join(map(str, ids))
 
 
 def token_set(arguments: Mapping[str, Any]) -> list[int] | None:

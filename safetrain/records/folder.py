@@ -18,6 +18,7 @@ class Folder:
         self.starting = self.root / "starting.json"
         self.stop_request = self.root / "stop"
         self.metrics = self.root / "metrics.csv"
+        self.validations = self.root / "validations.jsonl"
         self.quarantine = self.root / "quarantine.txt"
         self.ledger = self.root / "ledger.json"
         self.saves = self.root / "saves.jsonl"

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Any
 
 from safetrain.errors import GaveUp
-from safetrain.records import events
+from safetrain.records import events, validations
 from safetrain.records.folder import Folder
 from safetrain.records.ledger import Page
 from safetrain.text import count, printable
@@ -41,9 +41,27 @@ class Reporter:
                     self._erase_curves_after(step)
                 self.tb_writer.add_scalar(f"safetrain/{kind}", self.tally[kind], step)
                 if not quiet or kind in ("stop", "preempt"):
-                    indented = "".join(f"    {line}\n" for line in printable(text).splitlines())  # Markdown's code
-                    self.tb_writer.add_text("safetrain/events", indented, step)
+                    self.tb_writer.add_text("safetrain/events", _as_code(text), step)
                     self.tb_writer.flush()
+
+    def validated(self, validation: validations.Validation, *, is_only: bool) -> None:
+        """`is_only` says that the loop has no other validation loader."""
+        if not self._speaks:
+            return
+        validations.append(self._folder, validation)
+        name = "validation" if is_only else validation.loader
+        example = validation.example()
+        if example is not None:  # The recipe logs the loss itself.
+            self.say(str(validation), logging.INFO)
+        if self.tb_writer is None:
+            return
+        scalars = {"loss": validation.loss, "token_error_rate": validation.error_rate, "empty": validation.empty_share}
+        with contextlib.suppress(Exception):  # its disk may be full
+            for tag, value in scalars.items():
+                if value is not None:
+                    self.tb_writer.add_scalar(f"safetrain/{name}/{tag}", value, validation.step)
+            if example is not None:
+                self.tb_writer.add_text(f"safetrain/{name}/example", _as_code(example), validation.step)
 
     def _erase_curves_after(self, step: int) -> None:
         """TensorBoard does so at a mark of a restart. It takes the first mark in a folder for the start itself."""
@@ -64,3 +82,8 @@ class Reporter:
         data = f"\n  this epoch {page}" if page.offered.cuts else ""
         level = logging.WARNING if self.tally else logging.INFO
         self.say(f"summary after epoch {self.epoch}: {count(steps, 'step')} trained, {words}{where}{data}", level)
+
+
+def _as_code(text: str) -> str:
+    """TensorBoard reads text as Markdown, in which indented lines are shown as they are."""
+    return "".join(f"    {line}\n" for line in printable(text).splitlines())

@@ -254,6 +254,7 @@ class Epoch(Hooks):
             raise GaveUp(f"gave up: the loop returned in epoch {self.number} before it had trained a step")
         try:
             self._exchange_reports(any(session.votes.gather(self.requests().reports)))
+            session.learning.epoch_ended(self.number, loop.step)
             unfinished = self._unfinished() if self._saves_points else None
             for feed in self.feeds.values():
                 feed.finish()
@@ -445,9 +446,13 @@ class Epoch(Hooks):
             raise Unwind(self._preempted())
         self._sanitized, poison = Counter(), sum(poisons, [])
         attached.failures.sanitized(sanitized, self._loop.step)
-        attached.validation.settle(trusted=attached.failures.validated(reports, self._loop.step) and not poison)
+        is_trusted = attached.failures.validated(reports, self._loop.step) and not poison
+        attached.validation.settle(trusted=is_trusted)
         if poison:
             raise Unwind(session.monitor.poisoned(poison, self._loop.step - 1))
+        session.scorer.charge(max(report.search_seconds for report in reports))
+        if is_trusted:
+            self._alarms += session.learning.add(self._loop, [report.scores for report in reports])
         self._warn(session.health_check.compare(self._loop, session.replica) if any(due) else ())
 
     def _preempted(self) -> Preempted | Exhausted:

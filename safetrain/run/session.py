@@ -44,8 +44,10 @@ from safetrain.state.entries import Entries
 from safetrain.state.registry import Registry
 from safetrain.state.snapshot import ModelState
 from safetrain.state.training import Training
+from safetrain.step.scoring import Scorer
 from safetrain.watch.exhaustion import ResourceWatch
 from safetrain.watch.health_check import HealthCheck
+from safetrain.watch.learning import LearningWatch
 from safetrain.watch.monitor import DivergenceMonitor
 from safetrain.watch.warner import Warner
 
@@ -88,6 +90,8 @@ class Session:
         self.rollbacks = RollbackHistory()
         self.monitor = DivergenceMonitor(votes, self.generators, self.reporter)
 
+        self.scorer = Scorer(model_state, self.generators)
+        self.learning = LearningWatch(self.reporter, self.line, self.start)
         setup = {**planning.setup_of(loop.params), "world_size": votes.world_size}
         args = plan.flags if self.resumes else changes.flags_of(loop.params)
         facts = Facts(
@@ -103,7 +107,11 @@ class Session:
             tokens=tokens.token_set(loop.arguments),
         )
         state = TrainingState(
-            votes.rank, self.registry, self.replica, facts, [self.generators, self.monitor, self.rollbacks]
+            votes.rank,
+            self.registry,
+            self.replica,
+            facts,
+            [self.generators, self.monitor, self.rollbacks, self.learning],
         )
         stores = Points(self.line), Memory(folder, launch.slots_for(loop.module) if launch else ())
         self.checkpointer = Checkpointer(*stores, state, votes, self.heartbeat, self.reporter, plan.points_are_ours)

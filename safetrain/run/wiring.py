@@ -30,7 +30,7 @@ class Wiring:
             training, votes, session.replica, passes, session.registry, session.generators, heartbeat, hooks
         )
         self.guards = Guards(self.step)
-        self.validation = Validation(self.guards, session.feeds)
+        self.validation = Validation(self.guards, session.feeds, session.scorer)
         stored = session.incidents, votes, heartbeat, session.checkpointer.state, session.checkpointer.entries
         self.triage = Triage(training, reporter.epoch, config, session.progress.device, *stored, session.feeds.storage)
         parts = session.budget, session.quarantine, session.monitor, session.start.invocation

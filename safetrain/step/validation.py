@@ -12,11 +12,13 @@ from safetrain.data import alignment
 from safetrain.data.blame import TrialResult
 from safetrain.data.feed import Feed, Feeds, Fetched
 from safetrain.policy.faults import Fault
+from safetrain.policy.validation import Score
 from safetrain.protocol.machine import Skip
 from safetrain.recipe.names import BEST_VALID
 from safetrain.step import results
 from safetrain.step.guards import Guards
 from safetrain.step.passes import Call
+from safetrain.step.scoring import Scorer
 from safetrain.step.trials import CannotTry
 
 _MOST_REPEATS = 10
@@ -33,13 +35,17 @@ class Validated:
     good: int = 0
     faults: list[Fault] = field(default_factory=list)
     sanitized: Counter[str] = field(default_factory=Counter)
+    scores: dict[str, Score] = field(default_factory=dict)  # by the loader's name
+    search_seconds: float = 0.0
 
 
 class Validation:
-    def __init__(self, guards: Guards, feeds: Feeds) -> None:
+    def __init__(self, guards: Guards, feeds: Feeds, scorer: Scorer) -> None:
         step = guards.step
         self._loop, self._replica, self._passes, self._trials = step.training, step.replica, step.passes, step.trials
         self._guards = guards
+        self._scorer = scorer
+        self.empty_loader: tuple[str, int] | None = None  # the last one that gave this rank no batch, and the step
         self.has_loss_function = False  # that the script's validation calls, as opposed to the model itself
         self._feeds, self._generators, self._heartbeat = feeds, feeds.generators, feeds.heartbeat
         self._outline: Any = None
@@ -81,6 +87,7 @@ class Validation:
 
     def collect(self) -> Validated:
         report, self._report = self._report, Validated()
+        report.search_seconds = self._scorer.take_seconds()
         return report
 
     def settle(self, *, trusted: bool) -> None:
@@ -95,6 +102,8 @@ class Validation:
         self._heartbeat.clear_batch()
         feed = Feed(name, loader, self._feeds)
         feed.start()
+        self._report.scores.pop(name, None)  # The validation may have started over.
+        self._scorer.begin_validation()
         return self._batches(feed)
 
     def _batches(self, feed: Feed) -> Iterator[Any]:
@@ -112,6 +121,8 @@ class Validation:
             else:
                 self._note(fetched.fault, fetched)
                 spare = fetched
+        if not shown and spare is None:
+            self.empty_loader = feed.name, self._loop.step
         if not shown and spare is not None and self.has_loss_function:
             self._fetched = spare  # the loop needs one result, for its keys and its device
             yield {} if spare.batch is None else spare.batch
@@ -136,7 +147,10 @@ class Validation:
         if fetched.fault is None and (shifted := self._shifted_transcripts(function, args, kwargs, fetched.batch)):
             self._note(shifted, fetched)
         elif fetched.fault is None:
-            forward = self._passes.forward(lambda: function(*args, **kwargs), training=False)
+            run = functools.partial(self._passes.forward, lambda: function(*args, **kwargs), training=False)
+            forward, score = self._scorer.score(self._loop, run)
+            loader = self._place[0]
+            self._report.scores[loader] = self._report.scores.get(loader, Score()) + score
             self._report.sanitized += self._passes.sanitizer.reset()
             if forward.result is not None:
                 self._outline = results.outline(forward.result)

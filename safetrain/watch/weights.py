@@ -9,7 +9,7 @@ import torch
 
 from safetrain.backend import devices, internals
 from safetrain.backend.ddp import Replica
-from safetrain.policy import learning
+from safetrain.policy import idle_modules
 from safetrain.policy.alarms import Alarm
 from safetrain.state.training import Training
 from safetrain.text import some
@@ -50,7 +50,7 @@ class WeightWatch:
         self._read_norms()
         found = {name: grad for name in self._zero if (grad := self._live[name].grad) is not None}
         self._unreached -= found.keys()
-        if found and (self.steps < learning.LONGEST_WATCH or not self.steps % 50):
+        if found and (self.steps < idle_modules.LONGEST_WATCH or not self.steps % 50):
             with devices.unless_memory_is_short():
                 self._norms = list(found), devices.stash(internals.norms(list(found.values()), 1))
 
@@ -101,11 +101,11 @@ class WeightWatch:
         live = {name: each for name, each in self._live.items() if each.requires_grad and id(each) not in resting}
         unlisted = {name for name, each in live.items() if rates and id(each) not in rates}
         sizes, unchanged = {name: each.numel() for name, each in live.items()}, live.keys() & (self._unchanged or {})
-        seen = learning.Watched(
+        seen = idle_modules.Watched(
             sizes, self._unreached, self._zero, unchanged, unlisted, self.steps, whole_epoch, rate_is_zero
         )
         if sizes:
-            yield from learning.judge(seen, loop.params, loop.step, adversarial=len(loop.optimizers) > 1)
+            yield from idle_modules.judge(seen, loop.params, loop.step, adversarial=len(loop.optimizers) > 1)
 
     def drift(self, ranks: Sequence[Digests], replica: Replica) -> Alarm | None:
         shared = [name for name in ranks[0] if all(name in own for own in ranks) and name not in replica.ignored]

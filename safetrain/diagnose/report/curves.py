@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +39,14 @@ class Curve:
     def __init__(self) -> None:
         self.count, self.steps, self.total = np.zeros((3, BINS))
         self.low, self.high = np.full(BINS, np.inf), np.full(BINS, -np.inf)
+
+    @classmethod
+    def through(cls, points: Sequence[tuple[int, float]]) -> "Curve":
+        """The curve through some steps and their values."""
+        steps, values = np.array(points, float).T
+        curve = cls()
+        curve.add(np.arange(len(points)) * BINS // len(points), steps, values)
+        return curve
 
     def add(self, bins: np.ndarray, steps: np.ndarray, values: np.ndarray) -> None:
         usable = np.isfinite(values)

@@ -12,6 +12,7 @@ import numpy as np
 from safetrain.diagnose.report.curves import Curve
 from safetrain.diagnose.report.history import MARKED
 from safetrain.diagnose.report.summary import Report
+from safetrain.records.validations import Validation
 from safetrain.text import one_line, printable
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 1000, 210, 64, 16, 38, 24
@@ -21,6 +22,10 @@ _FULL_LINES = 25  # marks of one kind. More of them would hide the curve, and ar
 _HALF_DIGIT = 3.5  # of an axis label's width, for each character
 _MARKS_TOP, _LANE = 4, 14  # where marks begin, and the most height that one kind's ticks get
 _CHARTS = {"loss": "Loss per frame", "grad_norm": "Gradient norm", "grad_scale": "Grad scale"}
+_VALIDATION_CHARTS: dict[str, Callable[[Validation], float | None]] = {
+    "Validation loss": lambda each: each.loss,
+    "Token error rate, in percent": lambda each: None if each.error_rate is None else 100 * each.error_rate,
+}
 
 
 def _text(value: object) -> str:
@@ -43,7 +48,7 @@ def render(report: Report) -> str:
     legend += '<span><i class="abandoned"></i>steps taken back</span>' * bool(
         report.curves.abandoned["loss"].count.any()
     )
-    charts = "".join(f"<h3>{title}</h3>{_chart(report, column)}" for column, title in _CHARTS.items())
+    charts = "".join(f"<h3>{title}</h3>{_step_chart(report, column)}" for column, title in _CHARTS.items())
     tallies = "".join(_table((name, "count"), tally.most_common(12)) for name, tally in history.tables.items() if tally)
 
     def log(events: Iterable[dict[str, Any]]) -> str:
@@ -57,6 +62,7 @@ def render(report: Report) -> str:
     sections = {
         "What to do next": f"<ul>{''.join(f'<li>{_with_code(line)}</li>' for line in report.advice)}</ul>",
         "Training": f'<p class="legend">{legend}</p>{charts}',
+        "Validation": _validation(report),
         "Data": _table(("epoch", "cuts"), report.data),
         "Time lost": _table(("to", "time, and share of the run"), report.lost),
         "Incidents": f'<div class="side">{tallies}</div>' if tallies else "",
@@ -87,12 +93,32 @@ def _table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return table(rows[:_LISTED]) + f"<details><summary>{len(rest)} more</summary>{table(rest)}</details>" * bool(rest)
 
 
-def _chart(report: Report, column: str) -> str:
-    curves, marks = report.curves, report.history.marks
-    series = {"abandoned": curves.abandoned[column], "kept": curves.kept[column]}
+def _validation(report: Report) -> str:
+    parts = []
+    for loader, own in report.validations.items():
+        where = f" on {_text(loader)}" if len(report.validations) > 1 else ""
+        for title, measure in _VALIDATION_CHARTS.items():
+            points = [(each.step, value) for each in own if (value := measure(each)) is not None]
+            if len(points) > 1:
+                parts.append(f"<h3>{title}{where}</h3>{_chart(report, title, {'kept': Curve.through(points)})}")
+        rows = [(each.step, each.numbers(), each.reference, each.output) for each in reversed(own)]
+        parts.append(_table(("step", f"result{where}", "example", "its output"), rows))
+    return "".join(parts)
+
+
+def _step_chart(report: Report, column: str) -> str:
+    series = {"abandoned": report.curves.abandoned[column], "kept": report.curves.kept[column]}
+    return _chart(report, _CHARTS[column], series)
+
+
+def _chart(report: Report, title: str, series: dict[str, Curve]) -> str:
+    curves = report.curves
+    marks = report.history.marks
     least, most = min(each.low.min() for each in series.values()), max(each.high.max() for each in series.values())
     if least > most:
         return '<p class="none">Not measured in this run.</p>'
+    if not curves.rows:
+        return ""
     steps = [curves.first, curves.last, *(event["step"] for own in marks.values() for _, event in own.values())]
     first, last = min(steps), max(*steps, min(steps) + 1)
     logarithmic = least > 0
@@ -118,7 +144,7 @@ def _chart(report: Report, column: str) -> str:
     parts += _marks(marks, lambda step: round(float(x(np.float64(step)))))
     for name, curve in series.items():
         parts += _lines(name, curve, x, y, gap=3 * max(1, (last - first) / len(curve.count)))
-    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{_CHARTS[column]}">{"".join(parts)}</svg>'
+    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{title}">{"".join(parts)}</svg>'
 
 
 def _round_steps(first: float, last: float) -> Iterable[int]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ from safetrain.diagnose import bug_report, status
 from safetrain.diagnose.report.curves import Curves
 from safetrain.diagnose.report.history import History
 from safetrain.policy import crashes
-from safetrain.records import events, ledger, status_file
+from safetrain.policy.validation import USELESS_ERROR_RATE
+from safetrain.records import events, ledger, status_file, validations
 from safetrain.records.folder import Folder
+from safetrain.records.validations import Validation
 from safetrain.text import count, duration, one_line
 
 _TRACEBACK = 100_000  # characters
@@ -39,6 +42,7 @@ class Report:
     lost: list[tuple[str, str]]  # to each kind of fault
     data: list[tuple[str, str]]  # the ledger, by epoch
     culprits: list[tuple[str, int, str]]  # id, times, reason
+    validations: dict[str, list[Validation]]  # by the loader's name
     advice: list[str]
     paste: str
 
@@ -59,6 +63,9 @@ def build(exp_dir: Path) -> Report:
             ("Loss", "not known" if run["loss"] is None else f"{run['loss']:.4g} a frame"),
             ("Useful training", f"{useful:.1%} of {duration(curves.spent)}"),
         ]
+    lines = folder.validations.read_bytes().splitlines() if folder.validations.is_file() else []
+    validated = validations.parse(lines, None if run["state"] == "running" else run["step"])
+    headline += _validation_headline(next(iter(validated.values()), []))
     if data.offered.cuts:
         headline.append(("Good data lost", f"{data.lost_share:.1%}"))
     headline.append(("Interventions", events.summarize(history.kinds)))
@@ -68,10 +75,40 @@ def build(exp_dir: Path) -> Report:
         if kind in _LOSSES and seconds > 0
     ]
     culprits = [(name, times, history.reasons[name]) for name, times in history.culprits.most_common()]
-    advice = [*_on_the_state(run), *_advice(folder, history)] or ["Nothing needs your attention."]
+    advice = [*_on_the_state(run), *_advice(folder, history), *_on_learning(validated, history)] or [
+        "Nothing needs your attention."
+    ]
     by_epoch = [(f"Epoch {epoch}", str(page)) for epoch, page in pages.items() if page.offered.cuts]
     paste = _paste(folder, headline, history)
-    return Report(folder.exp_dir, run["state"], history, curves, headline, lost, by_epoch, culprits, advice, paste)
+    return Report(
+        folder.exp_dir, run["state"], history, curves, headline, lost, by_epoch, culprits, validated, advice, paste
+    )
+
+
+def _validation_headline(own: list[Validation]) -> list[tuple[str, str]]:
+    if not own:
+        return []
+    headline = [("Validation loss", f"{own[-1].loss:.4g}")]
+    searched = validations.latest(own)[0]
+    if searched.error_rate is not None:
+        headline.append(("Token error rate", f"{searched.error_rate:.1%}"))
+        headline.append(("Empty outputs", f"{searched.empty_share:.0%}"))
+    return headline
+
+
+def _on_learning(validated: dict[str, list[Validation]], history: History) -> Iterator[str]:
+    """A model that recognises nothing deserves attention, even where it is too early for a warning."""
+    if any(cause in ("empty_outputs", "not_learning", "worse") for cause, _ in history.warnings):
+        return
+    for own in validated.values():
+        last = validations.latest(own)[0]
+        if last.error_rate is not None and last.error_rate >= USELESS_ERROR_RATE:
+            yield (
+                f"The model had not learned to recognise anything by step {last.step}: {last.numbers()}. "
+                "Healthy models begin like that too. If more training does not change it, start over with a lower "
+                "learning rate."
+            )
+            return
 
 
 def _on_the_state(run: dict[str, Any]) -> list[str]:
