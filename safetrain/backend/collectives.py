@@ -1,7 +1,6 @@
 """Noticing the collectives that the loop, its helpers or its model start by themselves."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch.distributed as dist
 
@@ -14,8 +13,8 @@ def watch(patches: Patches, world_size: int, before: Callable[[], None]) -> None
     DDP's own collectives start in C++, and do not come here.
     """
 
-    def wrap(collective: Callable[..., Any]) -> Callable[..., Any]:
-        def watched(group: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrap(collective: Callable[..., object]) -> Callable[..., object]:
+        def watched(group: dist.ProcessGroup, *args: object, **kwargs: object) -> object:
             if group.size() == world_size:
                 before()
             return collective(group, *args, **kwargs)

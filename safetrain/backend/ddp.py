@@ -25,22 +25,29 @@ _NEEDED_FOR_BACKWARD = ("_reset_state", "_get_zeros_like_grad_buckets", "_run_co
 
 
 class Replica:
-    """One rank's model. Without DDP, every method does nothing."""
+    """One rank's model, with what its DDP wrapper is going to communicate.
+
+    Without DDP there is nothing to announce or to reset. The methods that take part in DDP's collectives need it.
+    """
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
         self._ddp: Any = _ddp_in(model)
         self._expected = False  # a forward has told DDP to reduce the next backward that reaches its parameters
-        self.has_unreduced = False  # gradients from backward passes under `no_sync`
+        self.has_unreduced = False  # the model holds gradients from backward passes under `no_sync`
         self._is_accumulating = False  # the last forward pass was under `no_sync`
         self.another_expects = False  # a second DDP model is going to reduce the next backward
-        self._launched_before = 0
+        self._launched_before = 0  # the number of collectives that DDP's group had started before this reduction
         self.backward_gap: str | None = None  # why a failed backward cannot be skipped
         self.resume_gap: str | None = None  # why a resume is not exact
-        self.has_own_collectives = False
-        self.ignored: Container[str] = getattr(self._ddp, "parameters_to_ignore", ())  # each rank has its own
-        if self._ddp is None:
-            return
+        self.has_own_collectives = False  # the forward pass starts collectives other than DDP's
+        # DDP does not keep the tensors with these names equal, so each rank has its own.
+        self.ignored: Container[str] = getattr(self._ddp, "parameters_to_ignore", ())
+        if self._ddp is not None:
+            self._find_gaps()
+
+    def _find_gaps(self) -> None:
+        """Note what cannot be guarded with this torch and this DDP. Raise `UsageError` if nothing can."""
         missing = [name for name in _NEEDED if not hasattr(self._ddp, name)]
         if missing:
             raise UsageError(
@@ -48,8 +55,9 @@ class Replica:
                 "ranks in step. Upgrade safetrain, or use a torch listed in its docs/recipes.md."
             )
         missing = [name for name in _NEEDED_FOR_BACKWARD if not hasattr(self._ddp.reducer, name)]
-        missing += [name for name in ["_get_sequence_number_for_group"] if not hasattr(self._ddp.process_group, name)]
-        self.has_own_collectives = any(isinstance(part, torch.nn.SyncBatchNorm) for part in model.modules())
+        if not hasattr(self._ddp.process_group, "_get_sequence_number_for_group"):
+            missing.append("_get_sequence_number_for_group")
+        self.has_own_collectives = any(isinstance(part, torch.nn.SyncBatchNorm) for part in self._model.modules())
         if missing:
             self.backward_gap = f"torch {torch.__version__} has no {missing[0]}"
         elif self._ddp.static_graph or self.has_own_collectives:
@@ -91,14 +99,16 @@ class Replica:
 
     @property
     def expects_backward(self) -> bool:
+        """Whether DDP is going to reduce the next backward pass that reaches its parameters."""
         return self._expected
 
     def forget_expectation(self) -> None:
-        """The forward pass is to be made again, and then prepares DDP anew."""
+        """Expect no backward pass. Call it when the forward pass is to be made again, which prepares DDP anew."""
         self._expected = False
         self.another_expects = False
 
     def note_collective_in_backward(self) -> None:
+        """Record that a backward pass has started a collective, unless one of DDP's comm hooks may have."""
         if self._ddp is not None and not getattr(self._ddp, "_comm_hooks", None):
             self.backward_gap = self.backward_gap or "the model's backward pass has collectives of its own"
 
@@ -113,11 +123,11 @@ class Replica:
             self._ddp.require_forward_param_sync = value
 
     def before_reduction(self) -> None:
-        """Before a backward pass that DDP reduces, or its shadow."""
+        """Note where the reduction begins. Call it before a backward pass that DDP reduces, or before its shadow."""
         self._launched_before = self._ddp.process_group._get_sequence_number_for_group()
 
     def backward_done(self, *, reduced: bool) -> None:
-        """After a backward pass that reached DDP's parameters, and passed the vote."""
+        """Record that a backward pass has reached DDP's parameters, and has passed the vote."""
         self._expected = False
         self.has_unreduced = self._is_accumulating and not reduced
 
@@ -152,10 +162,10 @@ class Replica:
             self._clear_used_map()
 
     def note_restored_gradients(self) -> None:
-        """A reset also forgets which parameters the earlier passes under `no_sync` used, so use them once more."""
+        """Tell DDP again which parameters the earlier passes under `no_sync` used, since `reset` forgets that."""
         if self.has_unreduced and self._ddp.find_unused_parameters:
             self.forget_forward()
-            internals.backward(_nothing_of(each for each in self._ddp.parameters() if each.grad is not None))
+            internals.backward(_zero_losses(each for each in self._ddp.parameters() if each.grad is not None))
 
     def forget_forward(self) -> None:
         """Keep the next backward pass from being reduced by itself.
@@ -169,16 +179,18 @@ class Replica:
 
     def reduce_now(self) -> None:
         """After `forget_forward`, reduce the gradients that there are, as the other ranks' backward passes expect."""
-        every = not self._ddp.find_unused_parameters
-        self._reduce(each for each in self._ddp.parameters() if each.requires_grad and (every or each.grad is not None))
+        parameters = [each for each in self._ddp.parameters() if each.requires_grad]
+        if self._ddp.find_unused_parameters:
+            parameters = [each for each in parameters if each.grad is not None]
+        self._reduce(parameters)
 
     def _reduce(self, parameters: Iterable[torch.nn.Parameter]) -> None:
-        nothing = _nothing_of(parameters)
-        self._ddp.reducer.prepare_for_backward(nothing)
-        internals.backward(nothing)
+        losses = _zero_losses(parameters)
+        self._ddp.reducer.prepare_for_backward(losses)
+        internals.backward(losses)
 
     def _clear_used_map(self) -> None:
-        """These versions forget which parameters were used only at the end of a reduction, so run one, of zeros."""
+        """Run a reduction of zeros. Before 2.4, torch forgets which parameters were used only at the end of one."""
         parameters = [parameter for parameter in self._ddp.parameters() if parameter.requires_grad]
         gradients = [parameter.grad for parameter in parameters]
         for parameter in parameters:
@@ -203,8 +215,8 @@ def _communicates(ddp: Any) -> bool:
     return may_rebuild or bool(ddp._check_sync_bufs_pre_fwd())
 
 
-def _nothing_of(parameters: Iterable[torch.nn.Parameter]) -> list[torch.Tensor]:
-    """For each parameter, a loss whose gradient is zero."""
+def _zero_losses(parameters: Iterable[torch.nn.Parameter]) -> list[torch.Tensor]:
+    """Return a loss for each parameter, whose gradient is zero."""
     with torch.enable_grad():
         return [parameter.flatten()[:0].sum() for parameter in parameters]
 
@@ -219,14 +231,18 @@ def finds_unused(model: torch.nn.Module) -> bool:
 
 
 def unreduced(model: torch.nn.Module, trace: str) -> list[str] | None:
-    """If `trace` is that of DDP's error for parameters without a gradient, their names."""
+    """If `trace` is that of DDP's error for parameters without a gradient, return their names."""
     if "RuntimeError: Expected to have finished reduction" not in trace:
         return None
     names = [name for name, each in unwrap(model).named_parameters() if each.requires_grad]
-    indices = re.search(r"indices which did not receive grad for rank \d+: ([\d ]*)", trace)
-    return [names[index] for index in map(int, indices[1].split() if indices else ()) if index < len(names)]
+    match = re.search(r"indices which did not receive grad for rank \d+: ([\d ]*)", trace)
+    if match is None:
+        return []
+    indices = [int(word) for word in match[1].split()]
+    return [names[index] for index in indices if index < len(names)]
 
 
 def unwrap(model: torch.nn.Module) -> torch.nn.Module:
+    """Return the module inside DDP, or `model` itself if it has no DDP."""
     ddp = _ddp_in(model)
     return model if ddp is None else ddp.module

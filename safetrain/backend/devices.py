@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 
 import torch
@@ -14,7 +14,7 @@ from safetrain.patching import Patches
 Autocast = tuple[tuple[str, torch.dtype], ...]
 
 _PROBE_SECONDS = 5.0
-_FEW_NUMBERS = 16 * 512  # bytes. Each takes a block of 512.
+_FEW_NUMBERS = 16 * 512  # Sixteen single numbers take this many bytes on a GPU, at a block of 512 each.
 
 
 def is_gpu(device: torch.device) -> bool:
@@ -22,7 +22,7 @@ def is_gpu(device: torch.device) -> bool:
 
 
 def gpu_count() -> int:
-    """GPUs that can be used. torch's own count includes those whose driver does not work."""
+    """Return how many GPUs can be used. torch's own count includes those whose driver does not work."""
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
@@ -32,7 +32,7 @@ def supports_gpus() -> bool:
 
 
 def why_no_gpu() -> str:
-    """Why `gpu_count` is 0, in the words of torch or the driver."""
+    """Return why `gpu_count` is 0, in the words of torch or the driver."""
     if not supports_gpus():
         return "this torch was built without CUDA"
     try:
@@ -57,13 +57,14 @@ def model_name(device: torch.device) -> str:
 
 
 def use_exact_kernels() -> None:
-    """Full float32 precision, and the same result each time, for the rest of this process."""
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    """Ask for full float32 precision, and for the same result each time, for the rest of this process."""
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.deterministic = True
 
 
 def use_repeatable_kernels(patches: Patches) -> None:
-    """Wherever torch has one for the GPU. It must come before the first use of cuBLAS."""
+    """Use a deterministic kernel wherever torch has one for the GPU. Call it before the first use of cuBLAS."""
     if gpu_count():
         patches.put(os.environ, "CUBLAS_WORKSPACE_CONFIG", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8"))
         torch.use_deterministic_algorithms(True, warn_only=True)
@@ -73,7 +74,7 @@ def use_repeatable_kernels(patches: Patches) -> None:
 
 
 def rng_state(device: torch.device) -> torch.Tensor | None:
-    """The state of the device's own generator. The CPU has none beside torch's global one."""
+    """Return the state of the device's own generator. The CPU has none beside torch's global one."""
     return torch.cuda.get_rng_state(device) if is_gpu(device) else None
 
 
@@ -83,16 +84,21 @@ def set_rng_state(device: torch.device, state: torch.Tensor | None) -> None:
 
 
 def autocast_state() -> Autocast:
-    """The device types with autocast on, and their dtypes."""
+    """Return the device types that have autocast on, each with its dtype."""
     if TORCH >= (2, 4):
         kinds = [kind for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)]
         return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds)
-    cuda = [("cuda", torch.get_autocast_gpu_dtype())] if torch.is_autocast_enabled() else []
-    return tuple(cuda + ([("cpu", torch.get_autocast_cpu_dtype())] if torch.is_autocast_cpu_enabled() else []))
+    state = []
+    if torch.is_autocast_enabled():
+        state.append(("cuda", torch.get_autocast_gpu_dtype()))
+    if torch.is_autocast_cpu_enabled():
+        state.append(("cpu", torch.get_autocast_cpu_dtype()))
+    return tuple(state)
 
 
 @contextlib.contextmanager
 def autocast(state: Autocast) -> Iterator[None]:
+    """Turn autocast on as `autocast_state` has found it."""
     with contextlib.ExitStack() as stack:
         for kind, dtype in state:
             stack.enter_context(torch.autocast(kind, dtype=dtype))
@@ -109,7 +115,7 @@ def free_cached_memory(device: torch.device) -> None:
 
 
 def unless_memory_is_short() -> contextlib.AbstractContextManager[None]:
-    """For a reading that can be done without."""
+    """Return a context that swallows the GPU's out-of-memory error, for work that can be done without."""
     return contextlib.suppress(torch.cuda.OutOfMemoryError)
 
 
@@ -127,7 +133,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def memory_limit(device: torch.device) -> int:
-    """Bytes that this process's tensors can take on a GPU, beside the other processes there."""
+    """Return the bytes that this process's tensors can take on a GPU, beside the other processes there."""
     free, total = torch.cuda.mem_get_info(device)
     fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)(device)
     return int(min(free + torch.cuda.memory_reserved(device), fraction * total))
@@ -146,14 +152,16 @@ def discount_memory(patches: Patches, excess: int) -> None:
 
     They are the loop's own, such as the loss of its last step, which a resumed loop does not have.
     """
+
+    def discounted(memory_allocated: Callable[..., int]) -> Callable[..., int]:
+        return lambda *args, **kwargs: memory_allocated(*args, **kwargs) - excess
+
     if 0 < abs(excess) <= _FEW_NUMBERS:
-        patches.wrap(
-            torch.cuda, "memory_allocated", lambda real: lambda *args, **kwargs: real(*args, **kwargs) - excess
-        )
+        patches.wrap(torch.cuda, "memory_allocated", discounted)
 
 
 def stash(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy in host memory, made without waiting for the device.
+    """Return a copy in host memory, made without waiting for the device.
 
     It can be copied back to that device at once. The host may read it only after the next sync.
     """
@@ -161,7 +169,7 @@ def stash(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def copies(tensors: Sequence[torch.Tensor], device: torch.device | None) -> list[torch.Tensor]:
-    """On `device` if that has room for them, which is quicker, and else in host memory."""
+    """Copy the tensors on `device` if that has room for them, which is quicker, and otherwise to host memory."""
     is_dense = all(each.layout is torch.strided for each in tensors)
     if device is not None and tensors and is_dense and has_room(device, sum(each.nbytes for each in tensors)):
         with unless_memory_is_short():
@@ -170,7 +178,7 @@ def copies(tensors: Sequence[torch.Tensor], device: torch.device | None) -> list
 
 
 class Readings:
-    """Single numbers from the device. However many there are, reading them costs one sync."""
+    """Collects single numbers from the device. However many there are, reading them costs one sync."""
 
     def __init__(self) -> None:
         self._copies: list[torch.Tensor] = []
@@ -190,7 +198,7 @@ class Readings:
 
 
 def gpus_in_use() -> list[torch.device]:
-    """Those on which this process has had a tensor. A loader worker has none, even if it was forked from a trainer."""
+    """Return the GPUs on which this process has had a tensor. A loader worker has none, even if it was forked."""
     return [gpu(index) for index in range(torch.cuda.device_count()) if torch.cuda.max_memory_allocated(index)]
 
 
@@ -205,11 +213,12 @@ def has_unfinished_work() -> bool:
 
 
 def probe() -> Exception | None:
-    """The error with which the GPUs in use refuse even the smallest job, as they do for good once a kernel has failed.
+    """Return the error with which a GPU in use refuses the smallest job, as it does for good once a kernel has failed.
 
     A GPU that does not answer in time gives None. It may be waiting in a collective for a rank that has gone.
     """
     # A launch that failed harmlessly in another library leaves its error for the next one to report, once.
+    # So only a second refusal counts. The thread is a daemon, which an executor's are not, since it may never end.
     answer = processes.in_thread(lambda: _refusal() and _refusal(), daemon=True)
     return answer.result() if futures.wait([answer], _PROBE_SECONDS).done else None
 

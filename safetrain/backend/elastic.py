@@ -32,7 +32,10 @@ _HOOKS = ("_rendezvous", "_start_workers", "_shutdown")
 
 
 class LocalAgent(LocalElasticAgent):
-    """Elastic meets the other machines, assigns ranks and starts the workers. A subclass watches them."""
+    """Elastic's agent, which meets the other machines, assigns ranks and starts the workers.
+
+    A subclass watches the workers.
+    """
 
     def __init__(
         self, arguments: tuple[str, ...], workers: int, handler: RendezvousHandler, address: str | None, log_dir: Path
@@ -51,15 +54,18 @@ class LocalAgent(LocalElasticAgent):
         self.group: Any = self._worker_group
 
     def meet(self) -> None:
-        """Once only. The machines and their ranks then stay the same, which an exact resume needs."""
+        """Meet the other machines. Call it only once, since an exact resume needs their ranks to stay the same."""
         self._rendezvous(self.group)
 
     def master_address(self) -> str:
-        """The address of the machine that has rank 0."""
+        """Return the address of the machine that has rank 0."""
         return getattr(self.group, "master_addr", None) or self._get_master_addr_port(self.group.store)[0]  # type: ignore[attr-defined]
 
     def start_workers(self) -> list[subprocess.Popen[bytes]]:
-        """They come by local rank. Polling them through elastic would send SIGTERM to a failed one's peers."""
+        """Start the workers, and return their processes in the order of their local ranks.
+
+        The caller polls them itself, since polling through elastic would send SIGTERM to a failed one's peers.
+        """
         with Patches(Lifetime.CALL) as patches:
             patches.set(signal, "signal", do_nothing)  # elastic's handlers would raise in place of ours
             self._start_workers(self.group)
@@ -71,7 +77,7 @@ class LocalAgent(LocalElasticAgent):
 
 
 def open_store(*, loopback: bool) -> TCPStore:
-    """A store on a port that the kernel chose. Left to itself, a TCPStore listens on every interface."""
+    """Open a store on a port that the kernel chooses. Without `loopback`, it listens on every interface."""
     timeout = datetime.timedelta(minutes=30)
     if not loopback:
         return TCPStore(LOOPBACK, 0, None, True, timeout, wait_for_workers=False)
@@ -85,6 +91,7 @@ def open_store(*, loopback: bool) -> TCPStore:
 
 
 def lone_rendezvous() -> RendezvousHandler:
+    """Return the rendezvous of a run on one machine, which listens only on loopback."""
     store = open_store(loopback=True)
     handler: Any = rendezvous("static", f"{LOOPBACK}:{store.port}", "safetrain", nodes=1, node_rank=0, address=LOOPBACK)
     handler._store = store
@@ -101,7 +108,11 @@ def rendezvous(
     address: str | None,
     hosts: bool = False,
 ) -> RendezvousHandler:
-    """`hosts` says that the endpoint is on this machine. Elastic sees that only if it is what the host's name gives."""
+    """Return the rendezvous at which `nodes` machines meet.
+
+    `hosts` says that the endpoint is on this machine. Elastic sees that by itself only if the endpoint is what the
+    host's name resolves to.
+    """
 
     def meet(**extra: Any) -> RendezvousHandler:
         parameters = RendezvousParameters(backend, endpoint, run_id, nodes, nodes, local_addr=address, **extra)

@@ -13,24 +13,31 @@ from safetrain.backend import driver
 
 
 def versions() -> dict[str, str]:
+    """Return the version of each package, toolkit and driver that is there."""
     found = {"safetrain": __version__, "python": platform.python_version()}
     for name in ("torch", "lhotse", "k2", "icefall"):
-        module = sys.modules.get(name)
-        version = getattr(module, "__version__", None) or getattr(getattr(module, "version", None), "__version__", None)
-        if version is None:
-            with contextlib.suppress(metadata.PackageNotFoundError):
-                version = metadata.version(name)
+        version = _package_version(name)
         if version is not None:
-            found[name] = str(version)
+            found[name] = version
     if commit := _commit(getattr(sys.modules.get("icefall"), "__file__", None)):
         found["icefall"] = commit
     on_gpus = {"cuda": driver.toolkit_version(), "driver": driver.version()}
     return found | {name: version for name, version in on_gpus.items() if version}
 
 
+def _package_version(name: str) -> str | None:
+    """Ask the module if it is already imported, and otherwise the metadata of the installed package."""
+    module = sys.modules.get(name)
+    version = getattr(module, "__version__", None) or getattr(getattr(module, "version", None), "__version__", None)
+    if version is None:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            version = metadata.version(name)
+    return None if version is None else str(version)
+
+
 @functools.cache
 def _commit(file: str | None) -> str:
-    """icefall is used from a clone, and its number never changes."""
+    """Return the commit of the clone that holds icefall's `__init__.py`. icefall's version number never changes."""
     if file is not None:
         with contextlib.suppress(OSError, subprocess.SubprocessError):
             git_dir = os.path.join(os.path.dirname(os.path.dirname(file)), ".git")

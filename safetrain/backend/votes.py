@@ -22,18 +22,21 @@ _PATIENCE = datetime.timedelta(hours=24)
 
 
 class VoteGroup:
-    """All ranks. Every rank must make the same calls in the same order, starting with this constructor."""
+    """One rank's connection to all the others, for ballots and small values.
+
+    Every rank must make the same calls in the same order, starting with this constructor.
+    """
 
     def __init__(self, heartbeat: Heartbeat, *, alone: bool = False) -> None:
         self._heartbeat = heartbeat
-        self.waited = 0.0  # seconds, in all
+        self.waited = 0.0  # the seconds that this rank has waited for the others so far
         together = not alone and dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if together else 0
         self.world_size = dist.get_world_size() if together else 1
         self._group: Any = groups.new_cpu_group() if self.world_size > 1 else None
         self._others = [rank for rank in range(self.world_size) if rank != self.rank]
-        self._timeout: tuple[datetime.timedelta, ...] = ()  # by default that of the group
-        self._spare: list[_Round] = []
+        self._timeout: tuple[datetime.timedelta, ...] = ()  # If it is empty, a wait has the group's timeout.
+        self._spare: list[_Round] = []  # finished rounds, whose memory is used again
         self._unread: list[_Round] = []  # announcements, oldest first
 
     def announce(self, ballot: Ballot) -> None:
@@ -42,17 +45,17 @@ class VoteGroup:
             self._unread.append(self._send(ballot))
 
     def vote(self, ballot: Ballot) -> Ballot:
-        """The tally of all ranks' ballots."""
+        """Send a ballot, wait for those of all other ranks, and return the tally."""
         return ballot if self.world_size == 1 else count(self._collect(ballot))
 
     def _collect(self, ballot: Ballot) -> list[Ballot]:
         own = self._send(ballot)
         while self._unread:
-            count(self._read(self._unread.pop(0)))
+            count(self._read(self._unread.pop(0)))  # It raises if the announcements did not belong together.
         return self._read(own)
 
     def _send(self, ballot: Ballot) -> "_Round":
-        """Each rank sends its ballot to every other, in one hop.
+        """Begin to send the ballot to every other rank, in one hop, and to receive theirs.
 
         Gloo's all-reduce goes twice round a ring and through a worker thread, which takes several times as long.
         """
@@ -68,7 +71,7 @@ class VoteGroup:
         return list(map(Ballot._make, round.ballots.tolist()))
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's `value`, in rank order.
+        """Return every rank's `value`, in rank order.
 
         It keeps off Gloo's worker threads too. In some torch versions `leave` would deadlock with one that is still
         freeing a collective's tensors.
@@ -77,13 +80,15 @@ class VoteGroup:
             return [value]
         data = pickle.dumps(value)
         ballots = self._collect(Ballot(VotePhase.GATHER, size=len(data)))
-        count(ballots)  # which raises unless every rank is in a gather
-        buffers = [bytearray(data if rank == self.rank else int(each.size)) for rank, each in enumerate(ballots)]
+        count(ballots)  # It raises unless every rank is in a gather
+        buffers = [
+            bytearray(data) if rank == self.rank else bytearray(int(ballot.size)) for rank, ballot in enumerate(ballots)
+        ]
         self._wait(self._start([torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers]))
         return [pickle.loads(buffer) for buffer in buffers]
 
     def gather_patiently(self, value: T) -> list[T]:
-        """As `gather`, for when another rank may be at honest work for longer than the recipe's timeout."""
+        """Like `gather`, for when another rank may be at work for longer than the recipe's timeout."""
         self._timeout = (_PATIENCE,)
         try:
             return self.gather(value)
@@ -93,8 +98,9 @@ class VoteGroup:
     def _start(self, tensors: list[torch.Tensor]) -> list[Any]:
         """Begin to send this rank's entry to every other rank, and to fill in theirs."""
         with self._naming_lost_peers():
-            transfers = [self._group.recv([tensors[other]], other, 0) for other in self._others]
-            return transfers + [self._group.send([tensors[self.rank]], other, 0) for other in self._others]
+            receives = [self._group.recv([tensors[other]], other, 0) for other in self._others]
+            sends = [self._group.send([tensors[self.rank]], other, 0) for other in self._others]
+            return receives + sends
 
     def _wait(self, transfers: list[Any]) -> None:
         self._heartbeat.beat(waiting=True)
@@ -114,13 +120,15 @@ class VoteGroup:
     def leave(self) -> None:
         """Close this rank's connections, so that the others' votes fail at once instead of waiting for it."""
         if self._group is not None:
-            group, self._group = self._group, None
+            group = self._group
+            self._group = None
             self._unread.clear()
             with contextlib.suppress(RuntimeError, ValueError, AssertionError):
                 dist.destroy_process_group(group)
 
     @contextlib.contextmanager
     def _naming_lost_peers(self) -> Iterator[None]:
+        """Turn Gloo's errors into `PeerLost`."""
         try:
             yield
         except RuntimeError as error:
@@ -140,5 +148,5 @@ class _Round:
 
 
 def own_rank() -> int:
-    """For code that runs before there is a `VoteGroup`."""
+    """Return this process's rank, for code that runs before there is a `VoteGroup`."""
     return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
