@@ -1,4 +1,4 @@
-"""What differs in a resumed script: its flags, with what comes of each, its `params` and its source files."""
+"""Describing what has changed in a resumed script: its flags and their effects, its `params` and its source files."""
 
 import os
 import re
@@ -13,75 +13,94 @@ from safetrain.text import one_line, some
 
 _NO_FLAGS = ("exp_dir", "start_epoch", "start_batch", "cur_epoch", "master_port")
 _FIRST_WEIGHTS = re.compile(r"finetune|init_modules|(^|_)(ckpt|checkpoint|pretrained)")
-_MOVES = re.compile(r"lr|rate|step|epoch|batch|count|factor")  # in an optimizer's state, as training goes on
+# These entries of an optimizer's state change as training goes on.
+_MOVES = re.compile(r"lr|rate|step|epoch|batch|count|factor")
+# These flags take effect, whatever else the resume point restores.
+_ALWAYS_EFFECTIVE = re.compile(r"epochs|workers|duration|world|seed|^(base_|initial_)?lr$")
 
 
 def flags_of(params: Mapping[str, Any], names: Collection[str] = ()) -> dict[str, Any]:
-    """In plain values. Without the parser's `names`, all of `params` count."""
-    chosen = {key: value for key, value in params.items() if isinstance(key, str) and (not names or key in names)}
-    return {
-        key: os.fspath(value) if isinstance(value, os.PathLike) else value
-        for key, value in chosen.items()
-        if key not in _NO_FLAGS and not COUNTERS.fullmatch(key)
-        if isinstance(value, os.PathLike) or type(value) in (type(None), bool, int, float, str)
-    }
+    """Return the script's flags that have plain values. Without the parser's `names`, all of `params` count."""
+    flags: dict[str, Any] = {}
+    for key, value in params.items():
+        if not isinstance(key, str) or key in _NO_FLAGS or COUNTERS.fullmatch(key):
+            continue
+        if names and key not in names:
+            continue
+        if isinstance(value, os.PathLike):
+            flags[key] = os.fspath(value)
+        elif value is None or type(value) in (bool, int, float, str):
+            flags[key] = value
+    return flags
 
 
-def settings_of(loop: Training) -> dict[str, Any]:
-    """The numbers in the optimizers and the schedulers that loading a checkpoint overwrites."""
-    found = {name: each.state_dict() for name, each in loop.schedulers.items() if hasattr(each, "state_dict")}
-    for name, each in loop.optimizers.items():
+def settings_of(training: Training) -> dict[str, float]:
+    """Return the numbers in the optimizers and the schedulers that loading a checkpoint overwrites."""
+    states = {name: each.state_dict() for name, each in training.schedulers.items() if hasattr(each, "state_dict")}
+    for name, optimizer in training.optimizers.items():
         groups = [
             {key: value for key, value in group.items() if key != "params"}
-            for group in getattr(each, "param_groups", ())
+            for group in getattr(optimizer, "param_groups", ())
         ]
-        found[name] = {**getattr(each, "__dict__", {}), "state": None, "defaults": None, "param_groups": groups}
-    flat = {name: {key: value for key, value in state.items() if type(value) is int} for name, state in found.items()}
-    numbers = {key: value for key, value in health.leaves(found) if type(value) is float}
-    return numbers | {f"{name}.{key}": value for name, state in flat.items() for key, value in state.items()}
+        states[name] = {**getattr(optimizer, "__dict__", {}), "state": None, "defaults": None, "param_groups": groups}
+    # Floats count at any depth, and integers only at the top.
+    settings = {key: value for key, value in health.leaves(states) if type(value) is float}
+    for name, state in states.items():
+        settings.update({f"{name}.{key}": value for key, value in state.items() if type(value) is int})
+    return settings
 
 
 def describe(
-    began: Mapping[str, Any], now: Mapping[str, Any], built: Mapping[str, Any], loaded: Mapping[str, Any]
+    began: Mapping[str, Any], now: Mapping[str, Any], built: Mapping[str, float], loaded: Mapping[str, float]
 ) -> list[str]:
-    """`built` and `loaded` are the `settings_of` the loop before and after the checkpoint was loaded."""
+    """Return a line for each flag that differs between `began` and `now`, which says whether that takes effect.
+
+    `built` and `loaded` are the `settings_of` the training before and after the checkpoint was loaded. A flag is taken
+    to have no effect if the checkpoint has turned some setting from the flag's new value back to its old one.
+    """
     undone = {key: (loaded[key], value) for key, value in built.items() if loaded.get(key, value) != value}
-    changed = {
-        key: (began[key], value) for key, value in now.items() if key in began and repr(began[key]) != repr(value)
-    }
-    unmatched = [
-        key
-        for key, pair in undone.items()
-        if pair not in changed.values() and not _MOVES.search(key.rpartition(".")[2])
+    changed = _differences(began, now)
+    unexplained = [
+        setting
+        for setting, values in undone.items()
+        if values not in changed.values() and not _MOVES.search(setting.rpartition(".")[2])
     ]
     lines = []
-    for key, (old, new) in changed.items():
-        places = [place for place, pair in undone.items() if pair == (old, new) and not re.search(r"lr|factor", place)]
-        if _FIRST_WEIGHTS.search(key) and not isinstance(new, (int, float)) or key == "do_finetune":
+    for flag, (old, new) in changed.items():
+        restored = [key for key, values in undone.items() if values == (old, new) and not re.search(r"lr|factor", key)]
+        if _chooses_first_weights(flag, new):
             effect = "no effect on the weights, which come from the resume point"
-        elif places:
-            effect = f"no effect, since {places[0]} is restored from the resume point"
+        elif restored:
+            effect = f"no effect, since {restored[0]} is restored from the resume point"
+        elif unexplained and not _ALWAYS_EFFECTIVE.search(flag):
+            effect = f"takes effect, unless it sets {some(unexplained, 2)}, which is restored"
         else:
-            effect = "takes effect" + f", unless it sets {some(unmatched, 2)}, which is restored" * bool(
-                unmatched and not re.search(r"epochs|workers|duration|world|seed|^(base_|initial_)?lr$", key)
-            )
-        lines.append(
-            f"--{key.replace('_', '-')} was {one_line(old, 100) or 'empty'} and is "
-            f"{one_line(new, 100) or 'empty'}: {effect}"
-        )
+            effect = "takes effect"
+        lines.append(f"--{flag.replace('_', '-')} {_was_and_is(old, new)}: {effect}")
     return lines
 
 
 def describe_others(before: Facts, now: Facts) -> list[str]:
-    """The entries of `params` that are no flags, and the user's source files."""
-    lines = [
-        f"params.{key} was {one_line(before.params[key], 100) or 'empty'} and is {one_line(value, 100) or 'empty'}"
-        for key, value in now.params.items()
-        if key in before.params and repr(before.params[key]) != repr(value)
-    ]
-    files = [
-        file
-        for name, (file, checksum) in now.sources.items()
-        if before.sources.get(name, ("", checksum))[1] != checksum
-    ]
-    return lines + ([f"the source has changed in {some(files, 10)}"] if files else [])
+    """Return lines on the changes in the entries of `params` that are no flags, and in the user's source files."""
+    changed = _differences(before.params, now.params)
+    lines = [f"params.{key} {_was_and_is(old, new)}" for key, (old, new) in changed.items()]
+    old_checksums = {name: checksum for name, (_, checksum) in before.sources.items()}
+    files = [file for name, (file, checksum) in now.sources.items() if old_checksums.get(name, checksum) != checksum]
+    if files:
+        lines.append(f"the source has changed in {some(files, 10)}")
+    return lines
+
+
+def _differences(old: Mapping[str, object], new: Mapping[str, object]) -> dict[str, tuple[object, object]]:
+    """Return the old and the new value of each key that is in both and has changed."""
+    return {key: (old[key], value) for key, value in new.items() if key in old and repr(old[key]) != repr(value)}
+
+
+def _chooses_first_weights(flag: str, value: object) -> bool:
+    if flag == "do_finetune":
+        return True
+    return bool(_FIRST_WEIGHTS.search(flag)) and not isinstance(value, (int, float))
+
+
+def _was_and_is(old: object, new: object) -> str:
+    return f"was {one_line(old, 100) or 'empty'} and is {one_line(new, 100) or 'empty'}"

@@ -28,25 +28,29 @@ from safetrain.records.reporter import Reporter
 from safetrain.state import health
 from safetrain.state.training import Training
 
-MEMORY_SHARE = 0.005  # of the training time, for points in memory
-SHORTEST, PROMISED = 2.0, 30.0  # seconds between two of them
+MEMORY_SHARE = 0.005  # the share of the training time that points in memory may take
+SHORTEST = 2.0  # the fewest seconds between two points in memory
+PROMISED = 30.0  # The user is told if they have to be more seconds apart than this.
 _USUAL_SPEED = 1e10  # bytes a second, until a copy has been timed
 
 
 @dataclass
 class Checkpointer:
+    """Says when a resume point is due, and saves it. Each rank has one, but only rank 0 copies and writes."""
+
     points: Points
     memory: Memory
     state: TrainingState
     votes: VoteGroup
     heartbeat: Heartbeat
     reporter: Reporter
-    points_are_ours: bool  # and no other line's
+    points_are_ours: bool  # the points on disk belong to this line of training
 
     def __post_init__(self) -> None:
         self.pace = Pace(MEMORY_SHARE, SHORTEST)
         self._job: Future[Written] | None = None
-        self._must_wait = self._said_interval = False
+        self._must_wait = False
+        self._said_interval = False
         self.postpone(0)
 
     @property
@@ -59,59 +63,79 @@ class Checkpointer:
 
     def request(self, *, wait: bool = False) -> None:
         """Make a point due before the next step. With `wait`, training goes on only when it is on disk."""
-        self.is_requested, self._must_wait = True, self._must_wait or wait
+        self.is_requested = True
+        if wait:
+            self._must_wait = True
 
     def postpone(self, step: int) -> None:
         """Count the interval from now."""
-        self.is_requested, self._saved_step, self._saved_at = False, step, time.monotonic()
+        self.is_requested = False
+        self._saved_step = step
+        self._saved_at = time.monotonic()
         self.pace.postpone()
 
     def is_due(self, config: CheckpointConfig, step: int) -> bool:
-        """By this rank's clock. One rank's request is enough."""
-        return bool(
-            self.is_requested
-            or self.is_due_by_steps(config, step)
-            or (config.every_minutes and time.monotonic() - self._saved_at >= 60 * config.every_minutes)
-        )
+        """Return whether this rank wants a point on disk. The ranks' clocks differ, and one rank's wish is enough."""
+        if self.is_requested or self.is_due_by_steps(config, step):
+            return True
+        if not config.every_minutes:
+            return False
+        return time.monotonic() - self._saved_at >= 60 * config.every_minutes
 
     def is_due_by_steps(self, config: CheckpointConfig, step: int) -> bool:
-        """All ranks give the same answer."""
-        return bool(config.every_steps and step // config.every_steps > self._saved_step // config.every_steps)
+        """Return whether a multiple of `every_steps` has passed since the last point. All ranks agree on that."""
+        if not config.every_steps:
+            return False
+        return step // config.every_steps > self._saved_step // config.every_steps
 
     def is_due_in_memory(self) -> bool:
         possible = self.votes.rank == 0 and self.memory.lasts and self.points_are_ours and self._job is None
         return possible and self.pace.is_due()
 
     def save(
-        self, loop: Training, position: Position, own: Callable[[], RankState], keep: int | None, *, wait: bool
+        self, training: Training, position: Position, own: Callable[[], RankState], keep: int | None, *, wait: bool
     ) -> Written:
-        """A collective call. It returns any poison in this point or the one before, and the path once it is on disk.
+        """Take a point. All ranks call it together, and get the same result.
 
         `own` gives this rank's part. `keep` is the number of points that stay on disk, or None for one in memory only.
+        The result names any poison in this point or the one before, and the path if the point is already on disk.
         """
         began = time.perf_counter()
         with self.heartbeat.during("saving"):
-            ranks = self.state.gather(loop, own(), self.votes)
+            ranks = self.state.gather(training, own(), self.votes)
             written = self.settle()
-            if poison := sum(self.votes.gather(self.state.registry.poisoned()), []):
-                written = Written(loop.step, poison=poison)
+            poison = [name for names in self.votes.gather(self.state.registry.poisoned()) for name in names]
+            if poison:
+                written = Written(training.step, poison=poison)
             if self.votes.rank == 0 and not written.poison:
-                wait = wait or self._must_wait or not self.points_are_ours  # a crash must not undo a new line's start
-                self._job = self._start(self.state.point(loop, position, ranks), keep, wait=wait and keep is not None)
-                written = self.settle() if self.has_result else Written(loop.step)
-            written, lost = self.votes.gather((written, self.memory.why_given_up))[0]
+                # The first point of a new line is always waited for, since a crash must not undo that line's start.
+                waits = keep is not None and (wait or self._must_wait or not self.points_are_ours)
+                self._job = self._start(self.state.point(training, position, ranks), keep, wait=waits)
+                written = self.settle() if self.has_result else Written(training.step)
+            written, why_no_memory = self.votes.gather((written, self.memory.why_given_up))[0]
         if keep is None:
-            self._time(time.perf_counter() - began)
+            self._update_pace(time.perf_counter() - began)
         else:
-            self.postpone(loop.step)
-            self._must_wait, self.points_are_ours = False, self.points_are_ours or written.path is not None
-        if lost:
-            self.memory.why_given_up, self.is_requested = None, self.is_requested or keep is None
-            self.reporter.say(f"no resume points in memory, so a crash goes back to the last one on disk: {lost}")
+            self.postpone(training.step)
+            self._must_wait = False
+            if written.path is not None:
+                self.points_are_ours = True
+        if why_no_memory:
+            self.memory.why_given_up = None
+            if keep is None:
+                self.is_requested = True  # A point on disk takes the place of the one that found no room.
+            text = "no resume points in memory, so a crash goes back to the last one on disk"
+            self.reporter.say(f"{text}: {why_no_memory}")
         return written
 
     def _start(self, point: Point, keep: int | None, *, wait: bool) -> Future[Written]:
-        epoch, step = point.position.epoch, point.position.step
+        """Copy the point to memory, and have a thread check and write the copy.
+
+        With `wait`, or without room for a copy, the live state is checked and written before this returns. An executor
+        would not do here, since a process that can start no more threads must still save.
+        """
+        epoch = point.position.epoch
+        step = point.position.step
         is_own = self.points_are_ours
         slot = None if wait else self.memory.copy(formats.contents_of(point))
         self.pace.guess = self.memory.size / _USUAL_SPEED
@@ -121,20 +145,23 @@ class Checkpointer:
             return point if slot is None else formats.point_in(slot.contents())
 
         def finish() -> Written:
-            if not (slot is not None and slot.is_surely_finite()) and (bad := _poison_in(copied())):
-                return Written(step, poison=bad)
+            if slot is None or not slot.is_surely_finite():
+                poison = _poison_in(copied())
+                if poison:
+                    return Written(step, poison=poison)
             if slot is not None:
                 self.memory.seal(slot, epoch, step)
+            if keep is None:
+                return Written(step)
             try:
-                if keep is None:
-                    return Written(step)
-                return Written(step, self.points.write(copied(), keep, self._make_room, is_own=is_own))
+                return Written(step, self.points.write(copied(), keep, self._set_aside_other_line, is_own=is_own))
             except OSError as error:
                 return Written(step, problem=describe(error))
 
         return processes.in_thread(finish, at_once=slot is None or self.memory.size < slots.SMALL)
 
-    def _time(self, seconds: float) -> None:
+    def _update_pace(self, seconds: float) -> None:
+        """Record how long a point in memory took. A copy to fresh pages is slower than usual, and does not count."""
         pace = self.pace
         pace.postpone()
         if self.memory.was_warm:
@@ -145,12 +172,14 @@ class Checkpointer:
             self.reporter.say(f"{text}, which costs {MEMORY_SHARE:.1%} of the time", logging.INFO)
 
     def wait(self) -> None:
-        """Until the thread has ended."""
-        futures.wait([self._job] if self._job else [])
+        """Wait until the thread has ended, and leave its result for `settle`."""
+        if self._job is not None:
+            futures.wait([self._job])
 
     def settle(self) -> Written:
         """Wait for the point that this rank is writing, if there is one, and report a disk that refused it."""
-        job, self._job = self._job, None
+        job = self._job
+        self._job = None
         with self.heartbeat.during("saving"):
             written = Written(0) if job is None else job.result()
         if written.problem:
@@ -159,7 +188,10 @@ class Checkpointer:
         return written
 
     def go_back_to(self, epoch: int, step: int, notes: list[str]) -> None:
-        """For rank 0 in a rollback. A point in memory from up to then joins those on disk, where all ranks find it."""
+        """Put the newest point in memory from up to that step on the disk, where all ranks find it.
+
+        Rank 0 calls it in a rollback. Afterwards there are no points in memory.
+        """
         self.memory.forget(after=(epoch, step))
         try:
             self.memory.write_out(notes, until=(epoch, step))
@@ -167,12 +199,19 @@ class Checkpointer:
             notes.append(f"the point in memory could not be written: {describe(error)}")
         self.memory.forget()
 
-    def _make_room(self, path: Path) -> None:
-        if not self.points_are_ours and (moved := self.points.set_aside(self.points.entries(), needed=path)):
+    def _set_aside_other_line(self, path: Path) -> None:
+        """Move another line's points out of the way, just before this line's first becomes `path`."""
+        if self.points_are_ours:
+            return
+        if moved := self.points.set_aside(self.points.entries(), needed=path):
             self.reporter.say(f"this run does not go on from the newest resume point; the old ones are in {moved}")
 
 
 def _poison_in(point: Point) -> list[str]:
+    """Return the names of the point's tensors that hold NaN or inf, with the buffers of the other ranks."""
     exempt = point.facts.exempt
-    others = [health.poisoned(own.model["buffers"], "model", exempt) for own in point.ranks[1:] if own.model]
-    return sum(others, saving.find_poison(point.objects, exempt))
+    poison = saving.find_poison(point.objects, exempt)
+    for rank in point.ranks[1:]:
+        if rank.model:
+            poison += health.poisoned(rank.model["buffers"], "model", exempt)
+    return poison

@@ -13,10 +13,11 @@ KEY = "safetrain"
 
 
 class NewerFormat(UsageError):
-    """Passing over such a file would silently throw training away."""
+    """A later safetrain has written the file. It is never passed over, which would silently throw training away."""
 
 
 def contents_of(point: Point) -> dict[str, Any]:
+    """Return what `torch.save` writes for the point."""
     ours = {
         "version": point.version,
         **vars(point.position),
@@ -31,7 +32,7 @@ def contents_of(point: Point) -> dict[str, Any]:
 
 
 def point_in(contents: Mapping[str, Any]) -> Point:
-    """It takes every version. What a file lacks has its field's default."""
+    """Return the point in a file's contents, of any version. What the file lacks gets its field's default."""
     ours = dict(contents[KEY])
     position = Position(**{name: ours.pop(name) for name in _names(Position) if name in ours})
     facts = Facts(**{name: ours.pop(name) for name in _names(Facts) if name in ours})
@@ -49,6 +50,7 @@ def point_in(contents: Mapping[str, Any]) -> Point:
 
 
 def rank_fields(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those entries of `saved` that are fields of `RankState`."""
     return {name: saved[name] for name in _names(RankState) if name in saved}
 
 
@@ -57,7 +59,7 @@ def _names(kind: type) -> list[str]:
 
 
 def read(path: Path, *, trust: bool = False, own: bool = False) -> tuple[Point, list[str]]:
-    """One of our files, or one of icefall's. The notes say how the latter was repaired and placed."""
+    """Read one of our files, or one of icefall's. The notes say how the latter was repaired and placed."""
     contents = loading.load_mapping(path, trust=trust, own=own)
     if KEY not in contents:
         return icefall_files.as_point(contents, path, trust=trust, own=own)
@@ -65,6 +67,7 @@ def read(path: Path, *, trust: bool = False, own: bool = False) -> tuple[Point, 
 
 
 def checked(contents: Mapping[str, Any], path: Path) -> Point:
+    """Like `point_in`, but raise `UsageError` for contents that are damaged or too new."""
     version = contents[KEY].get("version") if isinstance(contents[KEY], dict) else None
     if not isinstance(version, int):
         raise UsageError(f"{path} is damaged: it has no format version")
@@ -81,10 +84,7 @@ def checked(contents: Mapping[str, Any], path: Path) -> Point:
 
 def _fits_together(point: Point) -> bool:
     position = point.position
-    counts = [
-        position.index,
-        position.step,
-        *(feed["position"] for rank in point.ranks for feed in rank.feeds.values()),
-    ]
+    feed_positions = [feed["position"] for rank in point.ranks for feed in rank.feeds.values()]
+    counts = [position.index, position.step, *feed_positions]
     are_counts = all(isinstance(count, int) and count >= 0 for count in counts)
     return are_counts and position.step == point.counters.get("batch_idx_train", 0)

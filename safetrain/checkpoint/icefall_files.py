@@ -17,12 +17,12 @@ from safetrain.state import health
 
 _COLLAPSED_SCALE = 2.0**-6
 _FRESH_SCALE = 1.0  # the zipformer's own first value
-_MOST_SKIPPED = 1.25  # batches for each step, if the file is from a run that skipped some
+_MOST_SKIPPED = 1.25  # the most batches for each step that are plausible, even in a run that skipped some
 _PREFETCH = 2  # batches that a DataLoader draws ahead, for each worker
 
 
 def weights_of(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """The model's state, without the prefix that some recipes leave on it."""
+    """Return the model's state, without the prefix that some recipes leave on its keys."""
     state = dict(checkpoint["model"])
     for prefix in ("module.", "_orig_mod.module."):
         if state and all(str(key).startswith(prefix) for key in state):
@@ -56,10 +56,13 @@ def repair(checkpoint: dict[str, Any]) -> list[str]:
     return notes
 
 
-def _mend_norms(optimizer: Any) -> int:
-    mended = 0
+def _mend_norms(optimizer: object) -> int:
+    """Replace NaN and inf in ScaledAdam's history of gradient norms by its median, and return how many there were."""
     states = optimizer.get("state") if isinstance(optimizer, Mapping) else None
-    for state in states.values() if isinstance(states, Mapping) else ():
+    if not isinstance(states, Mapping):
+        return 0
+    mended = 0
+    for state in states.values():
         norms = state.get("model_norms") if isinstance(state, dict) else None
         if isinstance(norms, torch.Tensor):
             bad = ~norms.isfinite()
@@ -85,14 +88,20 @@ def _borrow_average(checkpoint: dict[str, Any], path: Path, *, trust: bool, own:
 
 
 def as_point(checkpoint: dict[str, Any], path: Path, *, trust: bool, own: bool) -> tuple[Point, list[str]]:
-    """It is repaired, and has all that icefall's file tells. The notes say what was done, and what was guessed."""
-    borrowed = _borrow_average(checkpoint, path, trust=trust, own=own)
-    notes = ([borrowed] if borrowed else []) + repair(checkpoint)
-    epoch, step = checkpoint.get("cur_epoch"), checkpoint.get("batch_idx_train")
+    """Repair one of icefall's checkpoints and make a point of it. The notes say what was done, and what was guessed."""
+    notes = []
+    if borrowed := _borrow_average(checkpoint, path, trust=trust, own=own):
+        notes.append(borrowed)
+    notes += repair(checkpoint)
+    epoch = checkpoint.get("cur_epoch")
+    step = checkpoint.get("batch_idx_train")
     if not isinstance(epoch, int) or not isinstance(step, int):
         raise UsageError(f"{path} has no cur_epoch or batch_idx_train, so its place in training is not known")
     done = path.name.startswith(("epoch-", "best-"))
-    index, guesses = (0, []) if done else _position(checkpoint, path, trust=trust, own=own)
+    index = 0
+    if not done:
+        index, guesses = _position(checkpoint, path, trust=trust, own=own)
+        notes += guesses
     facts = Facts(
         setup={key: checkpoint.get(key) for key in ("world_size", "max_duration")},
         flags=rates.flags(checkpoint),
@@ -100,14 +109,15 @@ def as_point(checkpoint: dict[str, Any], path: Path, *, trust: bool, own: bool) 
     )
     counters = {key: value for key, value in checkpoint.items() if COUNTERS.fullmatch(str(key))}
     ranks = [RankState({"train_dl": {"position": index}})]
-    return Point(Position(epoch, step, done, index), checkpoint, counters, facts, ranks, version=None), notes + guesses
+    return Point(Position(epoch, step, done, index), checkpoint, counters, facts, ranks, version=None), notes
 
 
 def _position(checkpoint: Mapping[str, Any], path: Path, *, trust: bool, own: bool) -> tuple[int, list[str]]:
-    """Batches consumed in the epoch. A bad model's counter already includes the batch that failed.
+    """Return how many batches of the epoch were consumed, and a note if that is a guess.
 
-    The sampler's count runs ahead by the prefetch. The step counter is exact if the epoch ran in one piece.
-    The OOM scan and earlier resumes add to the sampler's count, so the steps also bound it.
+    A bad model's counter already includes the batch that failed. The step counter is exact if the epoch ran in one
+    piece. The sampler's count runs ahead by the prefetch. The OOM scan and earlier resumes add to it too, so it is not
+    believed if it is far above the steps.
     """
     drawn = _drawn(checkpoint)
     ahead = _PREFETCH * int(checkpoint.get("num_workers") or 0)
@@ -118,8 +128,11 @@ def _position(checkpoint: Mapping[str, Any], path: Path, *, trust: bool, own: bo
         at_start = None
         with contextlib.suppress(UsageError):
             at_start = loading.load_mapping(previous, trust=trust, own=own).get(counter)
-    counted = None if at_start is None or at_start > checkpoint[counter] else checkpoint[counter] - at_start
-    if drawn is not None and drawn - ahead > _MOST_SKIPPED * (checkpoint[counter] if counted is None else counted):
+    counted = None  # the steps of this epoch
+    if at_start is not None and at_start <= checkpoint[counter]:
+        counted = checkpoint[counter] - at_start
+    most_steps = checkpoint[counter] if counted is None else counted
+    if drawn is not None and drawn - ahead > _MOST_SKIPPED * most_steps:
         drawn = None
     if counted is not None and (drawn is None or drawn - ahead <= counted <= drawn):
         return counted, []
@@ -129,6 +142,7 @@ def _position(checkpoint: Mapping[str, Any], path: Path, *, trust: bool, own: bo
 
 
 def _drawn(checkpoint: Mapping[str, Any]) -> int | None:
+    """Return how many batches the sampler has given in its epoch, if the checkpoint tells."""
     try:
         diagnostics = checkpoint["sampler"]["diagnostics"]
         kept = int(diagnostics["stats_per_epoch"][diagnostics["current_epoch"]]["kept_batches"])

@@ -22,17 +22,17 @@ from safetrain.records.folder import Folder
 VERSION = 1
 Origin = dict[str, Any]  # how a line began: its id under `line`, and the `flags` and the `file` that it was given
 
-_TAIL = 1 << 20  # bytes. A torch file ends with the checksums of all its tensors.
+_TAIL = 1 << 20  # A fingerprint covers this many last bytes. A torch file ends with the checksums of all its tensors.
 
 
 def numbered(directory: Path, kind: str) -> dict[int, Path]:
-    """The files `epoch-N.pt` or `checkpoint-N.pt`, by rising N."""
+    """Return the files `epoch-N.pt` or `checkpoint-N.pt` under their N, in rising order."""
     matches = {path: re.fullmatch(rf"{kind}-(\d+)\.pt", path.name) for path in directory.glob(f"{kind}-*.pt")}
     return dict(sorted((int(match[1]), path) for path, match in matches.items() if match and path.is_file()))
 
 
 def not_from_training(params: Mapping[str, Any]) -> set[Path]:
-    """Files that may be named like a later epoch's, and have to stay where they are.
+    """Return the files that may be named like a later epoch's, and have to stay where they are.
 
     They are those that the script reads at every start, such as its `--finetune-ckpt`, and the `epoch-99.pt` or
     `epoch-999.pt` under which icefall's users hand an exported model to `decode.py`.
@@ -40,26 +40,28 @@ def not_from_training(params: Mapping[str, Any]) -> set[Path]:
     values = (value for value in params.values() if isinstance(value, (str, os.PathLike)))
     paths = [Path(value) for value in values if str(value).endswith(".pt")]
     for number, path in numbered(Path(params["exp_dir"]), "epoch").items():
-        paths += [path] if re.fullmatch("99+", str(number)) and number > params.get("num_epochs", number) else []
+        if re.fullmatch("99+", str(number)) and number > params.get("num_epochs", number):
+            paths.append(path)
     return {path.resolve() for path in paths}
 
 
 def writer_of(folder: Folder, path: Path) -> Origin | None:
-    """The line that wrote `path`, if it ran under safetrain."""
+    """Return the origin of the line that wrote `path`, if that ran under safetrain."""
     try:
-        wanted, lines = [path.name, _fingerprint(path)], folder.saves.read_bytes().splitlines()
+        fingerprint = _fingerprint(path)
+        lines = folder.saves.read_bytes().splitlines()
     except OSError:
         return None
     for line in reversed(lines):
         with contextlib.suppress(ValueError, KeyError, TypeError):  # a kill may have cut it short
             entry = json.loads(line)
-            if [entry["name"], entry["fingerprint"]] == wanted:
+            if entry["name"] == path.name and entry["fingerprint"] == fingerprint:
                 return dict(entry["origin"])
     return None
 
 
 def _fingerprint(path: Path) -> str:
-    """Unlike a file's times, it stays the same when the experiment is copied."""
+    """Return the file's size and a checksum. Unlike its times, they stay the same when the experiment is copied."""
     with open(path, "rb") as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(0, size - _TAIL))
@@ -80,6 +82,7 @@ class Line:
         return writer is not None and writer.get("line") == self.origin.get("line")
 
     def covers(self, path: Path) -> bool:
+        """Whether `path` lies directly in the experiment's folder."""
         return path.parent.resolve() == self.folder.exp_dir.resolve()
 
     def claim(self, path: Path, contents: Path) -> None:
@@ -95,6 +98,7 @@ class Line:
         return not self.is_spare_copy(path)
 
     def is_spare_copy(self, path: Path) -> bool:
+        """Whether an epoch's file beside `path` has the same contents."""
         return path.is_file() and _is_copy(path, numbered(path.parent, "epoch").values())
 
     def set_aside_after(self, epoch: int, step: int, group: str, *, but_own: bool = False) -> list[Path]:
@@ -102,7 +106,8 @@ class Line:
 
         With `but_own`, this line's `checkpoint-N.pt` stay, because it is about to write the same ones again.
         """
-        exp_dir, spared = self.folder.exp_dir, {*self.spared, self.source}
+        exp_dir = self.folder.exp_dir
+        spared = {*self.spared, self.source}
         later = [path for number, path in numbered(exp_dir, "epoch").items() if number >= epoch]
         later += [path for path in sorted(exp_dir.glob("best-*.pt")) if _is_copy(path, later)]
         ahead = [path for number, path in numbered(exp_dir, "checkpoint").items() if number > step]
@@ -111,12 +116,14 @@ class Line:
 
 
 def _is_copy(path: Path, others: Iterable[Path]) -> bool:
-    return any(other.name != path.name and other.is_file() and filecmp.cmp(path, other, False) for other in others)
+    candidates = (other for other in others if other.name != path.name and other.is_file())
+    return any(filecmp.cmp(path, other, shallow=False) for other in candidates)
 
 
 def set_aside(folder: Folder, paths: Iterable[Path], group: str) -> list[Path]:
     """Move files into a new folder under `set-aside/`, where nothing is ever replaced or deleted."""
-    target, moved = files.unused_name(folder.set_aside / group), []
+    target = files.unused_name(folder.set_aside / group)
+    moved = []
     for path in paths:
         target.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileNotFoundError):  # another rank, or the recipe's pruning, came first

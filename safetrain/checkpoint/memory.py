@@ -16,27 +16,37 @@ from safetrain.text import in_bytes, some
 
 PATH = Path("memory")  # what such a point has in place of a file's name
 
+_WARM = 0.9  # Memory counts as already in use if this share of it is.
+
 
 class Memory:
-    """Without the launcher's slots, or without room for both, it has one of its own, for a point on its way to disk."""
+    """The slots that hold points in memory.
+
+    Without the launcher's slots, or without room for both, it has one slot of its own. That holds a point only on its
+    way to the disk.
+    """
 
     def __init__(self, folder: Folder, paths: Sequence[str] = ()) -> None:
-        self.lasts = bool(paths)  # beyond this process
+        self.lasts = bool(paths)  # the slots are the launcher's, and outlive this process
         self.why_given_up: str | None = None
         self.was_warm = False  # the last copy went to pages that had been written before
-        self.size = 0
-        self._folder, self._experiment = folder, zlib.crc32(bytes(folder.exp_dir))
+        self.size = 0  # the bytes of the last point
+        self._folder = folder
+        self._experiment = zlib.crc32(bytes(folder.exp_dir))
         self._slots = [Slot(path) for path in paths] or [Slot()]
 
     def copy(self, point: dict[str, Any]) -> Slot | None:
-        """The slot that now holds `point`, or None if there is no room. The newest sealed one stays as it is."""
+        """Copy `point` to the oldest slot, and return that, or None if there is no room.
+
+        The newest sealed slot stays as it is. If the launcher's slots find no room, they are given up for good.
+        """
         packed = Packed(point)
         self.size = packed.size
         while True:
             slot = min(self._slots, key=lambda each: each.label() or Label(0, 0, 0, 0))
             try:
                 self._require_room()
-                self.was_warm = slot.touched > 0.9 * packed.size
+                self.was_warm = slot.touched > _WARM * packed.size
                 slot.store(packed)
                 return slot
             except OSError as error:
@@ -44,16 +54,24 @@ class Memory:
                     each.free()
                 if not self.lasts:
                     return None
-                self._slots, self.lasts, self.why_given_up = [Slot()], False, error.strerror or str(error)
+                self._slots = [Slot()]
+                self.lasts = False
+                self.why_given_up = error.strerror or str(error)
 
     def _require_room(self) -> None:
-        """The slots take at most half of what is free, and give it back when the rest of the run needs it."""
-        needed, held = self.size * len(self._slots), sum(slot.held() for slot in self._slots)
+        """Raise OSError unless the slots fit.
+
+        They take at most half of what is free, and give it back when the rest of the run needs it.
+        """
+        needed = self.size * len(self._slots)
+        held = sum(slot.held() for slot in self._slots)
         free = resources.available_memory() + held
-        if free < needed * (1.25 if held > 0.9 * needed else 2):
+        margin = 1.25 if held > _WARM * needed else 2
+        if free < needed * margin:
             raise OSError(f"they need {in_bytes(needed)}, and only {in_bytes(free)} of memory is free")
 
     def seal(self, slot: Slot, epoch: int, step: int) -> None:
+        """Make the slot's copy visible to later processes. Call it once the copy is known to be healthy."""
         if self.lasts:
             sequence = max((label.sequence for each in self._slots if (label := each.label())), default=0) + 1
             slot.seal(Label(sequence, self._experiment, epoch, step))
@@ -61,27 +79,34 @@ class Memory:
     def newest(
         self, notes: list[str], *, own: bool, until: tuple[float, float] = (math.inf, math.inf)
     ) -> dict[str, Any] | None:
-        """The newest healthy point up to an epoch and a step, unless the disk has one that is as new."""
-        on_disk = [entry[:3] for entry in points.entries_in(self._folder.checkpoints) if entry[:2] <= until]
+        """Return the newest healthy point up to an epoch and a step, unless the disk has one that is as new.
+
+        With `own` its tensors are copies, and otherwise they are views of the slot.
+        """
+        on_disk = [entry for entry in points.entries_in(self._folder.checkpoints) if entry.epoch_and_step <= until]
         for entry, slot in self._sealed():
-            if entry[:2] > until or entry[:3] <= max(on_disk, default=(-math.inf,)):
+            if entry.epoch_and_step > until:
+                continue
+            if any(other.epoch_and_step >= entry.epoch_and_step for other in on_disk):
                 continue
             point = slot.load(own=own)
-            bad = [] if point is None else saving.find_poison(point, point[KEY]["exempt"])
-            if point is not None and not bad:
+            if point is None:
+                problem = "is damaged"
+            elif poison := saving.find_poison(point, point[KEY]["exempt"]):
+                problem = f"has NaN or inf in {some(poison, 3)}"
+            else:
                 return dict(point)
-            problem = f"has NaN or inf in {some(bad, 3)}" if bad else "is damaged"
             notes.append(f"passed over: the point of step {entry.step} in memory {problem}")
         return None
 
     def forget(self, after: tuple[float, float] = (-math.inf, -math.inf)) -> None:
-        """The run has gone back to that epoch and step, and must never resume from later."""
+        """Drop the points after an epoch and a step, or all. A run that has gone back must never resume from them."""
         for entry, slot in self._sealed():
-            if entry[:2] > after:
+            if entry.epoch_and_step > after:
                 slot.forget()
 
     def _sealed(self) -> list[tuple[Entry, Slot]]:
-        """Newest first."""
+        """Return the slots that hold a whole point of this experiment, newest first."""
         labels = {label: slot for slot in self._slots if (label := slot.label())}
         own = [label for label in sorted(labels, reverse=True) if label.experiment == self._experiment]
         return [(Entry(label.epoch, label.step, False, PATH), labels[label]) for label in own]

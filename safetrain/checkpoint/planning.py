@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetrain.checkpoint import changes, formats, lineage, memory, points, saving
 from safetrain.checkpoint.formats import NewerFormat
@@ -26,61 +26,79 @@ class Start:
     resume_from: Path | None = None
     trust: bool = False
     start_flags: dict[str, str] = field(default_factory=dict)  # an explicit --start-epoch or --start-batch
-    flag_names: set[str] = field(default_factory=set)  # of the script's parser
+    flag_names: set[str] = field(default_factory=set)  # the names that the script's parser knows
     slots: list[str] = field(default_factory=list)  # where the launcher keeps points in memory
-    plans: "dict[Path, Plan]" = field(default_factory=dict)  # that were made before the loop was first called
+    plans: "dict[Path, Plan]" = field(default_factory=dict)  # those made before the loop was first called
 
 
 @dataclass
 class Plan:
+    """Where the run goes on from, and which line of training it belongs to."""
+
     origin: Origin
     point: Point | None = None  # None for a run that starts where the script says
     path: Path | None = None
     notes: list[str] = field(default_factory=list)
     continues: bool = False  # the line of training is the one that the folder already holds
-    points_are_ours: bool = False  # and so are its resume points
+    points_are_ours: bool = False  # the folder's resume points belong to this line
     source: Path | None = None  # the file that the line began from
-    flags: dict[str, Any] = field(default_factory=dict)  # the script's, in this process
+    flags: dict[str, Any] = field(default_factory=dict)  # the script's flags in this process
     params: dict[str, Any] = field(default_factory=dict)  # the other plain entries of `params`, before training
-    had_gpu: bool = False  # when the restored point was saved
+    had_gpu: bool = False  # the run that saved the restored point had a GPU
+
+
+class Found(NamedTuple):
+    """A healthy point, and the file that it was read from."""
+
+    path: Path
+    point: Point
 
 
 def setup_of(params: Mapping[str, Any]) -> dict[str, Any]:
-    """What decides how the data is cut into steps."""
+    """Return the settings that decide how the data is cut into steps."""
     return {"world_size": int(os.environ.get("WORLD_SIZE", 1)), "max_duration": params.get("max_duration")}
 
 
 def decide(start: Start, folder: Folder, params: Mapping[str, Any]) -> Plan:
+    """Return where the run goes on from. It raises `UsageError` where only the user can tell."""
     return replace(_Planner(start, folder, params).decide(), flags=changes.flags_of(params, start.flag_names))
 
 
 def decide_without_launcher(start: Start, folder: Folder, params: Mapping[str, Any]) -> Plan:
-    """Nobody knows which flags were typed, so those count that ask for more than the first epoch."""
-    later = [key for key, first in (("start_epoch", 1), ("start_batch", 0)) if (params.get(key) or 0) > first]
+    """Like `decide`, with messages that name keywords in place of the launcher's flags.
+
+    Nobody knows which flags were typed, so a start flag counts if it asks for more than the start of the first epoch.
+    """
+    start_flags = {}
+    if (params.get("start_epoch") or 0) > 1:
+        start_flags["start-epoch"] = str(params["start_epoch"])
+    if (params.get("start_batch") or 0) > 0:
+        start_flags["start-batch"] = str(params["start_batch"])
     try:
-        plan = decide(
-            replace(start, start_flags={key.replace("_", "-"): str(params[key]) for key in later}), folder, params
-        )
+        plan = decide(replace(start, start_flags=start_flags), folder, params)
     except UsageError as error:
         raise type(error)(as_keywords(str(error))) from None
     return replace(plan, notes=[as_keywords(note) for note in plan.notes])
 
 
 def source_of(origin: Origin, folder: Folder) -> Path | None:
-    """The file that a line was started from. One inside the experiment has moved with it."""
+    """Return the file that a line was started from. One inside the experiment has moved with it."""
     name = origin.get("file_in_experiment") or origin.get("file")
     return (folder.exp_dir / name).resolve() if name else None
 
 
 def read(path: Path, folder: Folder, notes: list[str], *, trust: bool) -> tuple[Point, list[str]]:
-    """The point, and the names of its poisoned tensors."""
-    point, own_notes = formats.read(path, trust=trust, own=path.resolve().is_relative_to(folder.exp_dir.resolve()))
+    """Return the point in a file, and the names of its poisoned tensors. A healthy one's repairs go to `notes`."""
+    is_own = path.resolve().is_relative_to(folder.exp_dir.resolve())
+    point, own_notes = formats.read(path, trust=trust, own=is_own)
     bad = saving.find_poison(point.objects, point.facts.exempt)
-    notes += [] if bad else own_notes
+    if not bad:
+        notes.extend(own_notes)
     return point, bad
 
 
-def first_healthy(paths: list[Path], folder: Folder, notes: list[str], *, trust: bool) -> tuple[Path, Point] | None:
+def first_healthy(paths: list[Path], folder: Folder, notes: list[str], *, trust: bool) -> Found | None:
+    """Return the first of `paths` that can be read and is healthy. `notes` get the reasons against the others."""
     for path in paths:
         try:
             point, bad = read(path, folder, notes, trust=trust)
@@ -90,14 +108,18 @@ def first_healthy(paths: list[Path], folder: Folder, notes: list[str], *, trust:
             notes.append(f"passed over: {error}")
             continue
         if not bad:
-            return path, point
+            return Found(path, point)
         notes.append(f"passed over: {path.name} has NaN or inf in {some(bad, 3)}")
     return None
 
 
 class _Planner:
+    """Makes one decision, and collects the notes that explain it."""
+
     def __init__(self, start: Start, folder: Folder, params: Mapping[str, Any]) -> None:
-        self._start, self._folder, self._notes = start, folder, list[str]()
+        self._start = start
+        self._folder = folder
+        self._notes: list[str] = []
         self._flags = changes.flags_of(params, start.flag_names)
         self._first_epoch = params.get("start_epoch", 0)
         inputs = lineage.not_from_training(params)
@@ -108,29 +130,57 @@ class _Planner:
         }
 
     def decide(self) -> Plan:
-        start, folder, notes = self._start, self._folder, self._notes
-        flags, source = start.start_flags, start.resume_from
-        if going_on := self._from_memory() or self._go_on():
-            if flags or source:
-                notes.append(f"{self._spelled()} was obeyed when this run began, and is now behind it")
-            return going_on
-        origin: Origin = {"line": start.id, "flags": flags, "file": source and str(source), "args": self._flags}
-        if source is not None and source.resolve().is_relative_to(folder.exp_dir.resolve()):
-            origin["file_in_experiment"] = str(source.resolve().relative_to(folder.exp_dir.resolve()))
+        plan = self._from_memory() or self._from_disk()
+        if plan is None:
+            return self._begin_line()
+        if self._start.start_flags or self._start.resume_from:
+            self._notes.append(f"{self._spelled()} was obeyed when this run began, and is now behind it")
+        return plan
+
+    def _begin_line(self) -> Plan:
+        """Plan a new line of training, from the file that the user has named or from where the script says."""
+        flags = self._start.start_flags
+        source = self._start.resume_from
+        origin = self._new_origin()
         if source is not None and flags:
             spelled = " and ".join(f"--{name} {value}" for name, value in flags.items())
-            notes.append(f"--resume-from wins over {spelled}")
+            self._notes.append(f"--resume-from wins over {spelled}")
         if source is None and int(flags.get("start-batch", 0)) > 0:
-            source = folder.exp_dir / f"checkpoint-{int(flags['start-batch'])}.pt"
+            source = self._folder.exp_dir / f"checkpoint-{int(flags['start-batch'])}.pt"
         if source is None:
             self._refuse_to_start_over()
-            return Plan(origin, notes=notes)
-        path, point = self._from_file(source)
-        return Plan(origin, point, path, notes, source=source.resolve())
+            return Plan(origin, notes=self._notes)
+        found = self._from_file(source)
+        return Plan(origin, found.point, found.path, self._notes, source=source.resolve())
+
+    def _new_origin(self) -> Origin:
+        source = self._start.resume_from
+        origin: Origin = {"line": self._start.id, "flags": self._start.start_flags, "file": None, "args": self._flags}
+        if source is not None:
+            origin["file"] = str(source)
+            exp_dir = self._folder.exp_dir.resolve()
+            if source.resolve().is_relative_to(exp_dir):
+                origin["file_in_experiment"] = str(source.resolve().relative_to(exp_dir))
+        return origin
+
+    def _continue_line(self, origin: Origin, found: Found, *, points_are_ours: bool) -> Plan:
+        return Plan(
+            origin,
+            found.point,
+            found.path,
+            self._notes,
+            continues=True,
+            points_are_ours=points_are_ours,
+            source=source_of(origin, self._folder),
+        )
 
     def _is_same_command(self, origin: Origin | None) -> bool:
-        """A requeued job repeats its command line, which must not take it back to where it first began."""
-        flags, source = self._start.start_flags, self._start.resume_from
+        """Whether this command asks for no other start than the one that began that line.
+
+        A requeued job repeats its command line, which must not take it back to where it first began.
+        """
+        flags = self._start.start_flags
+        source = self._start.resume_from
         if origin is None:
             return False
         if source is None:
@@ -138,45 +188,73 @@ class _Planner:
         return source.resolve() == source_of(origin, self._folder) or str(source) == origin.get("file")
 
     def _from_memory(self) -> Plan | None:
-        """Such a point was made under this very launcher, and so belongs to the line that it is training."""
+        """Go on from a point in memory. It was made under this very launcher, and so belongs to its line."""
         contents = memory.Memory(self._folder, self._start.slots).newest(self._notes, own=True)
         if contents is None:
             return None
         point = formats.point_in(contents)
-        origin = point.facts.origin
-        return Plan(origin, point, memory.PATH, self._notes, True, True, source_of(origin, self._folder))
+        return self._continue_line(point.facts.origin, Found(memory.PATH, point), points_are_ours=True)
 
-    def _go_on(self) -> Plan | None:
-        """From the newest healthy resume point, or from a later epoch file of the same line."""
-        folder, notes = self._folder, self._notes
-        entries = points.entries_in(folder.checkpoints)
-        found = self._first_healthy([entry.path for entry in reversed(entries)], notes)
-        origin = found[1].facts.origin if found else None
-        points_are_ours, last = self._is_same_command(origin), next(reversed(self._epoch_files.values()), None)
+    def _from_disk(self) -> Plan | None:
+        """Go on from the newest healthy resume point, or from a later epoch file of the same line."""
+        entries = points.entries_in(self._folder.checkpoints)
+        found = self._first_healthy([entry.path for entry in reversed(entries)], self._notes)
+        origin = None if found is None else found.point.facts.origin
+        points_are_ours = self._is_same_command(origin)
         if not points_are_ours:
             # With resume points off or gone, the last epoch file is the newest sign of what was trained here.
-            is_newest = last and not (found and last.stat().st_mtime <= found[0].stat().st_mtime)
-            origin = lineage.writer_of(folder, last) if last and is_newest else None
-            if found and not self._is_same_command(origin) and self._start.resume_from is None:
-                notes.append(f"{self._spelled()} was given, so the resume point {found[0].name} is not used")
-            found, origin = None, origin if self._is_same_command(origin) else None
-        after = found[1].position.epoch + found[1].position.done if found else 0
-        later = {path: lineage.writer_of(folder, path) for epoch, path in self._epoch_files.items() if epoch >= after}
-        own = [path for path, writer in later.items() if origin and writer and writer.get("line") == origin.get("line")]
-        if found := self._first_healthy(own[::-1], notes) or found:
+            origin = self._writer_of_last_epoch(unless_older_than=found)
+            if not self._is_same_command(origin):
+                origin = None
+                if found is not None and self._start.resume_from is None:
+                    self._notes.append(
+                        f"{self._spelled()} was given, so the resume point {found.path.name} is not used"
+                    )
+            found = None
+
+        later = self._epoch_files_after(found)
+        own = [path for path in later if self._is_from_line(path, origin)]
+        found = self._first_healthy(own[::-1], self._notes) or found
+        if found is not None:
             assert origin is not None
-            paths = list(later)
-            self._refuse_if_overtaken(found[0], paths[paths.index(found[0]) + 1 :] if found[0] in own else paths, own)
-            return Plan(origin, found[1], found[0], notes, True, points_are_ours, source_of(origin, folder))
+            if found.path in own:
+                later = later[later.index(found.path) + 1 :]
+            self._refuse_if_overtaken(found.path, later, own)
+            return self._continue_line(origin, found, points_are_ours=points_are_ours)
         if entries and not (self._start.start_flags or self._start.resume_from):
             raise UsageError(
-                f"no resume point in {folder.checkpoints} can be used: {'; '.join(notes)}. "
+                f"no resume point in {self._folder.checkpoints} can be used: {'; '.join(self._notes)}. "
                 "Name a checkpoint with --resume-from, or start over with --fresh."
             )
         return None
 
+    def _writer_of_last_epoch(self, unless_older_than: Found | None) -> Origin | None:
+        if not self._epoch_files:
+            return None
+        last = self._epoch_files[max(self._epoch_files)]
+        if unless_older_than is not None and last.stat().st_mtime <= unless_older_than.path.stat().st_mtime:
+            return None
+        return lineage.writer_of(self._folder, last)
+
+    def _epoch_files_after(self, found: Found | None) -> list[Path]:
+        """Return the epoch files that come later in training than the point, or all if there is no point."""
+        first = 0
+        if found is not None:
+            position = found.point.position
+            first = position.epoch + 1 if position.done else position.epoch
+        return [path for epoch, path in self._epoch_files.items() if epoch >= first]
+
+    def _is_from_line(self, path: Path, origin: Origin | None) -> bool:
+        writer = lineage.writer_of(self._folder, path)
+        if not origin or not writer:
+            return False
+        return writer.get("line") == origin.get("line")
+
     def _refuse_if_overtaken(self, path: Path, later: list[Path], own: list[Path]) -> None:
-        """Training may have gone on without safetrain. Only the user knows which of the two lines they want."""
+        """Raise if another run has written a later epoch file since `path` was saved.
+
+        Training may have gone on without safetrain. Only the user knows which of the two lines they want.
+        """
         newer = [each for each in later if each not in own and each.stat().st_mtime > path.stat().st_mtime]
         if newer:
             command = self._start.invocation.resume_from
@@ -187,7 +265,7 @@ class _Planner:
             )
 
     def _refuse_to_start_over(self) -> None:
-        """Unless a new --start-epoch asks for it."""
+        """Raise if training would repeat epochs that have files, unless a new --start-epoch asks for that."""
         later = [path for epoch, path in self._epoch_files.items() if epoch >= self._first_epoch]
         writers = [lineage.writer_of(self._folder, path) for path in later]
         if later and (not self._start.start_flags or any(map(self._is_same_command, writers))):
@@ -199,17 +277,19 @@ class _Planner:
             )
 
     def _spelled(self) -> str:
+        """Return the flags that say where to start, as the user would type them."""
         if self._start.resume_from is not None:
             return f"--resume-from {self._start.resume_from}"
         return " ".join(f"--{name} {value}" for name, value in self._start.start_flags.items())
 
-    def _first_healthy(self, paths: list[Path], notes: list[str]) -> tuple[Path, Point] | None:
+    def _first_healthy(self, paths: list[Path], notes: list[str]) -> Found | None:
         return first_healthy(paths, self._folder, notes, trust=self._start.trust)
 
-    def _from_file(self, source: Path) -> tuple[Path, Point]:
+    def _from_file(self, source: Path) -> Found:
+        """Read `source`. If it is poisoned, fall back on the newest healthy checkpoint before it."""
         point, bad = read(source, self._folder, self._notes, trust=self._start.trust)
         if not bad:
-            return source, point
+            return Found(source, point)
         problem = f"{source} is poisoned: it has NaN or inf in {some(bad)}"
         self._notes.append(problem)
         found = self._first_healthy(self._neighbours(source, point.position), self._notes)
@@ -218,7 +298,7 @@ class _Planner:
         return found
 
     def _neighbours(self, source: Path, position: Position) -> list[Path]:
-        """The checkpoints beside `source` that come before it in training, newest first."""
+        """Return the checkpoints beside `source` that come before it in training, newest first."""
         directory = source.parent
         ours = points.entries_in(directory) + points.entries_in(Folder(directory).checkpoints)
         steps = {entry.path: entry.step for entry in ours}
@@ -227,6 +307,7 @@ class _Planner:
         # Their names do not tell their step. The newest healthy epoch file is the only one that can matter.
         for group in (list(directory.glob("bad-model-first-warning-0.pt")), epochs[::-1]):
             if found := self._first_healthy([path for path in group if path != source], []):
-                steps[found[0]] = found[1].position.step
+                steps[found.path] = found.point.position.step
         earlier = [path for path, step in steps.items() if step <= position.step and path != source]
+        # At the same step, a `checkpoint-N.pt` is the last choice.
         return sorted(earlier, key=lambda path: (steps[path], not path.name.startswith("checkpoint-")), reverse=True)

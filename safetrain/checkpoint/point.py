@@ -13,6 +13,8 @@ VERSION = 2
 
 @dataclass(frozen=True)
 class Position:
+    """Where in training a point was taken."""
+
     epoch: int
     step: int
     done: bool  # the call of the loop has returned
@@ -24,7 +26,7 @@ class Position:
 
 @dataclass
 class Facts:
-    """What does not change within a process."""
+    """What a point records of the run that saved it. None of it changes within a process."""
 
     setup: dict[str, Any] = field(default_factory=dict)  # the world size and --max-duration
     origin: dict[str, Any] = field(default_factory=dict)  # how the line of training began
@@ -33,18 +35,18 @@ class Facts:
     params: dict[str, Any] = field(default_factory=dict)  # the other plain entries of `params`, before training
     sources: dict[str, tuple[str, str]] = field(default_factory=dict)  # the user's modules: each file and its checksum
     exempt: list[str] = field(default_factory=list)  # buffers that hold infinities by design
-    tokens: Any = None
+    tokens: Any = None  # identifies the tokenizer's set of tokens
 
 
 @dataclass
 class RankState:
-    """What differs from rank to rank."""
+    """The part of a point that differs from rank to rank."""
 
     feeds: dict[str, dict[str, Any]]
     rng: "rng.RngState | None" = None
     gpu_memory: int | None = None  # bytes in use at the next step's start
     model: dict[str, Any] | None = None  # its buffers, attributes and switches
-    counters: dict[str, Any] = field(default_factory=dict)  # its own values of the point's, such as `train_loss`
+    counters: dict[str, Any] = field(default_factory=dict)  # its own values of `Point.counters`
     changed: Entries | None = None  # None if the point was taken at the loop's fetch, as in version 1
     above: Entries = field(default_factory=dict)  # what was computed before the step loop, and has not changed since
     epoch_start: dict[str, Any] | None = None  # what the lines at the top of the epoch found
@@ -54,7 +56,7 @@ class RankState:
     unreduced: list[torch.Tensor | None] | bool | None = None  # gradients from under `no_sync`. Rank 0 has True.
     optimizers: dict[str, Any] = field(default_factory=dict)  # those that train weights outside the model
     unfinished: dict[str, Any] | None = None  # the `limits` that ended the loop, and fields for when they are raised
-    # In place of `changed`
+    # A point of version 1 has these fields in place of `changed`.
     totals: dict[str, Any] = field(default_factory=dict)
     loop_rng: dict[str, Any] = field(default_factory=dict)
     next_feed: str = ""
@@ -62,12 +64,14 @@ class RankState:
 
 @dataclass
 class Point:
+    """A resume point, with the parts of all ranks."""
+
     position: Position
     objects: dict[str, Any]  # as in icefall's checkpoints: `model`, `optimizer` and so on
     counters: dict[str, Any]  # the entries of `params` that icefall's checkpoints hold
     facts: Facts
     ranks: list[RankState]
-    gradients: list[torch.Tensor | None] | None = None  # that have been accumulated
+    gradients: list[torch.Tensor | None] | None = None  # those accumulated since the optimizer's last step
     parts: dict[str, Any] = field(default_factory=dict)  # the state of safetrain's own watchers
     code: int | None = None  # a checksum of the loop's source
     version: int | None = VERSION  # None for one of icefall's own files

@@ -11,16 +11,20 @@ from safetrain.checkpoint import formats, lineage, room, saving
 from safetrain.checkpoint.point import Point
 from safetrain.records.folder import Folder
 
-_NAME = re.compile(r"epoch-(\d+)-(end-)?step-(-?\d+)\.pt")
+_NAME = re.compile(r"epoch-(?P<epoch>\d+)-(?P<end>end-)?step-(?P<step>-?\d+)\.pt")
 
 
 class Entry(NamedTuple):
-    """Entries sort from oldest to newest."""
+    """A resume point, as far as its file's name tells. Entries sort from oldest to newest."""
 
     epoch: int
     step: int
-    done: bool
+    done: bool  # the point is from the end of its epoch
     path: Path
+
+    @property
+    def epoch_and_step(self) -> tuple[int, int]:
+        return self.epoch, self.step
 
 
 class Written(NamedTuple):
@@ -33,11 +37,18 @@ class Written(NamedTuple):
 
 
 def entries_in(directory: Path) -> list[Entry]:
-    matches = {path: _NAME.fullmatch(path.name) for path in (directory.iterdir() if directory.is_dir() else ())}
-    return sorted(Entry(int(m[1]), int(m[3]), bool(m[2]), path) for path, m in matches.items() if m)
+    """Return the resume points in `directory`, oldest first."""
+    if not directory.is_dir():
+        return []
+    entries = []
+    for path in directory.iterdir():
+        if match := _NAME.fullmatch(path.name):
+            entries.append(Entry(int(match["epoch"]), int(match["step"]), bool(match["end"]), path))
+    return sorted(entries)
 
 
 def add(folder: Folder, point: Point, before_replacing: Callable[[Path], object] = lambda path: None) -> Path:
+    """Write the point's file, and return its path. `before_replacing` is called just before it gets that name."""
     position = point.position
     folder.checkpoints.mkdir(parents=True, exist_ok=True)
     path = folder.checkpoints / f"epoch-{position.epoch}-{'end-' if position.done else ''}step-{position.step}.pt"
@@ -48,10 +59,11 @@ def add(folder: Folder, point: Point, before_replacing: Callable[[Path], object]
 
 
 class Points:
-    """Only rank 0 changes the folder."""
+    """The resume points on disk. Only rank 0 may change them."""
 
     def __init__(self, line: lineage.Line) -> None:
-        self._line, self._folder = line, line.folder
+        self._line = line
+        self._folder = line.folder
 
     def entries(self) -> list[Entry]:
         return entries_in(self._folder.checkpoints)
@@ -63,25 +75,30 @@ class Points:
             if not self._leave_free(size):  # filling the disk even for a moment could fail a write of the recipe's
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         path = add(self._folder, point, before_replacing)
-        entries = self.entries()
         # The start of the next epoch makes the end of the last one redundant.
-        entries = [entry for entry in entries if not entry.done or entry.path == path]
+        entries = [entry for entry in self.entries() if not entry.done or entry.path == path]
+        kept = {path, *(entry.path for entry in entries[-keep:])}
         # A rollback may need the start of this epoch, and its message the start of the one before.
-        starts = [next((e for e in entries if e.epoch == point.position.epoch - back), None) for back in (0, 1)]
-        kept = {entry.path for entry in (*entries[-keep:], *starts) if entry} | {path}
+        for epoch in (point.position.epoch, point.position.epoch - 1):
+            of_epoch = [entry for entry in entries if entry.epoch == epoch]
+            if of_epoch:
+                kept.add(of_epoch[0].path)
         self.delete([entry for entry in self.entries() if entry.path not in kept])
         self._leave_free(room.HEADROOM * path.stat().st_size, path)
         return path
 
     def _leave_free(self, size: int, newest: Path | None = None) -> bool:
-        """Delete older points, as far as that takes. False if it is not enough."""
+        """Delete points other than the newest until `size` bytes are free, and return whether they are."""
         entries = self.entries()
         older = [entry for entry in entries if entry.path != (newest or entries[-1].path)]
-        while (is_short := room.free_bytes(self._folder.checkpoints) < size) and older:
+        while room.free_bytes(self._folder.checkpoints) < size:
+            if not older:
+                return False
             self.delete([older.pop(0)])
-        return not is_short
+        return True
 
     def delete(self, entries: list[Entry]) -> None:
+        """Delete these points, but never the file that the line was started from."""
         for entry in entries:
             if entry.path.resolve() != self._line.source:
                 entry.path.unlink(missing_ok=True)

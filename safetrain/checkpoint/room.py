@@ -9,10 +9,12 @@ from pathlib import Path
 from safetrain.records.folder import Folder
 from safetrain.text import in_bytes
 
-HEADROOM = 4  # times a point's size: an epoch's file, its two best copies, and one that is being replaced
+# This many times a point's size stay free: for an epoch's file, its two best copies, and one that is being replaced.
+HEADROOM = 4
 
 
 def is_lacking(error: OSError) -> bool:
+    """Whether the error says that the disk or the quota is full."""
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -21,14 +23,17 @@ def free_bytes(directory: Path) -> int:
 
 
 def expendable(folder: Folder) -> list[Path]:
-    """safetrain's large files, in the order in which they can be spared. The newest resume point is the last."""
+    """Return safetrain's large files, in the order in which they can be spared. The newest resume point is last."""
     incidents = [path for name in ("weights.pt", "batch.pt") for path in folder.incidents.glob(f"*/{name}")]
     points = sorted(folder.checkpoints.glob("epoch-*.pt"), key=lambda path: path.stat().st_mtime_ns)
     return [*folder.cache.glob("*/*"), *incidents, *points]
 
 
 def give_up(paths: Sequence[Path], needed: int, name: str) -> bool:
-    """Delete the first of `paths`, for the recipe's file `name`. If all would not be enough, all stay."""
+    """Delete `paths` in their order until `needed` bytes are free for the recipe's file `name`.
+
+    If all of them would not be enough, it deletes none and returns False.
+    """
     sizes = [path.stat().st_size for path in paths]
     if not paths or sum(sizes) < needed:
         return False

@@ -5,10 +5,9 @@ An average of the weights, say, is such a thing. The other ranks' parts then ref
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-import torch
-from torch.utils._pytree import tree_map_only
-
+from safetrain.backend import internals
 from safetrain.backend.votes import VoteGroup
 from safetrain.checkpoint.point import RankState
 from safetrain.state import entries
@@ -18,24 +17,25 @@ _AS_RANK_0: Entry = ("as on rank 0", None)
 
 
 def gather(own: RankState, votes: VoteGroup) -> list[RankState]:
-    """A collective call. Rank 0's part is not sent, so only rank 0 gets all of them."""
+    """Return the parts of all ranks. All call it, but only rank 0 gets the right result, since its part is not sent."""
     if votes.world_size == 1:
         return [own]
-    prints = {
+    fingerprints = {
         path: entries.fingerprint(entry) for path, entry in _entries(own).items() if entry[0] in entries.WITH_TENSORS
     }
-    first = votes.gather(None if votes.rank else prints)[0] or {}
-    sent = {}
-    if votes.rank:
-        shared = {path for path in prints if first.get(path) == prints[path]}
+    of_rank_0 = votes.gather(fingerprints if votes.rank == 0 else None)[0] or {}
+    sent: dict[str, Any] = {}
+    if votes.rank != 0:
+        shared = {path for path in fingerprints if of_rank_0.get(path) == fingerprints[path]}
         lean = _with_entries(own, lambda path, entry: _AS_RANK_0 if path in shared else entry)
         # A tensor that was pickled on a GPU would be loaded onto that GPU by every rank.
-        sent = tree_map_only(torch.Tensor, torch.Tensor.cpu, vars(lean))
-    return [own, *(RankState(**each) for each in votes.gather(sent)[1:])]
+        sent = internals.on_cpu(vars(lean))
+    others = [RankState(**fields) for fields in votes.gather(sent)[1:]]
+    return [own, *others]
 
 
 def resolve(ranks: list[RankState], rank: int) -> RankState:
-    """That rank's part, whole."""
+    """Return that rank's part, with rank 0's entries in place of the references to them."""
     first = _entries(ranks[0])
     return _with_entries(ranks[rank], lambda path, entry: first[path] if entry[0] == _AS_RANK_0[0] else entry)
 
@@ -48,4 +48,6 @@ def _with_entries(own: RankState, convert: Callable[[Path, Entry], Entry]) -> Ra
     def converted(saved: Entries) -> Entries:
         return {path: convert(path, entry) for path, entry in saved.items()}
 
-    return own if own.changed is None else replace(own, changed=converted(own.changed), above=converted(own.above))
+    if own.changed is None:
+        return own
+    return replace(own, changed=converted(own.changed), above=converted(own.above))

@@ -17,7 +17,7 @@ FIELD = "signature"
 
 
 def sign(folder: Path, facts: dict[str, Any]) -> dict[str, Any]:
-    """`facts` with the digests of the torch files in `folder`, and a signature. That is None if there is no key."""
+    """Return `facts` with the digests of the torch files in `folder`, and a signature. Without a key, that is None."""
     facts = json.loads(json.dumps({**facts, "sha256": _digests(folder)}, default=str))
     with contextlib.suppress(OSError, RuntimeError):
         _make_key()
@@ -25,9 +25,11 @@ def sign(folder: Path, facts: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_valid(folder: Path, facts: dict[str, Any]) -> bool:
-    """Files may have been deleted since, but none added or changed."""
+    """Whether this user has signed the facts. Files may have been deleted since, but none added or changed."""
     expected = _signature({key: value for key, value in facts.items() if key != FIELD})
-    return expected is not None and facts[FIELD] == expected and _digests(folder).items() <= facts["sha256"].items()
+    if expected is None or facts[FIELD] != expected:
+        return False
+    return _digests(folder).items() <= facts["sha256"].items()
 
 
 def _digests(folder: Path) -> dict[str, str]:
@@ -44,9 +46,11 @@ def _digests(folder: Path) -> dict[str, str]:
 def _signature(facts: dict[str, Any]) -> str | None:
     try:
         key = _key_path().read_bytes()
-    except (OSError, RuntimeError):  # the second is for a user with no home folder
+    except (OSError, RuntimeError):  # A user with no home folder gets the RuntimeError.
         return None
-    return hmac.new(key, json.dumps(facts, sort_keys=True).encode(), "sha256").hexdigest() if key else None
+    if not key:
+        return None
+    return hmac.new(key, json.dumps(facts, sort_keys=True).encode(), "sha256").hexdigest()
 
 
 def _key_path() -> Path:
@@ -59,4 +63,4 @@ def _make_key() -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(buffering=0, dir=path.parent) as file:  # only its owner can read it
             file.write(secrets.token_bytes(32))
-            os.link(file.name, path)  # of several ranks, the first wins
+            os.link(file.name, path)  # If several ranks make a key at once, the first wins.

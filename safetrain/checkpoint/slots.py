@@ -7,13 +7,13 @@ only for a copy that is whole and healthy. Whatever happens to the writer, a rea
 import contextlib
 import functools
 import io
-import itertools
 import math
 import mmap
 import os
 import pickle
 import struct
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -22,9 +22,12 @@ from safetrain import processes
 from safetrain.backend import devices, internals
 
 SMALL = 32 << 20  # bytes. Work on less takes milliseconds, and is better done at once than in a thread.
-_HEADER = struct.Struct("<?7x7q")
-_ALIGNMENT = 64  # it is also the header's room
-_THREADS = 4  # one does not use up the memory's bandwidth
+_HEADER = struct.Struct("<?7x7q")  # It holds the fields of `_Header`, with those of the label one by one.
+_ALIGNMENT = 64  # The header has this many bytes too.
+_THREADS = 4  # One thread does not use up the memory's bandwidth.
+
+# A tensor's type, its shape and its offset in the slot. It is a plain tuple, since thousands are pickled for each copy.
+_Location = tuple[torch.dtype, tuple[int, ...], int]
 
 
 class Label(NamedTuple):
@@ -36,51 +39,70 @@ class Label(NamedTuple):
     step: int
 
 
-class _Place(NamedTuple):
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    offset: int
+class _Header(NamedTuple):
+    is_sealed: bool  # This is the slot's first byte, so that one write sets or clears it.
+    label: Label
+    tensors_end: int
+    pickle_length: int
+    checksum: int
 
 
 def _tensor(number: int) -> torch.Tensor:
-    """Stands for a tensor in the pickle."""
+    """Stand for a tensor in the pickle. `_Unpacker` calls a function of its own in place of this one."""
     raise NotImplementedError
 
 
 class Packed(pickle.Pickler):
-    """A nested state, taken apart. Its tensors are still the live ones."""
+    """A nested state, taken apart into its tensors and a pickle of the rest. The tensors are still the live ones.
 
-    def __init__(self, state: Any) -> None:
+    The pickler finds the tensors. Unlike torch's pytree, it also looks inside objects of any class.
+    """
+
+    def __init__(self, state: object) -> None:
         file = io.BytesIO()
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.tensors: list[torch.Tensor] = []
-        self.has_others = False  # tensors whose layout plain bytes would lose, and which are in the pickle
+        self.has_others = False  # some tensors are in the pickle, because plain bytes would lose their layout
         self.dump(state)
         self.clear_memo()
-        kinds = [(tensor.dtype, tuple(tensor.shape)) for tensor in self.tensors]
-        sizes: dict[torch.dtype, int] = {}
-        offsets = []
-        for dtype, shape in kinds:
-            offsets.append(sizes.get(dtype, 0))
-            sizes[dtype] = offsets[-1] + math.prod(shape) * dtype.itemsize
-        *starts, self.end = itertools.accumulate(map(_aligned, sizes.values()), initial=_ALIGNMENT)
-        start = dict(zip(sizes, starts, strict=True))
-        self.groups = [_Place(dtype, (size // dtype.itemsize,), start[dtype]) for dtype, size in sizes.items()]
-        self.places = [(*kind, start[kind[0]] + offset) for kind, offset in zip(kinds, offsets, strict=True)]
-        self.rest = pickle.dumps((self.places, file.getvalue()))
-        self.size = self.end + _aligned(len(self.rest))
 
-    def reducer_override(self, value: Any) -> Any:
+        # The tensors of one type lie together in a group, so that one operator can check them all.
+        group_sizes: dict[torch.dtype, int] = {}
+        within_groups: list[_Location] = []
+        for tensor in self.tensors:
+            dtype = tensor.dtype
+            shape = tuple(tensor.shape)
+            offset = group_sizes.get(dtype, 0)
+            within_groups.append((dtype, shape, offset))
+            group_sizes[dtype] = offset + math.prod(shape) * dtype.itemsize
+
+        self.groups: list[_Location] = []
+        self.tensors_end = _ALIGNMENT
+        group_starts = {}
+        for dtype, size in group_sizes.items():
+            group_starts[dtype] = self.tensors_end
+            self.groups.append((dtype, (size // dtype.itemsize,), self.tensors_end))
+            self.tensors_end += _aligned(size)
+
+        self.locations = [(dtype, shape, group_starts[dtype] + offset) for dtype, shape, offset in within_groups]
+        self.rest = pickle.dumps((self.locations, file.getvalue()))
+        self.size = self.tensors_end + _aligned(len(self.rest))
+
+    def reducer_override(self, value: object) -> Any:
+        """Take an ordinary tensor out of the pickle, and leave its number there. The pickler calls it."""
         if not isinstance(value, torch.Tensor):
             return NotImplemented
         if value.layout == torch.strided and value.is_contiguous() and value.numel() and not value.is_quantized:
             self.tensors.append(value)
             return _tensor, (len(self.tensors) - 1,)
-        self.has_others |= bool(value.numel())
+        if value.numel():
+            self.has_others = True
         return value.detach().to("cpu", copy=True).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
 class _Unpacker(pickle.Unpickler):
+    """Reads the pickle of a `Packed`. `tensor` gives the tensor with a number."""
+
     def __init__(self, data: bytes, tensor: Callable[[int], torch.Tensor]) -> None:
         super().__init__(io.BytesIO(data))
         self._tensor = tensor
@@ -90,7 +112,7 @@ class _Unpacker(pickle.Unpickler):
 
 
 class Slot:
-    """The memory is kept from copy to copy, because fresh pages cost more than the copying.
+    """Host memory for one copy. It is kept from copy to copy, because fresh pages cost more than the copying.
 
     With a `path` it is a file in memory that other processes can open. Without one it is this process's own.
     """
@@ -98,85 +120,112 @@ class Slot:
     def __init__(self, path: str | None = None) -> None:
         self._path = path
         self._memory: mmap.mmap | None = None
-        self._places: list[Any] = []
-        self._views: list[torch.Tensor] = []
-        self._groups: list[_Place] | None = None
-        self._extent = 0, 0  # where the tensors end, and the length of the pickle
+        self._locations: list[_Location] = []
+        self._views: list[torch.Tensor] = []  # one for each location, kept for as long as those stay the same
+        self._groups: list[_Location] | None = None  # None if some tensors are not in any group
+        self._tensors_end = 0
+        self._pickle_length = 0
         self.touched = 0  # bytes that this process has written to
 
     def held(self) -> int:
-        """Bytes of memory that it takes up."""
+        """Return the bytes of memory that the slot takes up."""
         return self.touched if self._path is None else os.stat(self._path).st_blocks * 512
 
     def label(self) -> Label | None:
-        """None unless it holds a whole copy."""
-        whole, *numbers = self._header()
-        return Label(*numbers[:4]) if whole else None
+        """Return the label of the slot's copy, or None unless it holds a sealed one."""
+        header = self._header()
+        return header.label if header.is_sealed else None
 
-    def _header(self) -> tuple[Any, ...]:
-        if self._memory is not None:
-            return _HEADER.unpack_from(self._memory)
+    def _header(self) -> _Header:
         data = b""
-        if self._path is not None:
+        if self._memory is not None:
+            data = self._memory[: _HEADER.size]
+        elif self._path is not None:
             with contextlib.suppress(OSError), open(self._path, "rb") as file:
                 data = file.read(_HEADER.size)
-        return _HEADER.unpack(data.ljust(_HEADER.size, b"\0"))
+        is_sealed, *label, tensors_end, pickle_length, checksum = _HEADER.unpack(data.ljust(_HEADER.size, b"\0"))
+        return _Header(is_sealed, Label(*label), tensors_end, pickle_length, checksum)
 
     def store(self, packed: Packed) -> None:
         """Copy the state. Other processes see it only after `seal`. Having no room for it is an OSError."""
         memory = self._map(packed.size)
-        memory[0] = False
-        if packed.places != self._places:
-            self._views, self._places = [self._view(*place) for place in packed.places], packed.places
+        memory[0] = False  # This breaks the seal.
+        if packed.locations != self._locations:
+            self._views = [self._view(*location) for location in packed.locations]
+            self._locations = packed.locations
         _copy(self._views, packed.tensors, at_once=packed.size < SMALL)
-        memory[packed.end : packed.size] = packed.rest.ljust(packed.size - packed.end, b"\0")
-        self._extent, self._groups = (packed.end, len(packed.rest)), None if packed.has_others else packed.groups
+        memory[packed.tensors_end : packed.size] = packed.rest.ljust(packed.size - packed.tensors_end, b"\0")
+        self._tensors_end = packed.tensors_end
+        self._pickle_length = len(packed.rest)
+        self._groups = None if packed.has_others else packed.groups
         self.touched = max(self.touched, packed.size)
 
     def is_surely_finite(self) -> bool:
-        """A quick look at what was stored. False proves nothing, since a sum can overflow."""
-        floats = [group for group in self._groups or () if group.dtype.is_floating_point]
-        return self._groups is not None and all(math.isfinite(self._view(*group).sum()) for group in floats)
+        """Check quickly that what was stored has no NaN or inf. False proves nothing, since a sum can overflow."""
+        if self._groups is None:
+            return False
+        for dtype, shape, offset in self._groups:
+            if dtype.is_floating_point and not math.isfinite(self._view(dtype, shape, offset).sum()):
+                return False
+        return True
 
     def seal(self, label: Label) -> None:
+        """Make the stored copy visible to other processes. The byte that says so is written last."""
         assert self._memory is not None
-        _HEADER.pack_into(self._memory, 0, False, *label, *self._extent, self._checksum())
+        _HEADER.pack_into(self._memory, 0, False, *label, self._tensors_end, self._pickle_length, self._checksum())
         self._memory[0] = True
 
     def contents(self, *, own: bool = False) -> Any:
-        """What was stored. Unless they are to be the caller's `own`, its tensors change with the next copy."""
+        """Return what was stored. With `own` its tensors are copies. Otherwise they change with the next `store`."""
         assert self._memory is not None
-        end, length = self._extent
-        places, data = pickle.loads(self._memory[end : end + length])
-        return _Unpacker(data, lambda at: self._view(*places[at]).clone() if own else self._view(*places[at])).load()
+        locations, data = pickle.loads(self._memory[self._tensors_end : self._tensors_end + self._pickle_length])
+
+        def tensor(number: int) -> torch.Tensor:
+            view = self._view(*locations[number])
+            return view.clone() if own else view
+
+        return _Unpacker(data, tensor).load()
 
     def load(self, *, own: bool) -> Any:
-        """The sealed copy, or None if it has changed. A process that crashes may first write where it should not."""
-        *_, end, length, checksum = self._header()
-        self._extent = end, length
-        if self._memory is None:
-            self._map(0)
-        intact = _ALIGNMENT <= end <= end + length <= len(self._memory or b"") and self._checksum() == checksum
-        return self.contents(own=own) if intact else None
+        """Return the sealed copy, or None if it has changed. A process that crashes may first write over it."""
+        header = self._header()
+        self._tensors_end = header.tensors_end
+        self._pickle_length = header.pickle_length
+        memory = self._map(0)
+        pickle_end = header.tensors_end + header.pickle_length
+        is_in_bounds = _ALIGNMENT <= header.tensors_end <= pickle_end <= len(memory)
+        if not is_in_bounds or self._checksum() != header.checksum:
+            return None
+        return self.contents(own=own)
 
     def forget(self) -> None:
+        """Break the seal, and keep the memory."""
         if self.label() is not None:
             self._map(0)[0] = False
 
     def free(self) -> None:
-        self._memory, self._places, self._views, self.touched = None, [], [], 0
+        """Give the memory back to the system."""
+        self._unmap()
+        self.touched = 0
         if self._path is not None:
             with contextlib.suppress(OSError):
                 os.truncate(self._path, 0)
 
+    def _unmap(self) -> None:
+        self._memory = None
+        self._locations = []
+        self._views = []
+
     def _map(self, size: int) -> mmap.mmap:
+        """Return the slot's memory, mapped anew if it has less than `size` bytes."""
         if self._memory is not None and len(self._memory) >= size:
             return self._memory
-        self._memory, self._places, self._views = None, [], []
-        size += size // 8  # for what grows a little. It costs nothing until it is touched.
+        self._unmap()
+        size += size // 8  # The state may grow a little. The spare room costs nothing until it is touched.
         if self._path is None:
-            # A shared mapping, so that forked loader workers do not turn its pages into copy-on-write ones.
-            self._memory, self.touched = mmap.mmap(-1, size), 0
+            # The mapping is shared, so that forked loader workers do not turn its pages into copy-on-write ones.
+            self._memory = mmap.mmap(-1, size)
+            self.touched = 0
         else:
             with open(self._path, "r+b") as file:
                 file.truncate(max(size, file.seek(0, os.SEEK_END)))
@@ -187,29 +236,45 @@ class Slot:
         return torch.frombuffer(self._memory, dtype=dtype, count=math.prod(shape), offset=offset).view(shape)
 
     def _checksum(self) -> int:
-        end, length = self._extent
-        return int(self._view(torch.int64, ((end + _aligned(length) - _ALIGNMENT) // 8,), _ALIGNMENT).sum())
+        """Return the sum of all that follows the header, read as 64-bit integers."""
+        size = self._tensors_end + _aligned(self._pickle_length) - _ALIGNMENT
+        return int(self._view(torch.int64, (size // 8,), _ALIGNMENT).sum())
 
 
 def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+    return (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+
+
+@dataclass
+class _Share:
+    """The tensors that one thread copies."""
+
+    targets: list[torch.Tensor] = field(default_factory=list)
+    sources: list[torch.Tensor] = field(default_factory=list)
+    size: int = 0  # bytes
 
 
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor], *, at_once: bool) -> None:
-    """This thread copies from the device, while others share what is on the host, such as `model_avg`."""
+    """Copy from the device in this thread, while other threads share what is on the host, such as `model_avg`.
+
+    With `at_once`, this thread copies all.
+    """
     own: list[tuple[torch.Tensor, torch.Tensor]] = []
-    shares: list[tuple[list[torch.Tensor], list[torch.Tensor]]]
-    shares = [([], []) for _ in range(min(_THREADS, len(os.sched_getaffinity(0))))]
-    loads = [0] * len(shares)
+    threads = min(_THREADS, len(os.sched_getaffinity(0)))
+    shares = [_Share() for _ in range(threads)]
     for target, source in zip(targets, sources, strict=True):
         if at_once or devices.is_gpu(source.device):
             own.append((target, source))
         else:
-            lightest = loads.index(min(loads))
-            shares[lightest][0].append(target)
-            shares[lightest][1].append(source)
-            loads[lightest] += source.nbytes
-    jobs = [processes.in_thread(functools.partial(internals.copy_all, *share)) for share in shares if share[0]]
+            lightest = min(shares, key=lambda share: share.size)
+            lightest.targets.append(target)
+            lightest.sources.append(source)
+            lightest.size += source.nbytes
+    jobs = [
+        processes.in_thread(functools.partial(internals.copy_all, share.targets, share.sources))
+        for share in shares
+        if share.targets
+    ]
     try:
         for target, source in own:
             target.copy_(source.detach())
