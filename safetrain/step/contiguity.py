@@ -12,11 +12,15 @@ from safetrain.policy.faults import Phase
 
 _PRODUCTS = MATRIX_PRODUCTS.split()
 
-_current_passes: list[Callable[[], Phase | None]] = []  # one for each training that has installed the patches
+# Each training that has installed the patches adds a function that tells which pass it is in. The innermost is last.
+_current_passes: list[Callable[[], Phase | None]] = []
 
 
 def install(patches: Patches, current_pass: Callable[[], Phase | None]) -> None:
-    """Patch once an epoch, since changing `torch.Tensor` on every step would flush Python's method caches."""
+    """Patch the matrix products for an epoch. `current_pass` tells which guarded pass is running, if any.
+
+    Patching `torch.Tensor` in each step would flush Python's method caches.
+    """
     if not _current_passes:
         for name in (*_PRODUCTS, "einsum", "tensordot"):
             patches.wrap(torch, name, _with_contiguous_operands)
@@ -40,21 +44,27 @@ def _with_contiguous_operands(product: Callable[..., Any]) -> Callable[..., Any]
     return contiguous_product
 
 
-def _contiguous(value: Any) -> Any:
+def _contiguous(value: object) -> object:
     return value.contiguous() if isinstance(value, torch.Tensor) and value.layout is torch.strided else value
 
 
-def _contiguous_or_transposed(value: Any) -> Any:
-    """torch's own backward gives cuBLAS a transposed matrix in every product, so a copy would cure nothing."""
+def _contiguous_or_transposed(value: object) -> object:
+    """Like `_contiguous`, but leave alone the transpose of a contiguous matrix.
+
+    torch's own backward gives cuBLAS such a matrix in every product, so a copy would cure nothing.
+    """
     if isinstance(value, torch.Tensor) and value.layout is torch.strided and value.ndim > 1:
         *batch, rows, columns = zip(value.shape, value.stride(), strict=True)
-        expected = 1
+        expected_stride = 1
         for size, stride in (rows, columns, *reversed(batch)):
-            if size != 1 and stride != expected:
+            if size != 1 and stride != expected_stride:
                 return value.contiguous()
-            expected *= size
+            expected_stride *= size
         return value
     return _contiguous(value)
 
 
-_PREPARE: dict[Phase | None, Callable[[Any], Any]] = {"forward": _contiguous, "backward": _contiguous_or_transposed}
+_PREPARE: dict[Phase | None, Callable[[object], object]] = {
+    "forward": _contiguous,
+    "backward": _contiguous_or_transposed,
+}

@@ -13,24 +13,28 @@ from safetrain.step.hooks import Hooks
 
 
 class Fetcher:
+    """Takes batches from the feeds, and gives them back so that all ranks stay at the same position in their data."""
+
     def __init__(self, votes: VoteGroup, generators: rng.Generators, hooks: Hooks) -> None:
         self.feeds: dict[str, Feed] = {}
         self._votes = votes
         self._generators = generators
         self._hooks = hooks
-        self._ends_at: int | None = None  # the fetch of the next attempt at which another rank's data has ended
-        # A failed attempt may have ended one pass over the data and begun another. Its successor sees the same.
+        # The next attempt finds the end of the data after this many fetches, because another rank's has ended there.
+        self._ends_at: int | None = None
+        # A failed attempt may have ended one pass over the data and begun another. The next must see the same.
         self._ends_again: list[Feed] = []
         self._starts_again: dict[Feed, rng.RngState] = {}
         self._goes_on: set[Feed] = set()  # after a rollback, the loop's `iter` gets the pass that it had
 
     def start(self, feed: Feed, attempt: Attempt | None) -> None:
-        """The loop has called `iter`."""
+        """Begin a new pass over the feed, because the loop has called `iter` on it."""
         if feed in self._starts_again or feed in self._goes_on:
             return
         if attempt is not None:
             attempt.started.append(feed)
-        if attempt is not None or feed.saved is None:  # above the loop, a resumed pass waits for its first fetch
+            feed.start()
+        elif feed.saved is None:  # Above the loop, a resumed pass waits for its first fetch.
             feed.start()
 
     def take(self, feed: Feed, attempt: Attempt) -> Ballot:
@@ -53,7 +57,8 @@ class Fetcher:
         fetched = feed.take()
         attempt.measures.loading += time.monotonic() - began
         attempt.fetches.append((feed, fetched))
-        attempt.fault = fault = fetched.fault
+        fault = fetched.fault
+        attempt.fault = fault
         self._hooks.in_flight(feed, fetched)
         return Ballot(
             faults=fault is not None,
@@ -64,10 +69,10 @@ class Fetcher:
         )
 
     def take_unguarded(self, feed: Feed) -> Any:
-        """For a fetch that belongs to no step, such as a look at the first batch. It passes over bad batches."""
+        """Return the next good batch for a fetch that belongs to no step, such as a look at the first batch."""
         if not feed.started:
             if feed.saved is not None and not feed.outlasts_epoch:
-                return next(iter(feed.loader))  # as the run that is resumed did, when it began this epoch
+                return next(iter(feed.loader))  # The interrupted run got this batch when it began the epoch.
             feed.start()
         while not (fetched := feed.take()).ended:
             if fetched.fault is not None and fetched.fault.original is not None:
@@ -79,63 +84,79 @@ class Fetcher:
         raise StopIteration
 
     def forget(self) -> None:
-        """The step stands, or has been abandoned."""
+        """Forget what a repeated attempt would have to see. Call it when the step stands, or has been abandoned."""
         self._goes_on = set()
         self._ends_at = None
         self._ends_again = []
         self._starts_again = {}
 
     def go_on(self) -> None:
-        """The loop's header is about to be evaluated again."""
+        """Keep the running passes through the next `iter`. Call it before the loop's header is evaluated again."""
         self._goes_on = {feed for feed in self.feeds.values() if feed.started}
 
-    # A step that is given up
+    # The methods below deal with the batches of a step that is given up.
 
     def align(self, fetches: list[tuple[Feed, Fetched]]) -> None:
-        """A collective call. A rank that left early takes the batches that it missed, so positions stay equal."""
+        """Have a rank that left early take the batches that it missed, so positions stay equal. All ranks call it."""
         own = [feed.name for feed, _ in fetches]
         longest = max(self._votes.gather(own), key=len)
-        for name in longest[len(own) :] if longest[: len(own)] == own else ():
-            if (feed := self.feeds.get(name)) is not None:
-                if not feed.started:
-                    feed.start()
-                fetches.append((feed, feed.take()))
+        if longest[: len(own)] != own:
+            return
+        for name in longest[len(own) :]:
+            feed = self.feeds.get(name)
+            if feed is None:
+                continue
+            if not feed.started:
+                feed.start()
+            fetches.append((feed, feed.take()))
 
     def end_on_all(self, fetches: list[tuple[Feed, Fetched]]) -> Feed | None:
-        """Have the next attempt find the end where some rank has. Returns the feed that this rank read there."""
-        own = len(fetches) - 1 if fetches and fetches[-1][1].ended else None
-        self._ends_at = place = min(each for each in self._votes.gather(own) if each is not None)
-        self.put_back(fetches[:place])
-        return fetches[place][0] if place < len(fetches) else None
+        """Have the next attempt find the end of the data at the fetch where some rank has. All ranks call it.
+
+        It returns the feed that this rank read at that fetch.
+        """
+        has_ended = bool(fetches) and fetches[-1][1].ended
+        own_end = len(fetches) - 1 if has_ended else None
+        first_end = min(end for end in self._votes.gather(own_end) if end is not None)
+        self._ends_at = first_end
+        self.put_back(fetches[:first_end])
+        return fetches[first_end][0] if first_end < len(fetches) else None
 
     def put_back(self, fetches: list[tuple[Feed, Fetched]], fault: Fault | None = None) -> None:
-        """Have the same batches come again, as they were loaded, but for what the last one's fault needs."""
+        """Have the same batches come again, as they were loaded.
+
+        `fault` is that of the last batch, which is loaded anew or loses its culprits.
+        """
         for feed, fetched in reversed(fetches):
             if fault is not None and (fault.reloads or fault.outage):
                 feed.put_back(feed.reloaded(fetched, with_new_draws=fault.drawn))
             elif not fetched.ended and feed.can_reuse(fetched):
                 feed.put_back(feed.without(fetched, fault.culprits if fault else ()))
-            fault = None
+            fault = None  # It concerns only the last batch.
 
     def fill_empty_batches(self, fetches: list[tuple[Feed, Fetched]]) -> bool:
-        """A collective call, when a rank's batch held only bad cuts. True if the step is to be tried again.
+        """Lend a cut to each rank whose batch held only bad cuts, and return whether the step is to be tried again.
 
-        So that the other ranks keep their batches, it gets a copy of one of their cuts. lhotse does the same for the
-        last batches of an epoch.
+        All ranks call it. The empty batch gets a copy of another rank's cut, so that the others keep their batches.
+        lhotse does the same for the last batches of an epoch.
         """
         feed, fetched = fetches[0] if len(fetches) == 1 else (None, Fetched())
         is_ready = feed is not None and fetched.cuts is not None and not fetched.is_filled
         shortest = min(fetched.cuts or (), key=lambda cut: cut.duration, default=None)
-        readies, offers = zip(*self._votes.gather((is_ready, shortest)), strict=True)
-        lent = next((cut for cut in offers if cut is not None), None)
-        if feed is None or not all(readies) or lent is None:
+        answers = self._votes.gather((is_ready, shortest))
+        all_are_ready = all(ready for ready, _ in answers)
+        offered = [cut for _, cut in answers if cut is not None]
+        if feed is None or not all_are_ready or not offered:
             return False
-        feed.put_back(feed.filled(fetched, lent) if shortest is None else feed.without(fetched))
+        if shortest is None:
+            feed.put_back(feed.filled(fetched, offered[0]))
+        else:
+            feed.put_back(feed.without(fetched))
         return True
 
     def after_failure(self, attempt: Attempt) -> None:
         """Set the random generators for the next attempt."""
-        fetched = attempt.last_fetch[1]
+        fetched = attempt.last_fetched
         fault = fetched.fault
         if fault is not None and fault.drawn and not fault.reloads:
             self._generators.restore(fetched.rng_after)  # a transform has drawn badly, and would draw the same again

@@ -24,8 +24,9 @@ from safetrain.step.passes import Call, Forward
 from safetrain.step.step import Step
 from safetrain.step.trials import CannotTry
 
-_NORM_EVERY = 50  # steps. Under a scaler the gradients are not checked, and their norm is sampled for the report.
-_UNWATCHED = "_safetrain_unwatched"
+# Under a scaler the gradients are not checked, and their norm is sampled for the report once in this many steps.
+_NORM_EVERY = 50
+_UNWATCHED = "_safetrain_unwatched"  # the attribute in which a watched `backward` keeps the original
 _OUTSIDE = (
     "gave up: another rank has left the step, while this one is in a collective outside `with run.step()`. "
     "Put the whole body of the loop under that line."
@@ -33,8 +34,10 @@ _OUTSIDE = (
 
 
 class Guards:
+    """Intercepts the loop's passes, optimizer steps and collectives. It checks them, and casts the step's votes."""
+
     def __init__(self, step: Step) -> None:
-        self.outline: Any = None  # of the loss function's last good result
+        self.outline: object = None  # the `results.outline` of the loss function's last good result
         self.checks_gradients = not step.training.scaling
         self.step = step
         self._machine = step.machine
@@ -56,6 +59,7 @@ class Guards:
             collectives.watch(patches, self.step.votes.world_size, self._before_collective)
 
     def _fail(self, fault: Fault) -> Skip:
+        """Record the fault, and return the exception with which the caller leaves the loop's body."""
         self.step.fail(fault)
         return Skip()
 
@@ -79,7 +83,10 @@ class Guards:
             if feed is not None:
                 step.hooks.before_forward(feed, fetched, call)
             step.heartbeat.beat("forward")
-            forward = self._shifted_transcripts(attempt, call, fetched) or self._run_forward(attempt, call, fetched)
+            if fault := self._check_transcripts(attempt, call, fetched):
+                forward = Forward(fault=fault)
+            else:
+                forward = self._run_forward(attempt, call, fetched)
         if forward.fault is not None:
             forward.result = None
             raise self._fail(forward.fault)
@@ -87,7 +94,7 @@ class Guards:
         attempt.checked += [each.grad_fn for each in results.single_losses(forward.result)]
         attempt.measures.seen = forward.seen
         attempt.ballot = forward.ballot()
-        if self._training.has_engine:  # its backward pass communicates in ways of its own, so the vote comes first
+        if self._training.has_engine:  # An engine's backward communicates in its own ways, so the vote comes first.
             self._vote(attempt)
         step.heartbeat.beat("loop")
         return forward.result
@@ -95,39 +102,43 @@ class Guards:
     def _run_forward(self, attempt: Attempt, call: Call, fetched: Fetched) -> Forward:
         if fetched.split is None:
             return self._passes.forward(call, training=True)
-        if len(attempt.calls) > 1:
+        if len(attempt.calls) > 1:  # A split covers only one call of the loss function.
             return Forward(fault=replace(fetched.split.fault, culprits=[]))
         attempt.split = self.step.splitter.begin(fetched.split, call, fetched.batch, self._restorer())
         return attempt.split.forward()
 
     def _restorer(self) -> Callable[[], None]:
-        """A function that brings the model's buffers and attributes, and the generators, back to what they are."""
-        model_state, generators = self.step.registry.model_state, self.step.generators
-        model, drawn = model_state.take(), generators.capture()
+        """Return a function that sets the model's buffers and attributes, and the generators, to what they are now."""
+        model_state = self.step.registry.model_state
+        generators = self.step.generators
+        saved_model = model_state.take()
+        saved_rng = generators.capture()
 
         def restore() -> None:
             self._passes.sanitizer.reset()
-            model_state.restore(model)
-            generators.restore(drawn)
+            model_state.restore(saved_model)
+            generators.restore(saved_rng)
             torch.clear_autocast_cache()
 
         return restore
 
-    def _shifted_transcripts(self, attempt: Attempt, call: Call, fetched: Fetched) -> Forward | None:
+    def _check_transcripts(self, attempt: Attempt, call: Call, fetched: Fetched) -> Fault | None:
+        """Return a fault if the batch's transcripts have shifted against its features."""
         if not alignment.is_doubtful(fetched.batch):
             return None
-        can_try = call.repeatable and not self._replica.has_own_collectives
-        trial = self.step.trials.of_call(attempt, call, self._restorer(), backward=False) if can_try else None
-        fault = alignment.check(fetched.batch, trial)
-        return None if fault is None else Forward(fault=fault)
+        trial = None
+        if call.repeatable and not self._replica.has_own_collectives:
+            trial = self.step.trials.of_call(attempt, call, self._restorer(), backward=False)
+        return alignment.check(fetched.batch, trial)
 
     # Backward
 
     def _watched_backward(self, backward: Callable[..., None]) -> Callable[..., None]:
-        backward = getattr(backward, _UNWATCHED, backward)  # a training that runs this one must not see its passes
+        # If this training runs inside another, the outer one must not see its passes.
+        backward = getattr(backward, _UNWATCHED, backward)
 
         @functools.wraps(backward, updated=())
-        def watched(tensors: Any, *args: Any, **kwargs: Any) -> None:
+        def watched(tensors: object, *args: object, **kwargs: object) -> None:
             roots = [each for each in results.tensors(tensors) if each.requires_grad]
             self._backward(roots, lambda: backward(tensors, *args, **kwargs))
 
@@ -135,20 +146,26 @@ class Guards:
         return internals.never_compiled(watched)
 
     def _backward(self, roots: list[torch.Tensor], run: Callable[[], None]) -> None:
-        """Every call of backward comes here, also those that a zipformer's modules make inside the loop's."""
+        """Guard a backward pass if it is the loop's, and just `run` it otherwise.
+
+        Every call of backward comes here, also those that a zipformer's modules make inside the loop's.
+        """
         step = self.step
         if self._passes.phase == "backward" or not roots:
-            return run()
+            run()
+            return
         if step.trials.is_running:
-            return step.trials.at_backward(roots)
+            step.trials.at_backward(roots)  # It raises, which ends the trial.
         attempt = step.open_attempt
         if attempt is None:
-            return run()
+            run()
+            return
         reaches_model = attempt.split is not None or _reaches(roots, self._model_parameters)
         if not reaches_model and not _reaches(roots, set(map(id, attempt.trainable))):
-            return run()
-        # Only these passes are known to happen on all ranks.
-        if reaches_model or self._replica.another_expects or step.votes.world_size == 1:
+            run()
+            return
+        is_on_all_ranks = reaches_model or self._replica.another_expects or step.votes.world_size == 1
+        if is_on_all_ranks:
             self._backward_on_all_ranks(attempt, roots, run, reaches_model=reaches_model)
         elif self._machine.is_complete:
             step.hooks.not_exact(
@@ -156,25 +173,35 @@ class Guards:
             )
             run()
         else:
+            # The other ranks may not make this pass, so no vote follows it.
             self._machine.require_health()
             fault = self._check_roots(attempt, roots) or self._run_backward(attempt, run, reduces=False)
-            if fault := fault or attempt.bad_gradient:
+            if fault is None:
+                fault = attempt.bad_gradient
+            if fault is not None:
                 raise self._fail(fault)
         step.heartbeat.beat("forward" if self._passes.active else "loop")
 
     def _backward_on_all_ranks(
         self, attempt: Attempt, roots: list[torch.Tensor], run: Callable[[], None], *, reaches_model: bool
     ) -> None:
-        replica, machine = self._replica, self._machine
+        """Run a backward pass that every rank is known to make, and vote on it."""
+        replica = self._replica
+        machine = self._machine
         machine.before_pass()
         if fault := self._check_roots(attempt, roots):
             raise self._fail(fault)
         reduces = reaches_model and replica.expects_backward
-        gap = "the step has a second DDP model" if replica.another_expects else reduces and replica.backward_gap
+        gap = None  # why a rank that has failed could not shadow this pass
+        if replica.another_expects:
+            gap = "the step has a second DDP model"
+        elif reduces:
+            gap = replica.backward_gap
         if gap:
             machine.before_collective()
-        machine.before_backward(reduces=reduces and not gap)
-        if reduces and not gap:
+        announces_reduction = reduces and not gap
+        machine.before_backward(reduces=announces_reduction)
+        if announces_reduction:
             replica.before_reduction()
         fault = self._run_backward(attempt, run, reduces=reduces)
         replica.another_expects = False
@@ -190,7 +217,7 @@ class Guards:
             self.step.hooks.has_gradients(reduced=reduces)
 
     def _check_roots(self, attempt: Attempt, roots: Sequence[torch.Tensor]) -> Fault | None:
-        """A loss to which the loop has added something costs one more sync."""
+        """Return a fault if a loss is not finite. One to which the loop has added something costs one more sync."""
         for root in roots:
             if not internals.is_made_of(root, attempt.checked):
                 value = float(root.detach().sum())
@@ -202,7 +229,9 @@ class Guards:
         return None
 
     def _run_backward(self, attempt: Attempt, run: Callable[[], None], *, reduces: bool) -> Fault | None:
-        training, began = self._training, time.monotonic()
+        """Run the pass and return its fault. A gradient that is not finite is left in `attempt.bad_gradient`."""
+        training = self._training
+        began = time.monotonic()
         self.step.heartbeat.beat("backward")
 
         def keep_and_run() -> None:
@@ -217,20 +246,33 @@ class Guards:
                 fault = attempt.split.backward(reduces=reduces)
         attempt.checked.clear()
         attempt.has_gradients = True
-        if fault is None and (self.checks_gradients or (training.scaling and training.step % _NORM_EVERY == 0)):
+        if fault is None and self._needs_gradient_norm():
             norm, found = self._passes.check_gradients(attempt.trainable, self.step.registry.names_of)
-            attempt.measures.grad_norm = norm / attempt.ballot.scale if training.scaling and attempt.calls else norm
-            fault, attempt.bad_gradient = (None, found) if found and found.cause == "gradient" else (found, None)
+            if training.scaling and attempt.calls:
+                norm /= attempt.ballot.scale
+            attempt.measures.grad_norm = norm
+            if found is not None and found.cause == "gradient":
+                attempt.bad_gradient = found
+            else:
+                attempt.bad_gradient = None
+                fault = found
         attempt.measures.waiting += time.monotonic() - began
         return fault
 
+    def _needs_gradient_norm(self) -> bool:
+        if self.checks_gradients:
+            return True
+        return self._training.scaling and self._training.step % _NORM_EVERY == 0
+
     @property
     def _device_for_copies(self) -> torch.device | None:
-        """Only a whole step shows how much room is left there."""
+        """Where copies may stay. It is None, for the host, until a whole step has shown how much room is left."""
         return self._training.device if self.step.most_backwards else None
 
     def _vote(self, attempt: Attempt) -> None:
-        step, fetched = self.step, attempt.last_fetch[1]
+        """Vote on the pass that has just ended, and record what the tally shows. A bad tally raises `Skip`."""
+        step = self.step
+        fetched = attempt.last_fetched
         ballot = attempt.ballot._replace(
             bad_gradients=attempt.bad_gradient is not None, split=attempt.split is not None
         )
@@ -242,24 +284,29 @@ class Guards:
         attempt.measures.scale = tally.scale / step.votes.world_size if tally.frames else math.nan
         attempt.measures.sanitized += self._passes.sanitizer.reset()
         if not attempt.has_stepped:
-            attempt.missed()  # so that the next step copies them
+            attempt.missed()  # The next step then copies the tensors that this one has changed.
         if is_last:
             step.registry.stop_recording()
         if tally.split:
-            plan, fetched.split = fetched.split, None
-            if plan is not None:
+            plan = fetched.split
+            fetched.split = None
+            if plan is None:
+                step.hooks.split(None)
+            else:
                 fetched.leave_out_rows(plan.division.left_out, "too_large")
-            step.hooks.split(plan and plan.account())
+                step.hooks.split(plan.account())
 
     def _usual_backwards(self, attempt: Attempt) -> float:
-        """Until a step has been trained, a loop with several optimizers may have any number."""
-        has_several = len(attempt.state.objects.optimizers) > 1
-        return self.step.most_backwards or (math.inf if has_several else 1)
+        """Return how many backward passes a step is expected to make."""
+        if self.step.most_backwards:
+            return self.step.most_backwards
+        # Until a step has been trained, a loop with several optimizers may have any number.
+        return math.inf if len(attempt.state.objects.optimizers) > 1 else 1
 
     # Optimizers and collectives
 
     def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
-        """An optimizer is about to step. If more of the step is to come and then fails, that is taken back."""
+        """Before an optimizer steps, copy what it changes, unless nothing of the step is left that could fail."""
         if self.step.trials.is_running:
             raise CannotTry
         if (attempt := self.step.open_attempt) is None:
@@ -273,6 +320,7 @@ class Guards:
         attempt.updates.append(Update(optimizer, self._device_for_copies))
 
     def before_ddp_forward(self, can_be_shadowed: bool) -> None:
+        """Announce a forward pass in which DDP communicates, or vote first if a failed rank could not shadow it."""
         if not can_be_shadowed:
             self._before_collective()
         elif self.step.open_attempt is not None:
@@ -280,14 +328,17 @@ class Guards:
             self._machine.announce_forward(syncs_buffers=syncs_buffers, with_grad=torch.is_grad_enabled())
 
     def _before_collective(self) -> None:
+        """Vote before a collective that no failed rank could shadow, so that it starts on all ranks or on none."""
         step = self.step
         if step.trials.is_running:
             raise CannotTry
         if self._passes.phase == "backward":
-            return self._replica.note_collective_in_backward()
+            self._replica.note_collective_in_backward()
+            return
         if step.open_attempt is None:
-            return None
-        self._replica.has_own_collectives |= self._passes.phase == "forward"
+            return
+        if self._passes.phase == "forward":
+            self._replica.has_own_collectives = True
         try:
             self._machine.before_collective()
         except Skip:
@@ -297,4 +348,5 @@ class Guards:
 
 
 def _reaches(roots: Sequence[torch.Tensor], ids: set[int]) -> bool:
+    """Return whether a backward pass from `roots` would give a gradient to a tensor with one of these ids."""
     return any(id(leaf) in ids for leaf in internals.leaves_of(roots))

@@ -27,6 +27,8 @@ class Unwind(Skip):
 
 
 class Remedy(enum.Enum):
+    """What the ranks do about a failed step."""
+
     SKIP = enum.auto()
     SALVAGE = enum.auto()
     SPLIT = enum.auto()
@@ -45,7 +47,7 @@ class Failure:
     call: Call | None = None
     trial: Trial | None = None
     reusable: bool = False  # the batch can be tried again
-    plan_split: Callable[[Fault], None] | None = None  # have the next attempt run in parts, or raise `CannotSplit`
+    plan_split: Callable[[Fault], None] | None = None  # has the next attempt run in parts, or raises `CannotSplit`
 
 
 @dataclass
@@ -57,12 +59,15 @@ class Measures:
     grad_norm: float = math.nan
     sanitized: Counter[str] = field(default_factory=Counter)
     seen: list[Utterance] = field(default_factory=list)
-    loading: float = 0.0  # seconds
-    waiting: float = 0.0  # for other ranks: in votes, and perhaps in backward
+    loading: float = 0.0  # the seconds spent in fetches
+    waiting: float = 0.0  # the seconds spent in votes and backward passes, where a rank waits for the others
 
 
 class Hooks:
-    """The methods of the first group are called on all ranks together, and may raise `Unwind`."""
+    """The callbacks through which the step reaches its epoch.
+
+    The methods of the first group are called on all ranks together, and may raise `Unwind`.
+    """
 
     def entered(self) -> None:
         """The lines above the loop have run, and its first step is next."""
@@ -71,7 +76,7 @@ class Hooks:
         """Serve the ranks' requests, between two steps."""
 
     def failed(self, failure: Failure) -> Remedy:
-        """Examine and report."""
+        """Examine and report the failure, and return what all ranks do about it."""
         raise NotImplementedError
 
     def restart(self) -> BaseException:
@@ -83,7 +88,7 @@ class Hooks:
         raise NotImplementedError
 
     def leaving(self, *, can_go_on: bool) -> bool:
-        """The loop has ended on all ranks. True if it is to go over some of its data again."""
+        """The loop has ended on all ranks. Return True if it is to go over some of its data again."""
         return False
 
     def ran_out(self, feed: Feed | None) -> None:
@@ -99,33 +104,41 @@ class Hooks:
         """The data has ended before the position that the run resumed at."""
 
     def split(self, own: Split | None) -> None:
-        """Some rank has trained its batch in parts."""
+        """Some rank has trained its batch in parts. `own` is None if this rank has not."""
 
     # Each rank calls these by itself.
 
     def requests(self) -> Ballot:
-        """Whether this rank has reports, or wants to save or to stop."""
+        """Return a ballot that says whether this rank has reports, or wants to save or to stop."""
         return Ballot()
 
     def meeting_is_due(self) -> bool:
-        """All ranks must give the same answer."""
+        """Return whether the ranks must meet before the next step. All ranks must give the same answer."""
         return False
 
     def mends(self, failure: Failure) -> bool:
-        """Whether the batch is tried again at once, without its culprits. The others hear of it after the step."""
+        """Return whether to try the batch again at once, without its culprits. The others hear of it later."""
         return False
 
     def before_fetch(self, feed: Feed) -> Feed:
-        """Before a step's first fetch. Returns the feed to take it from."""
+        """Return the feed from which the step takes its first batch. The loop has asked for `feed`."""
         return feed
 
     def divergence_in(self, error: BaseException) -> Divergence | None:
+        """Return the divergence that one of the loop's own errors reports, or None for any other error."""
         return None
 
     def not_exact(self, reason: str) -> None:
         """Something has come up that a skip does not take back."""
 
-    def in_flight(self, feed: Feed, fetched: Fetched | None) -> None: ...
-    def before_forward(self, feed: Feed, fetched: Fetched, call: Call) -> None: ...
-    def has_gradients(self, *, reduced: bool) -> None: ...
-    def committed(self, feed: Feed | None, fetched: Fetched, measures: Measures | None) -> None: ...
+    def in_flight(self, feed: Feed, fetched: Fetched | None) -> None:
+        """A fetch is about to begin, in which case `fetched` is None, or has just ended."""
+
+    def before_forward(self, feed: Feed, fetched: Fetched, call: Call) -> None:
+        """The loop is about to make this call of its loss function."""
+
+    def has_gradients(self, *, reduced: bool) -> None:
+        """A backward pass has reached the model and passed the vote. `reduced` says whether DDP has reduced it."""
+
+    def committed(self, feed: Feed | None, fetched: Fetched, measures: Measures | None) -> None:
+        """The step stands. `measures` is None if the loop passed over its batch without training on it."""

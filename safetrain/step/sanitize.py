@@ -5,7 +5,6 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 
@@ -17,7 +16,10 @@ from safetrain.text import suggest
 
 
 class Sanitizer:
-    """Each call of a named module costs one host-device sync. A finite output is passed on untouched."""
+    """Replaces NaN and inf by zeros in the outputs of the modules that match `patterns`.
+
+    Each call of such a module costs one host-device sync. A finite output is passed on untouched.
+    """
 
     def __init__(self, module: torch.nn.Module, patterns: Sequence[str]) -> None:
         self.counts: Counter[str] = Counter()
@@ -31,6 +33,7 @@ class Sanitizer:
             self._modules.update({name: known[name] for name in names})
 
     def install(self, patches: Patches, active: Callable[[], bool]) -> None:
+        """Hook the modules. The hooks act only while `active` returns True."""
         for name, module in self._modules.items():
             hook = functools.partial(self._after_forward, name, active)
             patches.callback(module.register_forward_hook(hook, with_kwargs=True).remove)
@@ -43,8 +46,15 @@ class Sanitizer:
         return counts
 
     def _after_forward(
-        self, name: str, active: Callable[[], bool], module: torch.nn.Module, args: Any, kwargs: Any, output: Any
-    ) -> Any:
+        self,
+        name: str,
+        active: Callable[[], bool],
+        module: torch.nn.Module,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        output: object,
+    ) -> object:
+        """Return the cleaned output, or None to keep the module's own. It is the module's forward hook."""
         if not active() or not health.non_finite(output):
             return None
         # A zero gradient times the NaN that the module saved is still NaN, so what leaves it backwards is cleaned too.
@@ -62,4 +72,5 @@ class Sanitizer:
 
 
 def _zeroed(tensor: torch.Tensor) -> torch.Tensor:
+    """Replace NaN and inf by zeros. As a gradient hook, it gets None for a gradient that is undefined."""
     return tensor if tensor is None else torch.nan_to_num(tensor, nan=0.0, posinf=0.0, neginf=0.0)

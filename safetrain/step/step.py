@@ -49,7 +49,10 @@ class Body:
 
 @dataclass(eq=False)
 class Step:
-    """It also carries out what `protocol.machine.Effects` asks for."""
+    """One rank's guarded step, which is also the context manager around the loop's body.
+
+    `protocol.machine.Machine` decides what happens, and this class carries that out as the machine's `Effects`.
+    """
 
     training: Training
     votes: VoteGroup
@@ -61,12 +64,13 @@ class Step:
     hooks: Hooks
 
     def __post_init__(self) -> None:
-        self.index = 0  # the steps of this loop that stand
-        self.usual_memory: int | None = None  # on the GPU at the next step's start, had there been no fault or resume
-        self.excess_memory = 0
-        self.most_backwards = 0  # in one step so far
+        self.index = 0  # the number of this loop's steps that stand
+        # These bytes would be in use on the GPU at the next step's start, had there been no fault or resume.
+        self.usual_memory: int | None = None
+        self.excess_memory = 0  # the bytes by which this attempt's start exceeded `usual_memory`
+        self.most_backwards = 0  # the most backward passes that one step has made so far
         self.is_reentering = False  # the loop's header is being evaluated again
-        self.is_inside = False  # the `with` around the body
+        self.is_inside = False  # the loop is inside the `with` around its body
         self.body = Body()
         self.attempt: Attempt | None = None
         self.machine = Machine(self, self.votes.world_size)
@@ -76,14 +80,14 @@ class Step:
         self._thread = threading.get_ident()
         self._is_in_loop = False
         self._is_new = False  # no step has begun since the loop was entered
-        self._goes_on = False
+        self._goes_on = False  # the loop is to be run from its header, for the first time or again
         self._is_own_work = False
-        self._waited = 0.0
-        self._trouble: Divergence | None = None  # that the loop has raised
+        self._waited_before = 0.0  # the seconds spent in votes before this attempt
+        self._divergence: Divergence | None = None  # what the loop has reported with an error of its own
 
     @property
     def open_attempt(self) -> Attempt | None:
-        """The attempt that the calling code is a part of, if it is the loop's."""
+        """The attempt in hand. It is None between steps, and for other threads, trials and safetrain's own work."""
         is_the_loop = threading.get_ident() == self._thread and not (self._is_own_work or self.trials.is_running)
         return self.attempt if self.machine.is_open and is_the_loop else None
 
@@ -100,7 +104,7 @@ class Step:
     # The loop
 
     def enter(self, variables: MutableMapping[str, Any], body: Body) -> None:
-        """`variables` are the loop's local ones that last from step to step."""
+        """Begin the loop. `variables` are its local ones that last from step to step."""
         self.registry.enter_loop(variables)
         self.machine.enter()
         self.body = body
@@ -116,7 +120,7 @@ class Step:
         return goes_on
 
     def leave(self, *, can_go_on: bool) -> None:
-        """The loop has ended on this rank. Returns when it has on all. A second call does nothing."""
+        """Wait until the loop has ended on all ranks. Call it when it has on this one. A second call does nothing."""
         if self._is_in_loop:
             with self._unwinding(can_go_on=can_go_on):
                 self._announce_entry()
@@ -126,7 +130,7 @@ class Step:
             self._is_in_loop = self._goes_on
 
     def next_step(self) -> bool:
-        """False if the loop is to be left."""
+        """End the last step and begin the next. Return False if the loop is to be left."""
         with self._unwinding():
             if not self._goes_on:
                 self.is_reentering = False
@@ -141,6 +145,7 @@ class Step:
 
     @contextlib.contextmanager
     def _unwinding(self, *, can_go_on: bool = True) -> Iterator[None]:
+        """Catch an `Unwind` and abandon the step. Then raise the error that it carries, or roll back."""
         try:
             yield
         except Unwind as unwind:
@@ -176,6 +181,7 @@ class Step:
         self.is_inside = True
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        """If the step has failed, rewind it and swallow the error, so that the loop goes on as after `continue`."""
         self.is_inside = False
         if isinstance(error, SafetrainError) or not self.machine.is_open:
             return False
@@ -199,19 +205,20 @@ class Step:
         return can_fail and isinstance(error, Exception) and self.hooks.divergence_in(error) is None
 
     def _note_own_error(self, error: BaseException) -> None:
-        self._trouble = self.hooks.divergence_in(error)
-        if self._trouble is not None:
+        self._divergence = self.hooks.divergence_in(error)
+        if self._divergence is not None:
             self.machine.fail(Ballot(diverged=1))
         else:
             self.fail(classify.fault_of(error, "forward", skippable=not self.machine.is_complete))
 
     def fail(self, fault: Fault) -> None:
-        """This rank's step has failed. The caller leaves the loop's body."""
+        """Record that this rank's step has failed. The caller must then leave the loop's body."""
         assert self.attempt is not None
         self.attempt.fault = fault
         self.machine.fail(Ballot(faults=1, fatal=fault.severity != "skip"))
 
     def _settle(self) -> None:
+        """Free the failed attempt's memory. Then try again alone, or meet the other ranks and rewind with them."""
         attempt = self.attempt
         assert attempt is not None
         if not self.machine.is_complete:
@@ -222,7 +229,10 @@ class Step:
             self.machine.settle()
 
     def _retries_alone(self, attempt: Attempt) -> bool:
-        """A fault in the forward pass then costs the other ranks no step of their own."""
+        """Rewind and mend the batch before the others hear of the fault, and return whether that was possible.
+
+        A fault in the forward pass then costs the other ranks no step of their own.
+        """
         if not self.machine.can_retry_alone or not _is_in_the_batch(attempt.fault) or len(attempt.fetches) != 1:
             return False
         self.rewind()
@@ -235,11 +245,12 @@ class Step:
         return True
 
     def _mends(self, attempt: Attempt) -> bool:
-        """If the last batch can be mended, the next fetch gives it again."""
+        """Return whether the last batch could be mended. If so, the next fetch gives it again."""
         if not _is_in_the_batch(attempt.fault):
             return False
         with self.own_work():
-            if is_mended := self.hooks.mends(self._failure(attempt)):
+            is_mended = self.hooks.mends(self._failure(attempt))
+            if is_mended:
                 self.fetcher.put_back(attempt.fetches[-1:], attempt.fault)
         return is_mended
 
@@ -255,12 +266,12 @@ class Step:
             raise error from attempt.fault.original
 
     def start(self, feed: Feed) -> None:
-        """The loop has called `iter` on a training loader."""
+        """Begin a new pass over the feed, because the loop has called `iter` on its training loader."""
         if not self.trials.is_running:
             self.fetcher.start(feed, self.open_attempt)
 
     def fetch(self, feed: Feed) -> Any:
-        """The next good batch. It may raise StopIteration, and `Skip` if the step has already done something."""
+        """Return the next good batch. It may raise StopIteration, and `Skip` if the step has already done something."""
         if self.trials.is_running:
             return self.trials.fetch()
         attempt = self.open_attempt
@@ -282,18 +293,19 @@ class Step:
                 self.heartbeat.beat("loop")
                 raise StopIteration
         self.heartbeat.beat("loop")
-        return attempt.last_fetch[1].batch
+        return attempt.last_fetched.batch
 
     @contextlib.contextmanager
     def own_work(self) -> Iterator[None]:
-        """Collectives and backward passes in here are safetrain's, and not the loop's."""
-        before, self._is_own_work = self._is_own_work, True
+        """Mark the collectives and backward passes in this block as safetrain's own, which are not guarded."""
+        before = self._is_own_work
+        self._is_own_work = True
         try:
             yield
         finally:
             self._is_own_work = before
 
-    # The machine's effects
+    # The machine's effects. `protocol.machine.Effects` says what each of them must do.
 
     def announce(self, ballot: Ballot) -> None:
         self.votes.announce(ballot)
@@ -315,7 +327,7 @@ class Step:
         self.heartbeat.beat("loop")
         self.attempt = Attempt(self.training, self.registry, self.generators, self.replica)
         self.excess_memory = 0 if self.usual_memory is None else self.attempt.memory - self.usual_memory
-        self._waited = self.votes.waited
+        self._waited_before = self.votes.waited
 
     def commit(self, *, trained: bool) -> None:
         attempt = self._release()
@@ -330,11 +342,14 @@ class Step:
             fetched.account.outcome = TRAINED if is_trained else "script"
             if is_trained and not fetched.ended:
                 feed.trained(fetched)
-        attempt.measures.waiting += self.votes.waited - self._waited
-        self.hooks.committed(*attempt.last_fetch, attempt.measures if is_trained else None)
+        attempt.measures.waiting += self.votes.waited - self._waited_before
+        last_feed, last_fetched = attempt.last_fetch
+        self.hooks.committed(last_feed, last_fetched, attempt.measures if is_trained else None)
 
     def _release(self) -> Attempt | None:
-        attempt, self.attempt = self.attempt, None
+        """End the attempt in hand, free its snapshot, and return it."""
+        attempt = self.attempt
+        self.attempt = None
         if attempt is not None:
             self.registry.release(attempt.state)
             self.passes.sanitizer.reset()
@@ -360,11 +375,11 @@ class Step:
         self.passes.sanitizer.reset()
         if attempt.has_stepped:
             self.hooks.not_exact(f"step {attempt.number} failed after an optimizer had stepped, and that stands")
-        elif not attempt.is_rewound and (missed := attempt.missed()):  # a rewind changes tensors too
+        elif not attempt.is_rewound and (missed := attempt.missed()):  # A rewind would itself count as a change.
             names = some(self.registry.names_of(missed), 3)
             self.hooks.not_exact(f"step {attempt.number} changed {names} before it failed, and that stands")
         if attempt.fault is not None or attempt.bad_gradient is not None:
-            attempt.found()
+            attempt.replay_state()  # It must be captured before the rewind.
         attempt.rewind()
         self.usual_memory = attempt.memory - self.excess_memory
 
@@ -374,10 +389,11 @@ class Step:
         if own is not None and own.original is not None:
             return own.original
         failed = [(rank, fault) for rank, fault in enumerate(reports) if fault is not None]
-        rank, fault = max(failed, key=lambda each: each[1].severity != "skip")
-        if fault.severity == "skip":
-            return GaveUp(f"gave up: rank {rank} failed in a step that the others had finished:\n{fault.traceback}")
-        return PeerLost(f"rank {rank} stopped the run in its {fault.phase}:\n{fault.traceback.rstrip()}")
+        for rank, fault in failed:
+            if fault.severity != "skip":
+                return PeerLost(f"rank {rank} stopped the run in its {fault.phase}:\n{fault.traceback.rstrip()}")
+        rank, fault = failed[0]
+        return GaveUp(f"gave up: rank {rank} failed in a step that the others had finished:\n{fault.traceback}")
 
     def respond(self, tally: Ballot) -> None:
         with self.own_work():
@@ -385,8 +401,10 @@ class Step:
             fetches = [] if self.attempt is None else self.attempt.fetches
             if tally.diverged:
                 self.fetcher.align(fetches)
-                own, self._trouble = self._trouble, None
-                raise Unwind(next(filter(None, self.votes.gather(own))))
+                own = self._divergence
+                self._divergence = None
+                reported = [each for each in self.votes.gather(own) if each is not None]
+                raise Unwind(reported[0])
             if tally.closed:
                 self.fetcher.put_back(fetches)
                 self.hooks.closed_early()
@@ -403,9 +421,11 @@ class Step:
                 self._release()
 
     def _start_over(self) -> None:
+        """Begin the data anew, because it has ended before the position that the run resumed at."""
         assert self.attempt is not None
         self.hooks.started_over()
-        for feed, _ in self.attempt.fetches[-1:]:
+        feed, _ = self.attempt.last_fetch
+        if feed is not None:
             feed.start()
         self.index = 0
         self.registry.positions.update(dict.fromkeys(self.registry.positions, 0))
@@ -414,7 +434,9 @@ class Step:
         attempt = self.attempt
         assert attempt is not None
         if tally.passed:
-            return None if self.fetcher.fill_empty_batches(attempt.fetches) else self.hooks.passed_over()
+            if not self.fetcher.fill_empty_batches(attempt.fetches):
+                self.hooks.passed_over()
+            return
         if tally.bad_gradients and not (tally.faults or tally.dropped):
             self._trace_gradient(attempt, tally)
         elif tally.dropped and self.machine.has_dropped:
@@ -427,23 +449,31 @@ class Step:
         if remedy is not Remedy.SKIP:
             self.fetcher.put_back(attempt.fetches, attempt.fault)
         elif attempt.fault is not None and attempt.fetches:
-            attempt.last_fetch[1].account.leave_out_culprits(attempt.fault.culprits)
+            attempt.last_fetched.account.leave_out_culprits(attempt.fault.culprits)
         if remedy is Remedy.SPLIT:
             self.replica.forget_forward()
 
     def _trace_gradient(self, attempt: Attempt, tally: Ballot) -> None:
-        """DDP has spread a bad gradient to all ranks. Each repeats its own step to learn whose it was."""
+        """Give the fault to the ranks that have caused a bad gradient. All ranks call it.
+
+        If DDP has spread the gradient to all ranks, each repeats its own step to learn whose it was.
+        """
         own = attempt.bad_gradient
         if self.votes.world_size > 1 and tally.bad_gradients == self.votes.world_size:
-            trial = self._trial(attempt, backward=True)
-            fetched = attempt.last_fetch[1]
-            is_as_loaded = fetched.as_loaded is not None and fetched.as_loaded.can_be_restored()
-            if fetched.as_loaded is not None and is_as_loaded:
-                fetched.as_loaded.restore()
-            own = trial(fetched.batch).fault if trial and is_as_loaded else None
-        attempt.fault = own if own and own.cause == "gradient" else None
-        if not self.votes.vote(Ballot(faults=attempt.fault is not None)).faults and attempt.bad_gradient:
+            own = self._fault_when_repeated(attempt)
+        attempt.fault = own if own is not None and own.cause == "gradient" else None
+        traced = self.votes.vote(Ballot(faults=attempt.fault is not None))
+        if not traced.faults and attempt.bad_gradient is not None:
             attempt.fault = replace(attempt.bad_gradient, shared=True)
+
+    def _fault_when_repeated(self, attempt: Attempt) -> Fault | None:
+        """Repeat the step on this rank alone. Return None if it passes, or cannot be repeated."""
+        trial = self._trial(attempt, backward=True)
+        fetched = attempt.last_fetched
+        if fetched.as_loaded is None or not fetched.as_loaded.can_be_restored():
+            return None
+        fetched.as_loaded.restore()
+        return None if trial is None else trial(fetched.batch).fault
 
     def _failure(self, attempt: Attempt) -> Failure:
         feed, fetched = attempt.last_fetch
@@ -452,21 +482,23 @@ class Step:
         def plan_split(fault: Fault) -> None:
             fetched.split = self.splitter.plan(fault, attempt.calls, fetched.batch, fetched.split, attempt.restore)
 
-        is_after_fetch = fault is not None and fault.phase != "fetch" and (feed is None or feed.can_reuse(fetched))
+        trial = None
+        if fault is not None and fault.phase != "fetch" and (feed is None or feed.can_reuse(fetched)):
+            trial = self._trial(attempt, backward=fault.phase == "backward")
         return Failure(
             feed,
             fetched,
             fault,
             attempt.number,
-            attempt.found,
+            attempt.replay_state,
             call=attempt.calls[-1] if attempt.calls else None,
-            trial=self._trial(attempt, backward=fault.phase == "backward") if fault and is_after_fetch else None,
+            trial=trial,
             reusable=feed is not None and len(attempt.fetches) == 1 and feed.can_reuse(fetched),
             plan_split=plan_split,
         )
 
     def _trial(self, attempt: Attempt, *, backward: bool) -> Trial | None:
-        """None unless the step is one batch and has not got past its first backward pass."""
+        """Return a way to repeat the step alone, if it has one batch and has not got past its first backward pass."""
         is_simple = len(attempt.fetches) == 1 and not attempt.backwards
         if not is_simple or self.replica.has_own_collectives or self.training.has_engine:
             return None
@@ -483,5 +515,5 @@ class Step:
 
 
 def _is_in_the_batch(fault: Fault | None) -> bool:
-    """A lack of memory is for all ranks to respond to."""
+    """Return whether other cuts could cure the fault. A lack of memory is for all ranks to respond to."""
     return fault is not None and fault.severity == "skip" and fault.cause not in ("oom", "crash", "dropped")
