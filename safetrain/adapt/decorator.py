@@ -1,4 +1,4 @@
-"""`safetrain.guard`."""
+"""The decorator `safetrain.guard`, and what a call of a guarded function does."""
 
 import functools
 import inspect
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any, TypeVar, cast, overload
 
-from safetrain.adapt import attach, epoch_hooks, epoch_saves, epochs
+from safetrain.adapt import attach, epoch_hooks, epoch_saves, epochs, user_code
 from safetrain.adapt.driver import Driver
 from safetrain.adapt.iterators import TrainLoader, batches_of
 from safetrain.adapt.loop import Loop
@@ -50,16 +50,17 @@ def guard(function: Any = None, /, **options: Any) -> Any:
 
 @dataclass
 class Guard:
-    """What a guarded function runs."""
+    """A guarded function's original and its settings. Calling it trains one guarded epoch."""
 
     function: Callable[..., Any]
     own_settings: Settings
-    start: Start | None = None  # if it is to resume with no launcher
-    launch: Launch | None = None  # set by the launcher's worker
+    start: Start | None = None  # This is set if the script is to resume with no launcher.
+    launch: Launch | None = None  # The launcher's worker sets this.
 
     @staticmethod
-    def of(function: Any) -> "Guard | None":
-        return epochs.guard_of(function)
+    def of(function: object) -> "Guard | None":
+        """Return the guard of a function that has been decorated, and None for anything else."""
+        return user_code.guard_of(function)
 
     @property
     def settings(self) -> Settings:
@@ -72,12 +73,16 @@ class Guard:
         if resumes and epoch_loop.running(Folder(loop.params["exp_dir"]).exp_dir) is None:
             epochs.refuse_unknown_loop(loop.name)
         session = Session.of(loop, self.launch, self.start)
-        if loop.trainer is not None and self.launch is None:  # the launcher could not build it
-            session.publisher.invocation = session.start.invocation = Decorated(resumes=self.start is not None)
+        if loop.trainer is not None and self.launch is None:
+            # The launcher could not build this trainer, so messages must not suggest its command.
+            invocation = Decorated(resumes=self.start is not None)
+            session.start.invocation = invocation
+            session.publisher.invocation = invocation
         epoch_saves.make_safe(session, loop)
         with entry.guarded_epoch(session, loop, self.settings) as epoch:
             if epoch is not None:
                 return _train(session, loop, epoch)
+        # This call is not trained again, so it returns what it returned before the resume.
         return session.registry.results.get(session.progress.call)
 
 
@@ -95,7 +100,8 @@ def _train(session: Session, loop: Loop, epoch: Epoch) -> Any:
     try:
         result = loop.call(**loaders)
     except (ZeroDivisionError, NameError):
-        # One of icefall's files was from the epoch's last step, so the lines below the loop have nothing to go by.
+        # The run resumed from one of icefall's files, saved at the epoch's last step. So no step has run, and the
+        # lines below the loop find its totals empty or its variables unset.
         if not (epoch.has_lost_totals and step.has_left):
             raise
         result = None
@@ -104,19 +110,20 @@ def _train(session: Session, loop: Loop, epoch: Epoch) -> Any:
 
 
 def _guarded(function: F, settings: Settings, start: Start | None) -> F:
-    """A second decorator adds its settings to those of the first."""
-    if (first := Guard.of(function)) is None:
+    """Return the guarded function. A second decorator adds its settings to those of the first."""
+    first = Guard.of(function)
+    if first is None:
         own = Guard(function, settings, start)
     elif start is None and not any(settings.chosen().values()):
         return function
     else:
-        own = replace(
-            first, own_settings=first.own_settings.overridden_by(settings.chosen()), start=start or first.start
-        )
+        merged = first.own_settings.overridden_by(settings.chosen())
+        own = replace(first, own_settings=merged, start=start or first.start)
     guarded = functools.wraps(own.function)(lambda *args, **kwargs: own(args, kwargs))
-    setattr(guarded, epochs.GUARD, own)
-    if isinstance(original := inspect.unwrap(function), FunctionType):
-        source_of(original.__code__)  # now, before the user can edit the file
+    setattr(guarded, user_code.GUARD, own)
+    original = inspect.unwrap(function)
+    if isinstance(original, FunctionType):
+        source_of(original.__code__)  # This caches the source before the user can edit the file.
         epoch_hooks.watch(original)
     filters.install()
     return cast(F, guarded)

@@ -14,25 +14,29 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from safetrain.adapt import epoch_shape, epochs
+from safetrain.adapt import epoch_shape, epochs, user_code
 from safetrain.adapt.epoch_shape import EpochShape
-from safetrain.adapt.source import own_nodes, scope_of, source_of
+from safetrain.adapt.source import scope_of, source_of
+from safetrain.adapt.syntax import own_nodes, tuple_items
 from safetrain.patching import Lifetime, Patches
 from safetrain.run.caller import calling_frame
 from safetrain.state import sources
 from safetrain.state.namespaces import Cells
 
-_HOOK = "__safetrain_epochs__"  # a global of each module that has a rewritten function
-_HEADER = _HOOK + "(ITERABLE, {key}, lambda: ({variables}))"  # the lambda hands over the variables, and is never called
+_HOOK = "__safetrain_epochs__"  # Each module that has a rewritten function gets this global.
+# The lambda is never called. Its closure hands over the variables.
+_HEADER = _HOOK + "(ITERABLE, {key}, lambda: ({variables}))"
 _DEEPEST_HELPER = 3
 
-_shapes: list[EpochShape] = []  # of the rewritten loops, by their keys
-_awaited: dict[tuple[CodeType, int], EpochShape] = {}  # the loops in running code, by the line of their `range`
+# The header of a rewritten loop passes its index in this list as its key.
+_shapes: list[EpochShape] = []
+# These loops lie in running code and have not begun. The key is that code and the line of their `range`.
+_awaited: dict[tuple[CodeType, int], EpochShape] = {}
 
 
 def watch(function: FunctionType) -> None:
     """Prepare every loop of the user's that may call `function` for each epoch."""
-    frames = list(epochs.user_frames())
+    frames = list(user_code.user_frames())
     spaces = [function.__globals__, *(frame.f_globals for frame in frames)]
     names = {function.__name__}
     helpers = _rewrite_all(spaces, names)
@@ -46,9 +50,9 @@ def watch(function: FunctionType) -> None:
 
 
 def _watch_again(code: CodeType, spaces: list[dict[str, Any]], names: set[str]) -> None:
-    """A module's code has defined a function or a class, which may hold the loop or lead to the guarded function."""
+    """Look again when a module has defined a function or a class, which may hold the loop or lead to the guard."""
     helpers = _rewrite_all(spaces, names)
-    for frame in epochs.user_frames():
+    for frame in user_code.user_frames():
         if frame.f_code is code and (scope := scope_of(code)) is not None:
             _await_loops(frame, epoch_shape.shapes_in(scope, names, helpers))
 
@@ -57,44 +61,44 @@ def _watch_again(code: CodeType, spaces: list[dict[str, Any]], names: set[str]) 
 
 
 def _rewrite_all(spaces: list[dict[str, Any]], names: set[str]) -> set[str]:
-    """Returns the names of the functions that lead to one of `names`."""
+    """Rewrite the user's functions that hold an epoch loop, and return the names of those that lead to `names`."""
     spaces = [*spaces, *(vars(module) for _, module in sources.own_modules())]
-    functions = {each for space in {id(each): each for each in spaces}.values() for each in _functions_in(space)}
+    distinct = {id(space): space for space in spaces}
+    functions = {each for space in distinct.values() for each in _functions_in(space)}
     # A second name, as after `train = safetrain.guard(train_one_epoch)`, may be a global.
-    names = names | {key for space in spaces for key, value in list(space.items()) if epochs.guard_of(value)}
+    names = names | {key for space in spaces for key, value in list(space.items()) if user_code.guard_of(value)}
     helpers: set[str] = set()
     for _ in range(_DEEPEST_HELPER):
         helpers |= {each.__name__ for each in functions if _mentions(each.__code__, names | helpers)}
     for each in functions:
-        if _HOOK not in each.__code__.co_names and _mentions(each.__code__, {*names, *helpers, epoch_shape.NUMBER}):
+        if _HOOK not in each.__code__.co_names and _mentions(each.__code__, {*names, *helpers, epoch_shape.EPOCH_KEY}):
             _rewrite(each, names, helpers)
     return helpers
 
 
 def _functions_in(namespace: dict[str, Any]) -> Iterator[FunctionType]:
-    """Those that the module defines, and the methods of its classes, inherited ones too."""
+    """Yield the user's functions in a module, and the methods of its classes, inherited ones too."""
     for value in list(namespace.values()):
-        if type(value) is FunctionType or (callable(value) and "__wrapped__" in getattr(value, "__dict__", ())):
+        if type(value) is FunctionType or (callable(value) and _is_wrapper(value)):
             members = [value]
         elif issubclass(type(value), type) and value.__module__ == namespace.get("__name__"):
-            bases = [base for base in value.__mro__ if not epochs.is_library(base.__module__)]
+            bases = [base for base in value.__mro__ if not user_code.is_library(base.__module__)]
             members = [getattr(each, "__func__", each) for base in bases for each in vars(base).values()]
         else:
             continue
         for each in members:
-            inner = inspect.unwrap(each) if "__wrapped__" in getattr(each, "__dict__", ()) else each
-            if type(inner) is FunctionType and not epochs.is_library(inner.__module__):
+            inner = inspect.unwrap(each) if _is_wrapper(each) else each
+            if type(inner) is FunctionType and not user_code.is_library(inner.__module__):
                 yield inner
 
 
+def _is_wrapper(value: object) -> bool:
+    return "__wrapped__" in getattr(value, "__dict__", ())
+
+
 def _mentions(code: CodeType, names: set[str]) -> bool:
-    words = (
-        *code.co_names,
-        *code.co_freevars,
-        *code.co_varnames,
-        *(each for each in code.co_consts if type(each) is str),
-    )
-    return not names.isdisjoint(words)
+    strings = [each for each in code.co_consts if type(each) is str]
+    return not names.isdisjoint([*code.co_names, *code.co_freevars, *code.co_varnames, *strings])
 
 
 def _rewrite(function: FunctionType, names: set[str], helpers: set[str]) -> None:
@@ -117,17 +121,19 @@ def _rewrite(function: FunctionType, names: set[str], helpers: set[str]) -> None
 
 @functools.cache
 def _has_loop(code: CodeType) -> bool:
-    """A quick look, which spares the parsing of most files."""
+    """Look for a `for` in the bytecode, which is quick and spares the parsing of most files."""
     return any(instruction.opname == "FOR_ITER" for instruction in dis.get_instructions(code))
 
 
 def _header(iterable: ast.expr, key: int, names: list[str]) -> ast.expr:
-    call = ast.parse(_HEADER.format(key=key, variables="".join(f"{name}, " for name in names)), mode="eval").body
+    """Return the expression that takes the place of the epoch loop's iterable."""
+    call = ast.parse(_HEADER.format(key=key, variables=tuple_items(names)), mode="eval").body
     assert isinstance(call, ast.Call)
     for node in ast.walk(call):
         ast.copy_location(node, iterable)
-    is_by_hand = isinstance(iterable, ast.Call) and ast.unparse(iterable.func) == "safetrain.epochs"
-    call.args[0] = iterable.args[0] if isinstance(iterable, ast.Call) and is_by_hand else iterable
+    if isinstance(iterable, ast.Call) and ast.unparse(iterable.func) == "safetrain.epochs":
+        iterable = iterable.args[0]  # The hook does the job of that call.
+    call.args[0] = iterable
     return call
 
 
@@ -136,24 +142,30 @@ def _enter_rewritten(values: Iterable[Any], key: int, variables: Callable[[], An
 
 
 def _await_definitions(module: ast.Module, frame: FrameType, then: Callable[[], None]) -> None:
-    """`run` is defined below the decorated function. Until then its name holds a placeholder, whose end tells of it."""
+    """Call `then` each time that the running module defines another function or class.
+
+    A script's `run` is defined below the decorated function. Until then its name holds a placeholder. The definition
+    replaces the placeholder, which frees it, and its finalizer calls `then`.
+    """
     for node in module.body:
-        is_definition = isinstance(node, (ast.FunctionDef, ast.ClassDef))
-        if is_definition and (node.end_lineno or 0) > frame.f_lineno:
-            name = getattr(node, "name", "")
-            if name not in frame.f_globals and not hasattr(builtins, name):
-                placeholder = frame.f_globals[name] = NotYetDefined()
-                weakref.finalize(placeholder, then).atexit = False
+        if not isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            continue
+        is_ahead = (node.end_lineno or 0) > frame.f_lineno
+        if is_ahead and node.name not in frame.f_globals and not hasattr(builtins, node.name):
+            placeholder = NotYetDefined()
+            frame.f_globals[node.name] = placeholder
+            weakref.finalize(placeholder, then).atexit = False
 
 
 class NotYetDefined:
-    """The script has not come to the definition of this name."""
+    """The value of a name whose definition the script has not come to."""
 
 
 # Code that is running
 
 
 def _await_loops(frame: FrameType, shapes: list[EpochShape]) -> None:
+    """Replace the module's `range`, so that those of these loops which have not begun are met when they do."""
     namespace = frame.f_globals
     for shape in shapes:
         call = epoch_shape.range_call(shape.loop)
@@ -163,6 +175,8 @@ def _await_loops(frame: FrameType, shapes: list[EpochShape]) -> None:
 
 
 class _RangeType(type):
+    """The metaclass that lets `_Range` be called and used in `isinstance` as `range` is."""
+
     def __call__(cls, *args: Any) -> Any:
         frame = calling_frame()
         shape = _awaited.pop((frame.f_code, frame.f_lineno), None)
@@ -177,4 +191,4 @@ class _RangeType(type):
 
 
 class _Range(metaclass=_RangeType):
-    """It is the module's `range` until the epoch loop begins, and gives a real one to every other line."""
+    """A module's `range` until its epoch loop begins. Every other line that calls it gets a real range."""

@@ -1,4 +1,4 @@
-"""With no launcher, the saves that a script makes between two guarded calls. Those of other models are left alone."""
+"""Making safe the saves that a script makes between two guarded calls. Those of other models are left alone."""
 
 import functools
 import weakref
@@ -23,45 +23,57 @@ def make_safe(session: Session, loop: Loop) -> None:
 
 
 def _wrap_save_function(loop: Loop) -> None:
-    """icefall's scripts write `epoch-N.pt` through a function of their own, which is given the model."""
+    """Wrap the function through which icefall's scripts write `epoch-N.pt`. Its arguments show whose model it saves."""
     namespace = loop.namespace
-    if (save := namespace.get(SAVE_FUNCTION)) is None or hasattr(save, _UNSAFE_SAVE):
+    save = namespace.get(SAVE_FUNCTION)
+    if save is None or hasattr(save, _UNSAFE_SAVE):
         return
 
     @functools.wraps(save)
     def save_safely(*args: Any, **kwargs: Any) -> Any:
-        session = next(filter(None, map(Session.guarding, (*args, *kwargs.values()))), None)
+        sessions = map(Session.guarding, (*args, *kwargs.values()))
+        session = next(filter(None, sessions), None)
         if session is None:
             return save(*args, **kwargs)
         if session.before_epoch_save is not None:
             session.before_epoch_save()
         with Patches(Lifetime.CALL) as patches:
             session.saves.install(patches, namespace)
-            return None if session.saves.holds_checkpoints else save(*args, **kwargs)
+            if session.saves.holds_checkpoints:
+                return None
+            return save(*args, **kwargs)
 
     setattr(save_safely, _UNSAFE_SAVE, save)
     Patches(Lifetime.PROCESS).put(namespace, SAVE_FUNCTION, save_safely)
 
 
 def _wrap_torch_save(session: Session) -> None:
-    """Any other save is known by the weights in it."""
-    if not hasattr(save := torch.save, _SESSIONS):
+    """Wrap `torch.save` for scripts that save in any other way. The weights in a save show whose model it holds."""
+    save = torch.save
+    if not hasattr(save, _SESSIONS):
         sessions = weakref.WeakSet[Session]()
 
         @functools.wraps(save)
-        def save_safely(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        def save_safely(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
             for each in list(sessions):
-                if each.saves.is_concerned(f) and (model := each.model()) is not None and _has_weights(obj, model):
-                    return each.saves.save(save, obj, f, args, kwargs)
-            return save(obj, f, *args, **kwargs)
+                if not each.saves.is_concerned(f):
+                    continue
+                model = each.model()
+                if model is not None and _has_weights(obj, model):
+                    each.saves.save(save, obj, f, args, kwargs)
+                    return
+            save(obj, f, *args, **kwargs)
 
         setattr(save_safely, _SESSIONS, sessions)
         Patches(Lifetime.PROCESS).set(torch, "save", save_safely)
     getattr(torch.save, _SESSIONS).add(session)
 
 
-def _has_weights(saved: Any, model: torch.nn.Module) -> bool:
-    """By value, since a script may save copies on the CPU or in another precision."""
+def _has_weights(saved: object, model: torch.nn.Module) -> bool:
+    """Return whether `saved` holds the model's largest trained parameter.
+
+    It compares values, since a script may save copies on the CPU or in another precision.
+    """
     own = max(model.parameters(), key=lambda each: (each.requires_grad, each.numel())).detach()
     saved = saved.state_dict() if isinstance(saved, torch.nn.Module) else saved
     alike = (tensor for _, tensor in health.float_tensors(saved) if tensor.shape == own.shape)

@@ -5,25 +5,29 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from safetrain.adapt import variables
-from safetrain.adapt.source import callee, names_in, own_nodes
+from safetrain.adapt.syntax import LoopNode, callee, innermost, last_name, names_in, outermost, own_nodes
 
 Scope = ast.FunctionDef | ast.Module
-Loop = ast.For | ast.While
 
-NUMBER = "cur_epoch"  # the entry of `params` that icefall's scripts set
+EPOCH_KEY = "cur_epoch"  # icefall's scripts keep the epoch's number in this entry of `params`.
 
 
 @dataclass(frozen=True)
 class EpochShape:
+    """What the source shows of one epoch loop."""
+
     loop: ast.For
-    calls: list[ast.Call]  # that may lead to the guarded function
-    used: list[str]  # the variables that the loop, or a line after it, names
-    temporary: list[str]  # those among them that each epoch sets before it reads them
-    named_early: set[str]  # the variables of the lines that a resume runs before it restores the point
-    is_last: bool  # no other epoch loop follows
+    calls: list[ast.Call]  # These calls may lead to the guarded function.
+    used: list[str]  # The loop, or a line after it, names these variables.
+    temporary: list[str]  # Each epoch sets these of the used variables before it reads them.
+    named_early: set[str]  # The lines that a resume runs before it restores the point name these variables.
+    is_last: bool  # No other epoch loop follows this one.
 
     def offset(self, assigned: ast.expr | None) -> int:
-        """The epoch's number less the loop's variable, as in `params.cur_epoch = epoch + 1`."""
+        """Return the epoch's number less the loop's variable, which is 1 for `params.cur_epoch = epoch + 1`.
+
+        If the loop sets no such number, it goes by `assigned`, which is what the call passes as `epoch`.
+        """
         value = next((node.value for node in _numberings(self.loop)), assigned)
         if isinstance(value, ast.BinOp) and isinstance(value.op, ast.Add) and isinstance(value.right, ast.Constant):
             return value.right.value if isinstance(value.right.value, int) else 0
@@ -34,21 +38,24 @@ class EpochShape:
         return any(_numberings(self.loop))
 
 
-def epoch_loops(scope: Scope, guarded: Collection[str], helpers: Collection[str] = ()) -> list[Loop]:
-    """`guarded` are the names of the guarded function, and `helpers` those of functions that call it."""
+def epoch_loops(scope: Scope, guarded: Collection[str], helpers: Collection[str] = ()) -> list[LoopNode]:
+    """Return the epoch loops in `scope`, by the surest sign that any of its loops shows.
+
+    `guarded` are the names of the guarded function, and `helpers` those of functions that call it.
+    """
     guarded = _with_aliases(scope, guarded)
-    loops = [node for node in own_nodes(scope) if isinstance(node, Loop)]
+    loops = [node for node in own_nodes(scope) if isinstance(node, LoopNode)]
     leading = [loop for loop in loops if _calls_in(loop, {*guarded, *helpers})]
     if numbering := [loop for loop in loops if any(_numberings(loop))]:
-        return _innermost(numbering)
+        return innermost(numbering)
     if named := [loop for loop in leading if speaks_of_epochs(loop)]:
-        return [loop for loop in named if not any(_lies_in(loop, other) for other in named)]
+        return outermost(named)
     direct = [loop for loop in leading if _calls_in(loop, guarded)]
-    return _innermost([loop for loop in direct if range_call(loop)] or direct)
+    return innermost([loop for loop in direct if range_call(loop)] or direct)
 
 
 def shapes_in(scope: Scope, guarded: Collection[str], helpers: Collection[str] = ()) -> list[EpochShape]:
-    """Only a `for` with one variable can begin at a later epoch."""
+    """Return the shapes of the epoch loops that can begin at a later epoch. Only a `for` with one variable can."""
     loops = epoch_loops(scope, guarded, helpers)
     names = {*_with_aliases(scope, guarded), *helpers}
     fitting = [loop for loop in loops if isinstance(loop, ast.For) and isinstance(loop.target, ast.Name)]
@@ -56,6 +63,7 @@ def shapes_in(scope: Scope, guarded: Collection[str], helpers: Collection[str] =
 
 
 def shape_of(scope: Scope, loop: ast.For, names: Collection[str], *, is_last: bool = True) -> EpochShape:
+    """Describe `loop`, in which a call of any of `names` leads to the guarded function."""
     calls = _calls_in(loop, names)
     later = [node for node in own_nodes(scope) if isinstance(node, ast.Name) and node.lineno >= loop.lineno]
     used = {node.id for node in later} | names_in(loop)
@@ -69,50 +77,44 @@ def shape_of(scope: Scope, loop: ast.For, names: Collection[str], *, is_last: bo
     return EpochShape(loop, calls, sorted(used), sorted(temporary & used), early, is_last)
 
 
-def speaks_of_epochs(loop: Loop) -> bool:
+def speaks_of_epochs(loop: LoopNode) -> bool:
     header = loop.target if isinstance(loop, ast.For) else loop.test
     return "epoch" in ast.unparse(header).lower() or any(_numberings(loop))
 
 
-def range_call(loop: Loop) -> ast.Call | None:
-    """The `range(...)` that the loop goes over, perhaps through a progress bar."""
+def range_call(loop: LoopNode) -> ast.Call | None:
+    """Return the `range(...)` that the loop goes over, perhaps through a progress bar."""
     header = loop.iter if isinstance(loop, ast.For) else None
     if isinstance(header, ast.Call) and callee(header) == "tqdm" and header.args:
         header = header.args[0]
     return header if isinstance(header, ast.Call) and ast.unparse(header.func) == "range" else None
 
 
-def _numberings(loop: Loop) -> Iterator[ast.Assign]:
+def _numberings(loop: LoopNode) -> Iterator[ast.Assign]:
+    """Yield the loop's assignments to `params.cur_epoch` or `params["cur_epoch"]`."""
     for node in own_nodes(loop):
         if isinstance(node, ast.Assign) and any(map(_is_the_number, node.targets)):
             yield node
 
 
 def _is_the_number(target: ast.expr) -> bool:
-    key = target.slice if isinstance(target, ast.Subscript) else None
-    return NUMBER in (getattr(target, "attr", None), getattr(key, "value", None))
+    if isinstance(target, ast.Subscript):
+        return isinstance(target.slice, ast.Constant) and target.slice.value == EPOCH_KEY
+    return isinstance(target, ast.Attribute) and target.attr == EPOCH_KEY
 
 
-def _calls_in(loop: Loop, names: Collection[str]) -> list[ast.Call]:
+def _calls_in(loop: LoopNode, names: Collection[str]) -> list[ast.Call]:
     return [node for node in ast.walk(loop) if isinstance(node, ast.Call) and callee(node) in names]
 
 
 def _with_aliases(scope: Scope, names: Collection[str]) -> set[str]:
-    """As after `train = safetrain.guard(train_one_epoch)`."""
+    """Add to `names` the variables that stand for them, as after `train = safetrain.guard(train_one_epoch)`."""
     found = set(names)
     for node in own_nodes(scope):
         if isinstance(node, ast.Assign):
             called = {id(each.func) for each in ast.walk(node.value) if isinstance(each, ast.Call)}
             handed_on = (each for each in ast.walk(node.value) if id(each) not in called)
             is_guarded = any(callee(each) == "guard" for each in ast.walk(node.value))
-            if is_guarded or any(getattr(each, "id", getattr(each, "attr", None)) in found for each in handed_on):
+            if is_guarded or any(last_name(each) in found for each in handed_on):
                 found |= {name for target in node.targets for name in variables.assigned_in(target)}
     return found
-
-
-def _innermost(loops: list[Loop]) -> list[Loop]:
-    return [loop for loop in loops if not any(_lies_in(other, loop) for other in loops)]
-
-
-def _lies_in(inner: ast.AST, outer: ast.AST) -> bool:
-    return inner is not outer and inner in ast.walk(outer)

@@ -13,7 +13,7 @@ from safetrain.step.step import Step
 
 
 class LoaderProxy:
-    """The loader in every respect but iteration."""
+    """A stand-in that is the loader in every respect but iteration, for which it calls `iterate`."""
 
     def __init__(self, loader: Any, iterate: Callable[[], Iterator[Any]]) -> None:
         vars(self).update(_loader=loader, _iterate=iterate)
@@ -35,50 +35,58 @@ class LoaderProxy:
 
 
 class TrainLoader(LoaderProxy):
+    """A stand-in for a training loader, whose batches are fetched by the guarded step."""
+
     def __init__(self, feed: Feed, step: Step) -> None:
-        def iterate() -> Guarded:
+        def iterate() -> GuardedIterator:
             step.start(feed)
             return batches_of(feed, step)
 
         super().__init__(feed.loader, iterate)
         vars(self).update(_feed=feed)
 
-    def __contains__(self, item: Any) -> bool:
+    def __contains__(self, item: object) -> bool:
         # The matcha recipes ask `"sampler" in train_dl`, which runs through the loader and draws random numbers.
         if not self._feed.started and self._feed.saved is None:
             self._feed.drain()
         return False
 
 
-class Guarded:
+class GuardedIterator:
     """An iterator that has no state of its own, and goes on after an exception."""
 
     def __init__(self, take: Callable[[], Any], sources: Sequence[object] = ()) -> None:
         self._take = take
-        self.sources = sources  # the iterables that it reads
+        self.sources = sources  # These are the iterables that it reads.
 
-    def __iter__(self) -> "Guarded":
+    def __iter__(self) -> "GuardedIterator":
         return self
 
     def __next__(self) -> Any:
         return self._take()
 
 
-def batches_of(feed: Feed, step: Step) -> Guarded:
-    return Guarded(lambda: step.fetch(feed))
+def batches_of(feed: Feed, step: Step) -> GuardedIterator:
+    return GuardedIterator(lambda: step.fetch(feed))
 
 
 def unknown_part(iterable: object) -> object | None:
-    """Whatever lies between the loaders and `iterable`, and may have a state that is not kept."""
+    """Return the first iterator between the loaders and `iterable` that may have a state which is not kept."""
     if type(iterable).__module__.startswith("tqdm"):
         return unknown_part(getattr(iterable, "iterable", None))
-    if isinstance(iterable, Guarded):
-        return next((part for part in map(unknown_part, iterable.sources) if part is not None), None)
+    if isinstance(iterable, GuardedIterator):
+        for source in iterable.sources:
+            if (part := unknown_part(source)) is not None:
+                return part
+        return None
     return None if isinstance(iterable, TrainLoader) else iterable
 
 
-class Counter:
-    """Makes the iterators for one place in the loop's source. `positions` holds their count under `name`."""
+class CountingIterators:
+    """The iterators for one call in the loop's source. `positions` holds their count under `name`.
+
+    The count starts at zero, unless the loop `goes_on` from where it was.
+    """
 
     def __init__(self, positions: dict[str, int], name: str, *, goes_on: bool) -> None:
         self._positions = positions
@@ -88,26 +96,36 @@ class Counter:
             positions[name] = 0
 
     def _advance(self) -> int:
+        """Count one item, and return its index."""
         self._positions[self._name] += 1
         return self._positions[self._name] - 1
 
     def stand_in_for(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        own = {enumerate: self.enumerate, itertools.islice: self.islice, zip: self.zip, itertools.chain: self.chain}
-        return next((method for known, method in own.items() if function is known), function)  # type: ignore
+        """Return our form of `function`, or `function` itself if the script has bound that name to something else."""
+        if function is enumerate:
+            return self.enumerate
+        if function is itertools.islice:
+            return self.islice
+        if function is zip:
+            return self.zip
+        if function is itertools.chain:
+            return self.chain
+        return function
 
-    def enumerate(self, iterable: Iterable[Any], start: int = 0) -> Guarded:
+    def enumerate(self, iterable: Iterable[Any], start: int = 0) -> GuardedIterator:
         inner = iter(iterable)
 
         def take() -> tuple[int, Any]:
             item = next(inner)
             return start + self._advance(), item
 
-        return Guarded(take, [iterable])
+        return GuardedIterator(take, [iterable])
 
     def islice(self, iterable: Iterable[Any], *limits: int | None) -> Iterator[Any]:
         if len(limits) != 1:
             return itertools.islice(iterable, *limits)
-        inner, stop = iter(iterable), limits[0]
+        inner = iter(iterable)
+        stop = limits[0]
 
         def take() -> Any:
             if stop is not None and self._positions[self._name] >= stop:
@@ -116,22 +134,24 @@ class Counter:
             self._advance()
             return item
 
-        return Guarded(take, [iterable])
+        return GuardedIterator(take, [iterable])
 
-    def zip(self, *iterables: Iterable[Any], strict: bool = False) -> Guarded:
-        parts = [
-            Counter(self._positions, f"{self._name}.{place}", goes_on=self._goes_on).replayed(each)
-            if isinstance(each, (Sequence, itertools.count))
-            else each
-            for place, each in enumerate(iterables)
-        ]
-        return Guarded(zip(*parts, strict=strict).__next__, parts)
+    def zip(self, *iterables: Iterable[Any], strict: bool = False) -> GuardedIterator:
+        parts = list(iterables)
+        for index, part in enumerate(iterables):
+            if isinstance(part, (Sequence, itertools.count)):
+                counting = CountingIterators(self._positions, f"{self._name}.{index}", goes_on=self._goes_on)
+                parts[index] = counting.replayed(part)
+        return GuardedIterator(zip(*parts, strict=strict).__next__, parts)
 
-    def chain(self, *iterables: Iterable[Any]) -> Guarded:
-        return Guarded(itertools.chain(*iterables).__next__, iterables)
+    def chain(self, *iterables: Iterable[Any]) -> GuardedIterator:
+        return GuardedIterator(itertools.chain(*iterables).__next__, iterables)
 
-    def replayed(self, iterable: Iterable[Any]) -> Guarded:
-        """For an iterable that holds no batches, such as a range of steps. It remembers the items that it has given."""
+    def replayed(self, iterable: Iterable[Any]) -> GuardedIterator:
+        """Return an iterator that remembers its items, so that it can be set back.
+
+        It is for an iterable that holds no batches, such as a range of steps.
+        """
         inner = iter(iterable)
         items: list[Any] = []
 
@@ -140,4 +160,4 @@ class Counter:
                 items.append(next(inner))
             return items[self._advance()]
 
-        return Guarded(take)
+        return GuardedIterator(take)

@@ -11,9 +11,11 @@ from unittest import mock
 import torch
 
 from safetrain.adapt import limits, losses, roles, trainers
+from safetrain.adapt.helpers import helpers_with_backward
 from safetrain.adapt.iterators import LoaderProxy
-from safetrain.adapt.shape import CannotRewrite, Shape, find_shape, helpers_with_backward
-from safetrain.adapt.source import Source, callee, source_of
+from safetrain.adapt.shape import CannotRewrite, Shape, find_shape
+from safetrain.adapt.source import FunctionSource, source_of
+from safetrain.adapt.syntax import callee
 from safetrain.backend import internals
 from safetrain.errors import UsageError
 from safetrain.patching import Lifetime, Patches, do_nothing
@@ -31,11 +33,14 @@ BY_HAND = """Add these lines by hand instead, and leave out the decorator:
 
 
 class _AtLoss(BaseException):
-    pass
+    """The loop has come to its loss function. The exception carries the `args` and `kwargs` of that call."""
 
 
 class Loop(Training):
-    """It raises a `UsageError` for a function that cannot be guarded."""
+    """The training that one call of a loop function makes, with the function's source and step loops.
+
+    The constructor raises a `UsageError` for a function that cannot be guarded.
+    """
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.function = function
@@ -48,11 +53,7 @@ class Loop(Training):
         arguments = self._gather_arguments()
         self.source = self._read_source()
         self.methods = dict(inspect.getmembers(type(self.trainer), inspect.isfunction)) if self.trainer else {}
-        hidden = {*self.original.__code__.co_varnames, *self.original.__code__.co_cellvars}
-        visible = {name: each for name, each in self.namespace.items() if name not in hidden}
-        self._known = {
-            name: each for name, each in visible.items() if not isinstance(each, torch.nn.Module)
-        } | self.methods
+        self._known = self._visible_globals() | self.methods
         self.helpers = helpers_with_backward(self.source.function, self._known)
 
         model = self._require(roles.find_model(arguments), "model")
@@ -65,17 +66,30 @@ class Loop(Training):
         self.code_checksum = zlib.crc32(ast.dump(self.source.function).encode())
         self._find_loss_function(model)
 
+    def _visible_globals(self) -> dict[str, Any]:
+        """Return the globals that the loop could call as functions, without those that its own variables hide."""
+        code = self.original.__code__
+        hidden = {*code.co_varnames, *code.co_cellvars}
+        return {
+            name: value
+            for name, value in self.namespace.items()
+            if name not in hidden and not isinstance(value, torch.nn.Module)
+        }
+
     def _gather_arguments(self) -> dict[str, Any]:
+        """Return the call's arguments by name. For a method, the trainer's attributes count as arguments too."""
         given: dict[str, Any] = {}
         for name, value in self._bound.arguments.items():
-            is_keywords = self._bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-            given.update(value if is_keywords else {name: value})
+            if self._bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
+                given.update(value)
+            else:
+                given[name] = value
         if self.trainer is None:
             return given
         loaders = {name: getattr(holder, name) for name, holder in self._holders.items()}
         return {"params": trainers.Params(self.trainer), **trainers.parts(self.trainer), **loaders, **given}
 
-    def _read_source(self) -> Source:
+    def _read_source(self) -> FunctionSource:
         if inspect.isgeneratorfunction(self.original) or inspect.iscoroutinefunction(self.original):
             raise UsageError(f"{self.name} returns before it trains. Guard a plain function that runs the whole epoch.")
         if (source := source_of(self.original.__code__)) is None:
@@ -96,7 +110,8 @@ class Loop(Training):
         return found
 
     def _find_params(self, arguments: dict[str, Any]) -> MutableMapping[str, Any]:
-        params = roles.as_mapping(arguments[self._require(roles.find_params(arguments), "params")])
+        name = self._require(roles.find_params(arguments), "params")
+        params = roles.as_mapping(arguments[name])
         if "exp_dir" not in params:
             raise UsageError(
                 f"{'the trainer' if isinstance(params, trainers.Params) else 'params'} has no exp_dir, "
@@ -109,7 +124,8 @@ class Loop(Training):
     def _find_shape(self) -> Shape:
         lists = frozenset(name for name, value in self.arguments.items() if roles.members_of(value))
         candidates = lists | {name for name, value in self.arguments.items() if roles.could_be_loader(value)}
-        candidates |= {"train_dl"} if self.arguments.get("train_dl") is not None else set()
+        if self.arguments.get("train_dl") is not None:
+            candidates |= {"train_dl"}
         self._require(next(iter(candidates), None), "train_dl")
         try:
             return find_shape(self.source.function, candidates, lists, frozenset(self.helpers))
@@ -117,7 +133,7 @@ class Loop(Training):
             raise self._refusal(reason) from None
 
     def _sort_loaders(self) -> None:
-        """What the step loop draws from is training data, and any other loader is for validation."""
+        """Take what the step loop draws from as training data, and any other loader as validation data."""
         for name, value in self.arguments.items():
             members = roles.members_of(value)
             loaders = {f"{name}.{key}": each for key, each in members.items()} if members else {name: value}
@@ -128,7 +144,7 @@ class Loop(Training):
         self._require(next(iter(self.train_loaders), None), "train_dl")
 
     def _find_loss_function(self, model: str) -> None:
-        """It is a function of the script or of its trainer, or else a method of the model."""
+        """Choose the loss function: a function of the script or of its trainer, or else a method of the model."""
         helpers = filter(None, (source_of(each.__code__) for each in self.helpers.values()))
         trees = [self.source.function, *(each.function for each in helpers)]
         self._callees = {callee(node) for tree in trees for node in ast.walk(tree)}
@@ -141,20 +157,21 @@ class Loop(Training):
         elif len(self.loss_candidates) == 1:
             self.choose_loss(self.loss_candidates[0])
         elif LOSS_FUNCTION in self._known and not uses_get_losses and not self.calls(model):
-            self.choose_loss(LOSS_FUNCTION)  # through a helper
+            self.choose_loss(LOSS_FUNCTION)  # The loop must be calling it through a helper.
 
     def calls(self, name: str) -> bool:
-        """Whether the loop, or a helper on its way to backward, calls a function or a method of that name."""
+        """Return whether the loop, or a helper on its way to backward, calls a function or a method of that name."""
         return name in self._callees
 
     def choose_loss(self, name: str | None) -> None:
-        """`name` is the setting `guard.loss`."""
-        if name is not None and name not in self._known:
+        """Take the function `name` as the loss function. None, the default of `guard.loss`, changes nothing."""
+        if name is None:
+            return
+        if name not in self._known:
             hint = suggest(name, [key for key, value in self._known.items() if inspect.isfunction(value)])
             raise UsageError(f"guard.loss is {name!r}, and {self.name} can call no function of that name.{hint}")
-        if name is not None:
-            self.loss_function = name
-            self.has_loss_function = True
+        self.loss_function = name
+        self.has_loss_function = True
 
     @property
     def epoch(self) -> int | None:
@@ -171,14 +188,18 @@ class Loop(Training):
         return bool(self.params.get("print_diagnostics"))
 
     def counters(self) -> dict[str, Any]:
-        """Some loops keep a NumPy number or a tensor in params."""
-        found = {key: value for key, value in self.params.items() if isinstance(key, str) and COUNTERS.fullmatch(key)}
-        single = {key: value for key, value in found.items() if getattr(value, "ndim", 0) == 0}
-        plain = {key: value.item() if hasattr(value, "item") else value for key, value in single.items()}
-        return {key: value for key, value in plain.items() if isinstance(value, (int, float, type(None)))}
+        """Return the counters in params as plain numbers. Some loops keep a NumPy number or a tensor there."""
+        found = {}
+        for key, value in self.params.items():
+            if not isinstance(key, str) or not COUNTERS.fullmatch(key) or getattr(value, "ndim", 0) != 0:
+                continue
+            number = value.item() if hasattr(value, "item") else value
+            if number is None or isinstance(number, (int, float)):
+                found[key] = number
+        return found
 
     def count_step(self) -> None:
-        """The loop counts its steps itself."""
+        """Do nothing, since the loop counts its steps itself."""
 
     def assign_arguments(self, values: dict[str, Any]) -> None:
         self._bound.arguments.update({name: value for name, value in values.items() if name in self._bound.arguments})
@@ -193,27 +214,36 @@ class Loop(Training):
         return None
 
     def loss_namespaces(self) -> list[MutableMapping[str, Any]]:
-        """Where the loss function is looked up: the script, and the modules of its helpers and its validation."""
+        """Return the globals that name the loss function: those of the script, its helpers and its validation."""
         validation = getattr(self.namespace.get(VALIDATION_FUNCTION), "__globals__", self.namespace)
         spaces = [self.namespace, validation, *(helper.__globals__ for helper in self.helpers.values())]
         return [space for space in {id(each): each for each in spaces}.values() if self.loss_function in space]
 
     def call(self, **replacements: Any) -> Any:
         """Call the function with other loaders, by their names in `train_loaders` and `valid_loaders`."""
-        for key in [key for key in replacements if "." in key]:
-            name, _, member = key.partition(".")
-            given = self.arguments[name]
-            group = replacements.setdefault(name, dict(given) if isinstance(given, dict) else list(given))
-            group[next(each for each in roles.members_of(given) or () if str(each) == member)] = replacements.pop(key)
+        self._regroup(replacements)
         with Patches(Lifetime.CALL) as patches:
-            for name in replacements.keys() & self._holders.keys() - self._bound.arguments.keys():
+            attributes = self._holders.keys() - self._bound.arguments.keys()
+            for name in replacements.keys() & attributes:
                 patches.set(self._holders[name], name, replacements.pop(name), listed_as="train_dl")
+            # Any other name that is no parameter has come through the function's `**kwargs`.
             keywords = {name: replacements.pop(name) for name in replacements.keys() - self._bound.arguments.keys()}
             self._bound.arguments.update(replacements)
             return self.function(*self._bound.args, **{**self._bound.kwargs, **keywords})
 
+    def _regroup(self, replacements: dict[str, Any]) -> None:
+        """Move each replacement with a key like `train_dls.0` into a copy of the list or the dict that it is from."""
+        member_keys = [key for key in replacements if "." in key]
+        for key in member_keys:
+            name, _, member = key.partition(".")
+            given = self.arguments[name]
+            if name not in replacements:
+                replacements[name] = dict(given) if isinstance(given, dict) else list(given)
+            index = next(each for each in roles.members_of(given) or () if str(each) == member)
+            replacements[name][index] = replacements.pop(key)
+
     def loaders_of(self, batches: Iterable[Any]) -> dict[str, Any]:
-        """Stand-ins for the training loaders, for `call`. Together they give just those batches."""
+        """Return stand-ins for the training loaders, to be passed to `call`. Together they give just those batches."""
         shared = iter(batches)
         return {
             name: shared if isinstance(loader, Iterator) else LoaderProxy(loader, lambda: shared)
@@ -221,7 +251,7 @@ class Loop(Training):
         }
 
     def loss_call(self, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        """The arguments that the loop makes of `batch` for its loss function. The loop is run up to that call."""
+        """Run the loop on `batch` up to its loss function, and return the arguments of that call, if it comes."""
         function = self.namespace[self.loss_function]
 
         def stop(*args: Any, **kwargs: Any) -> Any:
@@ -232,7 +262,7 @@ class Loop(Training):
         with Patches(Lifetime.CALL) as patches:
             self.hold_error_dumps(patches)
             patches.put(self.namespace, self.loss_function, stop, listed_as=LOSS_FUNCTION)
-            if VALIDATION_FUNCTION in self.namespace:  # some loops validate before their first step
+            if VALIDATION_FUNCTION in self.namespace:  # Some loops validate before their first step.
                 patches.put(self.namespace, VALIDATION_FUNCTION, lambda *_, **__: mock.MagicMock())
             try:
                 self.call(**self.loaders_of([batch]))
@@ -246,7 +276,10 @@ class Loop(Training):
             patches.put(self.namespace, name, do_nothing)
 
 
-def is_training_call(args: tuple[Any, ...], kwargs: dict[str, Any], function: Any, model: torch.nn.Module) -> bool:
+def is_training_call(
+    args: tuple[Any, ...], kwargs: dict[str, Any], function: Callable[..., Any], model: torch.nn.Module
+) -> bool:
+    """Return whether this call of the loss function trains, by its `is_training` or else by the model's mode."""
     if args and "is_training" not in kwargs:
         kwargs = dict(zip(inspect.signature(function).parameters, args, strict=False))
     return bool(kwargs.get("is_training", model.training and torch.is_grad_enabled()))

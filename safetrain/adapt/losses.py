@@ -2,28 +2,30 @@
 
 import ast
 from collections.abc import Iterable, Mapping
-from typing import Any
 
-from safetrain.adapt.shape import own_callee
-from safetrain.adapt.source import callee, names_in
+from safetrain.adapt.helpers import own_callee
+from safetrain.adapt.syntax import callee, names_in
 from safetrain.adapt.variables import assigned_in
 
 
-def candidates(functions: Iterable[ast.AST], known: Mapping[str, Any], model: str) -> list[str]:
-    """The `known` functions that are given the `model`, and whose results reach a call of backward in `functions`."""
+def candidates(functions: Iterable[ast.AST], known: Mapping[str, object], model: str) -> list[str]:
+    """Return the `known` functions that are given the `model`, and whose results reach backward in `functions`."""
     return sorted({name for function in functions for name in _candidates(function, known, {model, "self"})})
 
 
-def _candidates(function: ast.AST, known: Mapping[str, Any], models: set[str]) -> set[str]:
+def _candidates(function: ast.AST, known: Mapping[str, object], models: set[str]) -> set[str]:
+    """Follow the assignments back from each call of backward, until they come to a call that is given a model."""
     assignments = [node for node in ast.walk(function) if isinstance(node, (ast.Assign, ast.AugAssign))]
-    sources: list[ast.AST] = [node for node in ast.walk(function) if callee(node) == "backward"]
+    pending: list[ast.AST] = [node for node in ast.walk(function) if callee(node) == "backward"]
     found: set[str] = set()
     followed = {*models, "scaler", "params"}
-    while sources:
-        source = sources.pop()
-        calls = {name for node in ast.walk(source) if (name := own_callee(node, known)) and names_in(node) & models}
-        found |= calls
-        wanted = set() if calls else names_in(source) - followed
+    while pending:
+        expression = pending.pop()
+        calls = {name for node in ast.walk(expression) if (name := own_callee(node, known)) and names_in(node) & models}
+        if calls:
+            found |= calls
+            continue
+        wanted = names_in(expression) - followed
         followed |= wanted
-        sources += [node.value for node in assignments if assigned_in(node) & wanted]
+        pending += [node.value for node in assignments if assigned_in(node) & wanted]
     return found

@@ -10,10 +10,11 @@ from types import CodeType
 
 from safetrain.adapt import variables
 from safetrain.adapt.shape import Shape
-from safetrain.adapt.source import Source, callee
-from safetrain.adapt.variables import StepLoop
+from safetrain.adapt.source import FunctionSource
+from safetrain.adapt.syntax import LoopNode, callee, tuple_items
 
-DRIVER = "__safetrain__"  # a new keyword argument of the function, whose default is an `adapt.driver.Driver`
+# The rewritten function has a new keyword argument of this name, whose default is an `adapt.driver.Driver`.
+DRIVER = "__safetrain__"
 COUNTING = ("enumerate", "islice", "zip", "chain")
 
 # The lambdas are never called. Their closures hand over the variables, so that a skip or a resume can assign them.
@@ -53,19 +54,23 @@ Filling = ast.expr | list[ast.stmt]
 
 
 @functools.cache
-def rewrite_loop(source: Source, shape: Shape, *, replays_header: bool = False) -> CodeType:
-    """With `replays_header`, a `for` gives the same item again after a skip, whatever it goes over."""
+def rewrite_loop(source: FunctionSource, shape: Shape, *, replays_header: bool = False) -> CodeType:
+    """Return the function's code with its step loops guarded.
+
+    With `replays_header`, a `for` gives the same item again after a skip, whatever it goes over.
+    """
     module, function = source.parse()
-    places = {(loop.lineno, loop.col_offset): loop for loop in shape.loops}
-    sorted_variables = {place: variables.sort_variables(source.function, loop) for place, loop in places.items()}
+    # The shape's loops belong to another tree of the same source, so they are matched by line and column.
+    step_loops = {(loop.lineno, loop.col_offset): loop for loop in shape.loops}
 
     class Loops(ast.NodeTransformer):
-        def visit_For(self, node: StepLoop) -> ast.AST | list[ast.stmt]:
-            if (place := (node.lineno, node.col_offset)) not in places:
+        def visit_For(self, node: LoopNode) -> ast.AST | list[ast.stmt]:
+            loop = step_loops.get((node.lineno, node.col_offset))
+            if loop is None:
                 return self.generic_visit(node)
-            loop = places[place]
-            replayed = replays_header or bool(shape.fetches_in(loop)) and not shape.header_draws(loop)
-            return _guarded(node, function, sorted_variables[place], replayed=replayed)
+            fetches_in_body = bool(shape.fetches_in(loop)) and not shape.header_draws(loop)
+            names = variables.sort_variables(source.function, loop)
+            return _guarded(node, function, names, replayed=replays_header or fetches_in_body)
 
         visit_While = visit_For
 
@@ -76,21 +81,21 @@ def rewrite_loop(source: Source, shape: Shape, *, replays_header: bool = False) 
 
 
 @functools.cache
-def rewrite_helper(source: Source) -> CodeType:
-    """For a function that lies between the loop and its call of backward."""
+def rewrite_helper(source: FunctionSource) -> CodeType:
+    """Return code that lets skips pass, for a function that lies between the loop and its call of backward."""
     module, function = source.parse()
     _let_skips_pass(function)
     return _compile(source, module, function)
 
 
-def _compile(source: Source, module: ast.Module, function: ast.FunctionDef) -> CodeType:
+def _compile(source: FunctionSource, module: ast.Module, function: ast.FunctionDef) -> CodeType:
     function.args.kwonlyargs.append(ast.arg(DRIVER))
     function.args.kw_defaults.append(ast.Constant(None))
     return source.compile(module)
 
 
 def _guarded(
-    loop: StepLoop, function: ast.FunctionDef, names: variables.Variables, *, replayed: bool
+    loop: LoopNode, function: ast.FunctionDef, names: variables.Variables, *, replayed: bool
 ) -> list[ast.stmt]:
     if isinstance(loop, ast.For):
         header = _fill(_FOR_HEADER.format(replayed=replayed), loop, ITERABLE=loop.iter)
@@ -98,29 +103,38 @@ def _guarded(
     else:
         header = []
         body = _fill(_WHILE, loop, TEST=loop.test) + loop.body
-    is_global = variables.declared_global(function)
-    assigned = sorted({name for statement in body for name in variables.assigned_in(statement)} - is_global)
-    declarations: list[ast.stmt] = [ast.Nonlocal(assigned)] if assigned else []
-    declarations += [ast.Global(sorted(is_global))] if is_global else []
-    template = _LOOP.format(kept=_tuple(names.kept), temporary=_tuple(names.temporary))
     rewritten = _fill(
-        template, loop, HEADER=header, BODY=body, ELSE=loop.orelse or [ast.Pass()], DECLARATIONS=declarations
+        _LOOP.format(kept=tuple_items(names.kept), temporary=tuple_items(names.temporary)),
+        loop,
+        HEADER=header,
+        BODY=body,
+        ELSE=loop.orelse or [ast.Pass()],
+        DECLARATIONS=_declarations(function, body),
     )
-    rewritten[0] = _Nested(function).visit(copy.deepcopy(rewritten[0]))
-    return rewritten
+    repeat, *rest = rewritten
+    return [_Nested(function).visit(copy.deepcopy(repeat)), *rest]
 
 
-def _tuple(names: list[str]) -> str:
-    return "".join(f"{name}, " for name in names)
+def _declarations(function: ast.FunctionDef, body: list[ast.stmt]) -> list[ast.stmt]:
+    """Return the statements that let a nested copy of `body` assign the same variables as `body` does."""
+    global_names = variables.declared_global(function)
+    local_names = {name for statement in body for name in variables.assigned_in(statement)} - global_names
+    declarations: list[ast.stmt] = []
+    if local_names:
+        declarations.append(ast.Nonlocal(sorted(local_names)))
+    if global_names:
+        declarations.append(ast.Global(sorted(global_names)))
+    return declarations
 
 
 class _Nested(ast.NodeTransformer):
-    """Mends what means something else, or is not allowed, in the copy of the body that lies in a nested function."""
+    """A transformer that makes the copy of the body mean in its nested function what the body means in the loop."""
 
     def __init__(self, function: ast.FunctionDef) -> None:
         self._first_argument = next((each.arg for each in (*function.args.posonlyargs, *function.args.args)), None)
 
     def visit_For(self, node: ast.For) -> ast.AST:
+        # `super()` with no arguments does not work in a nested function.
         for each in ast.walk(node):
             if callee(each) == "super" and isinstance(each, ast.Call) and not each.args and self._first_argument:
                 each.args = [ast.Name("__class__", ast.Load()), ast.Name(self._first_argument, ast.Load())]
@@ -128,6 +142,8 @@ class _Nested(ast.NodeTransformer):
 
 
 class _WithoutDeclarations(ast.NodeTransformer):
+    """A transformer that removes annotations and declarations, which would clash with the copy's own `nonlocal`."""
+
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
         return ast.copy_location(ast.Assign([node.target], node.value) if node.value else ast.Pass(), node)
 
@@ -145,15 +161,20 @@ class _WithoutDeclarations(ast.NodeTransformer):
 def _count_exactly(function: ast.FunctionDef, shape: Shape) -> None:
     """`enumerate(train_dl)` becomes `__safetrain__.counting("enumerate 1", enumerate)(train_dl)`, and so on."""
     calls = [node for node in ast.walk(function) if isinstance(node, ast.Call) and callee(node) in COUNTING]
-    for number, call in enumerate([call for call in calls if shape.loaders_in(call)], 1):
+    over_loaders = [call for call in calls if shape.loaders_in(call)]
+    for number, call in enumerate(over_loaders, 1):
         (wrapper,) = _fill(f"{DRIVER}.counting('{callee(call)} {number}', FUNCTION)", call, FUNCTION=call.func)
         assert isinstance(wrapper, ast.Expr)
         call.func = wrapper.value
 
 
 def _let_skips_pass(function: ast.FunctionDef) -> None:
-    """Most of icefall's loops have a bare `except:` that saves a bad model."""
-    for node in [node for node in ast.walk(function) if isinstance(node, ast.Try) and node.handlers]:
+    """Give each `try` a first clause that lets a skip pass.
+
+    Most of icefall's loops have a bare `except:` that saves a bad model.
+    """
+    tries = [node for node in ast.walk(function) if isinstance(node, ast.Try) and node.handlers]
+    for node in tries:
         reraised = all(isinstance(each.body[-1], ast.Raise) for each in node.handlers)
         (first,) = _fill(_FIRST_CLAUSE.format(reraised=reraised), node.handlers[0])
         assert isinstance(first, ast.Try)
@@ -161,7 +182,7 @@ def _let_skips_pass(function: ast.FunctionDef) -> None:
 
 
 def _fill(template: str, near: ast.stmt | ast.expr | ast.excepthandler, **fillings: Filling) -> list[ast.stmt]:
-    """The template's statements, all on the first line of `near`, with each name in capitals replaced."""
+    """Return the template's statements, all on the first line of `near`, with each name in capitals replaced."""
     tree = ast.parse(template)
     for node in ast.walk(tree):
         if hasattr(node, "lineno"):

@@ -16,19 +16,23 @@ from safetrain.state.training import is_optimizer
 _NO_LOADERS = (str, bytes, Mapping, range, torch.nn.Module, torch.Tensor, np.ndarray, itertools.count, itertools.repeat)
 
 
-def as_mapping(params: Any) -> MutableMapping[str, Any]:
-    """icefall's AttributeDict is a dict; a Namespace is reached through its own."""
+def as_mapping(params: object) -> MutableMapping[str, Any]:
+    """Return the settings as a mapping. icefall's AttributeDict is one, and a Namespace gives its `__dict__`."""
     return params if isinstance(params, MutableMapping) else getattr(params, "__dict__", {})
 
 
-def find_params(arguments: Mapping[str, Any]) -> str | None:
-    """The argument that holds the experiment's folder."""
-    holders = [name for name, value in arguments.items() if name != "self" and "exp_dir" in as_mapping(value)]
-    return "params" if arguments.get("params") is not None else next(iter(holders), None)
+def find_params(arguments: Mapping[str, object]) -> str | None:
+    """Return the name of the argument that holds the settings: `params`, or else the first that has an `exp_dir`."""
+    if arguments.get("params") is not None:
+        return "params"
+    for name, value in arguments.items():
+        if name != "self" and "exp_dir" in as_mapping(value):
+            return name
+    return None
 
 
-def find_model(arguments: Mapping[str, Any]) -> str | None:
-    """`model`, or else the module that has most of what the optimizers train."""
+def find_model(arguments: Mapping[str, object]) -> str | None:
+    """Return the model's name: `model`, or else that of the module which has most of what the optimizers train."""
     if isinstance(arguments.get("model"), torch.nn.Module):
         return "model"
     groups = [group for each in filter(is_optimizer, arguments.values()) for group in getattr(each, "param_groups", ())]
@@ -42,9 +46,11 @@ def find_model(arguments: Mapping[str, Any]) -> str | None:
 
 
 def could_be_loader(value: object) -> bool:
-    """Only its use can show whether such a thing gives batches."""
+    """Return whether the value's type allows it to be a loader. Only its use can show whether it gives batches."""
     if isinstance(value, (list, tuple)):
-        return not value or not any(type(each) in SCALAR_TYPES or callable(each) for each in value[:1])
+        if not value:
+            return True
+        return type(value[0]) not in SCALAR_TYPES and not callable(value[0])
     return isinstance(value, Iterable) and not isinstance(value, _NO_LOADERS)
 
 
@@ -52,8 +58,8 @@ def is_loader(value: object) -> bool:
     return isinstance(value, DataLoader) or internals.is_running_loader(value)
 
 
-def members_of(value: Any) -> dict[Any, Any] | None:
-    """The loaders in a list or a dict of them, by their keys."""
+def members_of(value: object) -> dict[Any, Any] | None:
+    """Return the loaders in a list or a dict of loaders, by their keys. Return None for any other value."""
     members = dict(enumerate(value)) if isinstance(value, (list, tuple)) else value
     if not isinstance(members, dict) or not members:
         return None

@@ -26,17 +26,17 @@ from safetrain.step.step import Body
 
 
 def guard_scan(function: Callable[..., Any], guard: Callable[[], Guard]) -> Callable[..., Any]:
-    """`guard` gives that of the script's loop, which may be defined after the scan."""
+    """Wrap the scan. `guard` is called later for the guard of the script's loop, which may be defined below it."""
 
     @functools.wraps(function)
-    def guarded(*args: Any, **kwargs: Any) -> None:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
         try:
             loop = Loop(function, args, kwargs)
-        except UsageError:  # it has been edited into something else, and runs as it would without safetrain
+        except UsageError:  # The scan has been edited into something else, and runs as it would without safetrain.
             return function(*args, **kwargs)
         session = Session.of(loop, guard().launch)
         if session.plan.point is not None:
-            return None  # it has passed before, and some scans step the optimizer
+            return None  # A run that resumes has passed the scan before, and some scans step the optimizer.
         session.reporter.epoch = int(loop.params.get("start_epoch", 0))
         try:
             with Patches(Lifetime.EPOCH) as patches:
@@ -44,14 +44,15 @@ def guard_scan(function: Callable[..., Any], guard: Callable[[], Guard]) -> Call
         except BaseException:
             session.abandon(loop)
             raise
-        session.registry.forget_first_values()  # the loop has other arguments
-        return session.heartbeat.beat("start-up")
+        session.registry.forget_first_values()  # The training loop has other arguments.
+        session.heartbeat.beat("start-up")
+        return None
 
     return guarded
 
 
 class _Scan(Hooks):
-    """It stands in for the dataset: `dataset[cuts]` is the scan's way to fetch."""
+    """One guarded call of the scan. It also stands in for the dataset, since the scan fetches by `dataset[cuts]`."""
 
     def __init__(self, session: Session, loop: Loop, config: GuardConfig, patches: Patches) -> None:
         self._loop = loop
@@ -73,8 +74,11 @@ class _Scan(Hooks):
         vars(proxy)["dataset"] = self
         self._loop.call(**dict.fromkeys(self._loop.train_loaders, proxy))
 
-    def __getitem__(self, cuts: Any) -> Any:
-        """Each turn of the scan's loop has a feed with one batch. Once that is skipped, the loop continues."""
+    def __getitem__(self, cuts: object) -> Any:
+        """Fetch the batch of these cuts.
+
+        Each turn of the scan's loop has a feed with one batch. Once that is skipped, the loop goes to its next turn.
+        """
         if self._feed is None:
             # Its own generator keeps this loader from drawing on torch's.
             dataset = self._loop.train_dl.dataset
@@ -87,7 +91,7 @@ class _Scan(Hooks):
         except StopIteration:
             raise Skip from None
 
-    def committed(self, *_: Any) -> None:
+    def committed(self, *_: object) -> None:
         self._feed = None
 
     def failed(self, failure: Failure) -> Remedy:

@@ -9,24 +9,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
 
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
-
 
 @dataclass(frozen=True)
-class Source:
-    text: str  # of the whole file
+class FunctionSource:
+    """The text of a file, and where one function lies in it."""
+
+    text: str
     filename: str
     name: str
-    line: int  # the function's first, which is that of its first decorator
+    line: int  # A decorated function begins on the line of its first decorator.
 
     @functools.cached_property
     def function(self) -> ast.FunctionDef:
-        """Not to be changed. `parse` gives a tree that may be."""
+        """The function's tree, which is shared and must not be changed. Call `parse` for a tree to change."""
         return self.parse()[1]
 
     def parse(self) -> tuple[ast.Module, ast.FunctionDef]:
-        """The whole file, and the function in it."""
-        with warnings.catch_warnings():  # Python has given them when it loaded the file
+        """Return a new tree of the whole file, and the function's node in it."""
+        with warnings.catch_warnings():  # Python has already warned when it loaded the file.
             warnings.simplefilter("ignore")
             module = ast.parse(self.text, self.filename)
         for node in ast.walk(module):
@@ -35,24 +35,30 @@ class Source:
         raise LookupError(self.name)
 
     def compile(self, module: ast.Module) -> CodeType:
-        """The function's code. Compiling it in its file keeps its closure, `super()` and mangled names as they were."""
+        """Return the function's code from the tree of its file.
+
+        Compiling the whole file keeps the function's closure, `super()` and mangled names as they were.
+        """
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             code = compile(ast.fix_missing_locations(module), self.filename, "exec", dont_inherit=True)
         return next(each for each in _codes_in(code) if (each.co_name, each.co_firstlineno) == (self.name, self.line))
 
 
-def source_of(code: CodeType) -> Source | None:
-    """None if the file cannot be read, or no longer holds that function."""
-    return _source_of(code, code.co_filename)  # two codes are equal whatever their files
+def source_of(code: CodeType) -> FunctionSource | None:
+    """Return a function's source, or None if its file cannot be read or no longer holds that function."""
+    # Code objects from different files can be equal, so the file is part of the cache's key.
+    return _source_of(code, code.co_filename)
 
 
-@functools.cache  # the user may edit the file while the run lasts
-def _source_of(code: CodeType, filename: str) -> Source | None:
-    for _ in range(2):
-        source = Source("".join(linecache.getlines(filename)), filename, code.co_name, code.co_firstlineno)
+@functools.cache  # The user may edit the file while the run lasts.
+def _source_of(code: CodeType, filename: str) -> FunctionSource | None:
+    for _ in range(2):  # The second attempt reads the file again, in case linecache's copy is stale.
+        source = FunctionSource("".join(linecache.getlines(filename)), filename, code.co_name, code.co_firstlineno)
         try:
-            if _words_of(source.compile(source.parse()[0])) <= _words_of(code):  # an import hook may have added some
+            from_file = source.compile(source.parse()[0])
+            # An import hook may have added words to the loaded code.
+            if _words_of(from_file) <= _words_of(code):
                 return source
         except (SyntaxError, LookupError, ValueError):
             pass
@@ -61,7 +67,7 @@ def _source_of(code: CodeType, filename: str) -> Source | None:
 
 
 def scope_of(code: CodeType) -> ast.FunctionDef | ast.Module | None:
-    """The tree of a function's code, or of a module's."""
+    """Return the tree of the function or the module that `code` was compiled from, if it can be read."""
     if code.co_name != "<module>":
         source = source_of(code)
         return source.function if source else None
@@ -77,6 +83,7 @@ def _module_of(code: CodeType, filename: str) -> ast.Module | None:
 
 
 def _words_of(code: CodeType) -> set[object]:
+    """Return the names and the numbers in the code, which show whether its file has been edited."""
     words: set[object] = set()
     for each in _codes_in(code):
         words.update(each.co_names, each.co_varnames, each.co_cellvars, each.co_freevars)
@@ -93,20 +100,3 @@ def _codes_in(code: CodeType) -> Iterator[CodeType]:
 
 def _first_line(function: ast.FunctionDef) -> int:
     return min([function.lineno, *(each.lineno for each in function.decorator_list)])
-
-
-def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """All that lies in `node`, in the order of the source, without what lies inside a nested function or class."""
-    for child in ast.iter_child_nodes(node):
-        yield child
-        if not isinstance(child, _SCOPES):
-            yield from own_nodes(child)
-
-
-def callee(node: ast.AST) -> str | None:
-    """The name of the function or the method, if `node` is a call."""
-    return getattr(node.func, "id", getattr(node.func, "attr", None)) if isinstance(node, ast.Call) else None
-
-
-def names_in(node: ast.AST) -> set[str]:
-    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}

@@ -9,17 +9,23 @@ import torch
 from safetrain.adapt import roles
 
 _PLAIN = (bool, int, float, str, PurePath)
-_STEPS = ("batch_idx_train", "global_step", "step")
+_STEP_KEY = "batch_idx_train"
+_STEP_ATTRIBUTES = (_STEP_KEY, "global_step", "step")
 
 
 def parts(trainer: object) -> dict[str, Any]:
+    """Return the trainer's attributes that are objects rather than plain settings."""
     return {name: value for name, value in vars(trainer).items() if not isinstance(value, _PLAIN)}
 
 
 def loader_holders(trainer: object) -> dict[str, object]:
-    """For each loader's name, the object that holds it: the trainer, or one of its parts, such as a data module."""
-    holders = [each for each in parts(trainer).values() if hasattr(each, "__dict__") and not roles.is_loader(each)]
-    holders = [each for each in holders if not isinstance(each, torch.nn.Module)] + [trainer]
+    """Map each loader's name to the object that holds it: the trainer, or one of its parts, such as a data module."""
+    holders = [
+        part
+        for part in parts(trainer).values()
+        if hasattr(part, "__dict__") and not roles.is_loader(part) and not isinstance(part, torch.nn.Module)
+    ]
+    holders.append(trainer)
     return {
         name: holder
         for holder in holders
@@ -33,10 +39,11 @@ class Params(MutableMapping[str, Any]):
 
     def __init__(self, trainer: object) -> None:
         self._own = vars(trainer)
-        self._step = next((name for name in _STEPS if isinstance(self._own.get(name), int)), _STEPS[0])
+        counts = (name for name in _STEP_ATTRIBUTES if isinstance(self._own.get(name), int))
+        self._step = next(counts, _STEP_KEY)
 
     def _name(self, key: str) -> str:
-        return self._step if key == _STEPS[0] else key
+        return self._step if key == _STEP_KEY else key
 
     def __getitem__(self, key: str) -> Any:
         return self._own[self._name(key)]
@@ -49,7 +56,7 @@ class Params(MutableMapping[str, Any]):
 
     def __iter__(self) -> Iterator[str]:
         names = [name for name, value in self._own.items() if isinstance(value, _PLAIN)]
-        return (_STEPS[0] if name == self._step else name for name in names)
+        return (_STEP_KEY if name == self._step else name for name in names)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 from safetrain.adapt import epoch_shape, rewrite, shape, variables
-from safetrain.adapt.source import Source
+from safetrain.adapt.source import FunctionSource
 from safetrain.recipe.names import EPOCH_FUNCTION
 
 
@@ -22,7 +22,7 @@ def rewritten(path):
         warnings.simplefilter("ignore")
         module = ast.parse(text)
     function = next(node for node in module.body if getattr(node, "name", None) == EPOCH_FUNCTION)
-    source = Source(text, str(path), function.name, function.lineno)
+    source = FunctionSource(text, str(path), function.name, function.lineno)
     names = [each.arg for each in function.args.args]
     loaders = frozenset(name for name in names if {"dl", "dls", "iter"} & set(name.split("_")))
     found = shape.find_shape(source.function, loaders, frozenset(name for name in names if "dls" in name), frozenset())
