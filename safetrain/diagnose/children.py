@@ -24,39 +24,62 @@ from safetrain.text import one_line
 
 @dataclass
 class Answer:
-    value: Any = None  # what the function returned, or else the last thing that it posted
+    """How a call in a child process has come out."""
+
+    value: Any = None  # This is what the function returned, or else the last thing that it posted.
     failure: str | None = None
-    crashed: bool = False  # by a signal or a deadline, as opposed to an exception
-    kind: Kind = Kind.OTHER  # of the exception
+    crashed: bool = False  # The process died or ran out of time. An exception is no crash.
+    kind: Kind = Kind.OTHER  # This is the kind of the exception, if there was one.
 
 
-def ask(target: str, *args: Any, env: dict[str, str] | None = None, seconds: float | None = None) -> Answer:
-    """Call `module:function(post, *args)`. It may `post` partial results. A `UsageError` is raised again here."""
+def ask(target: str, *args: object, env: dict[str, str] | None = None, seconds: float | None = None) -> Answer:
+    """Call `module:function(post, *args)` in a new process, and wait for it for at most `seconds`.
+
+    The function may `post` partial results, which outlast a crash. A `UsageError` is raised again here.
+    """
     with tempfile.TemporaryDirectory(prefix="safetrain-") as folder:
         mailbox = Path(folder)
         (mailbox / "question").write_bytes(pickle.dumps((target, args, os.getpid())))
-        command = [sys.executable, *processes.python_arguments(__name__), folder]
-        with open(mailbox / "output", "wb") as output:
-            process = subprocess.Popen(command, stdout=output, stderr=output, env=env, start_new_session=True)
-            child, deadline = processes.Child(process), time.monotonic() + (seconds or float("inf"))
-            try:
-                while (code := child.exit_code()) is None and time.monotonic() < deadline:
-                    time.sleep(0.01)
-            finally:
-                child.kill()
+        code = _run_child(mailbox, env, seconds)
         answer = pickle.loads((mailbox / "answer").read_bytes()) if (mailbox / "answer").exists() else Answer()
-        said = map(errors.without_footer, (mailbox / "output").read_text(errors="replace").splitlines())
-        last = [line for line in said if line.strip()][-1:]
+        output = (mailbox / "output").read_text(errors="replace")
     if isinstance(answer, UsageError):
         raise answer
     if code != 0:
-        how = "did not end in time" if code is None else f"exited with code {code}"
-        how = f"was killed by {signal.Signals(-code).name}" if code and code < 0 else how
-        return Answer(answer.value, one_line(": ".join([f"the process {how}", *last])), crashed=True)
+        return Answer(answer.value, _describe_crash(code, output), crashed=True)
     return answer
 
 
+def _run_child(mailbox: Path, env: dict[str, str] | None, seconds: float | None) -> int | None:
+    """Return the child's exit code, or None if it has not ended in time."""
+    command = [sys.executable, *processes.python_arguments(__name__), str(mailbox)]
+    with open(mailbox / "output", "wb") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=env, start_new_session=True)
+        child = processes.Child(process)
+        deadline = time.monotonic() + (seconds or float("inf"))
+        try:
+            while (code := child.exit_code()) is None and time.monotonic() < deadline:
+                time.sleep(0.01)
+        finally:
+            child.kill()
+    return code
+
+
+def _describe_crash(code: int | None, output: str) -> str:
+    if code is None:
+        text = "the process did not end in time"
+    elif code < 0:
+        text = f"the process was killed by {signal.Signals(-code).name}"
+    else:
+        text = f"the process exited with code {code}"
+    lines = [line for line in map(errors.without_footer, output.splitlines()) if line.strip()]
+    if lines:
+        text += f": {lines[-1]}"
+    return one_line(text)
+
+
 def main() -> None:
+    """Answer the question in the mailbox. The child process starts here."""
     threads.load_standard_modules()
     mailbox = Path(sys.argv[1])
     target, args, parent = pickle.loads((mailbox / "question").read_bytes())
@@ -68,7 +91,7 @@ def main() -> None:
         (mailbox / "answer.new").write_bytes(pickle.dumps(answer))
         os.replace(mailbox / "answer.new", mailbox / "answer")
 
-    def post(value: Any) -> None:
+    def post(value: object) -> None:
         posted.value = value
         send(posted)
 
@@ -80,4 +103,4 @@ def main() -> None:
         send(error)
     except Exception as error:
         send(Answer(posted.value, describe(error), kind=errors.kind_of(error)))
-    os._exit(0)  # a broken device can hang the interpreter's own clean-up
+    os._exit(0)  # A broken device can hang the interpreter's own clean-up.

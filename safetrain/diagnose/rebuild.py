@@ -23,12 +23,15 @@ _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 
 class _Reached(BaseException):
-    pass
+    """The script has come to its first epoch. The exception carries that call, as a `Loop`."""
 
 
 @contextlib.contextmanager
 def rebuilt(recipe: Recipe) -> Iterator[Loop]:
-    """One rank, no checkpoint loaded, and a scratch folder in place of the experiment's. Once for each process."""
+    """Run the script up to its first epoch, and yield that call. A process may do this only once.
+
+    The script runs as one rank, loads no checkpoint, and has a scratch folder in place of the experiment's.
+    """
     with Patches(Lifetime.SCRIPT) as patches:
         scratch = Path(patches.enter_context(tempfile.TemporaryDirectory(prefix="safetrain-")))
         _enter(recipe, patches)
@@ -48,10 +51,11 @@ def rebuilt(recipe: Recipe) -> Iterator[Loop]:
 
 
 def _enter(recipe: Recipe, patches: Patches) -> None:
+    """Give this process the recipe's environment and working directory, and keep the script's logs out of the way."""
     threads.make_repeats_harmless()
     environment = recipe.environment()
     for name, value in environment.items():
-        if name != driver.VISIBLE:  # the caller has chosen the device
+        if name != driver.VISIBLE:  # The caller has chosen the device.
             patches.put(os.environ, name, value)
     for name in _RANK_VARIABLES:
         os.environ.pop(name, None)
@@ -66,6 +70,8 @@ def _enter(recipe: Recipe, patches: Patches) -> None:
 
 
 def _attach(patches: Patches, namespace: script.Namespace, scratch: Path) -> None:
+    """Patch the script's functions, as far as it has defined them. This is called again as it defines more."""
+
     def reach(function: Callable[..., Any]) -> Callable[..., Any]:
         def reached(*args: Any, **kwargs: Any) -> None:
             raise _Reached(Loop(function, args, kwargs))
@@ -75,7 +81,7 @@ def _attach(patches: Patches, namespace: script.Namespace, scratch: Path) -> Non
     def in_scratch(get_params: Callable[..., Any]) -> Callable[..., Any]:
         def get_params_in_scratch(*args: Any, **kwargs: Any) -> Any:
             params = get_params(*args, **kwargs)
-            if "exp_dir" in params:  # some recipes hard-code it
+            if "exp_dir" in params:  # Some recipes hard-code it.
                 params["exp_dir"] = scratch
             return params
 
@@ -83,7 +89,8 @@ def _attach(patches: Patches, namespace: script.Namespace, scratch: Path) -> Non
 
     filters.install()
     for name, wrap in {EPOCH_FUNCTION: reach, PARAMS_FUNCTION: in_scratch}.items():
-        if name in namespace and getattr(namespace[name], "__module__", None) != __name__:
+        is_wrapped = getattr(namespace.get(name), "__module__", None) == __name__
+        if name in namespace and not is_wrapped:
             patches.put(namespace, name, wrap(namespace[name]))
     for name in namespace.keys() & {LOAD_FUNCTION, SCAN_FUNCTION}:
         patches.put(namespace, name, do_nothing)

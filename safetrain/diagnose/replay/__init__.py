@@ -1,1 +1,1 @@
-"""`safetrain replay`."""
+"""`safetrain replay`: running a failed step again, to find what caused it."""

@@ -18,19 +18,29 @@ _USAGE = "give an incident folder, or a recipe with a bad-model-R.pt and a batch
 
 
 def replay(paths: Sequence[Path], recipe: Recipe | None, device: str | None, *, trust: bool) -> dict[str, Any]:
+    """Run the failed step in `paths` again, and return the verdict."""
     case = _case(paths, recipe, trust)
     if case.batch is None:
         return verdict.judge(case, [])
     gpus = driver.device_names(devices.gpu_count())
-    host, _, own = str(case.facts.get("device")).rpartition("/")
-    device = device and driver.full_name(device)
-    first = device or (own if host == socket.gethostname() and own in gpus else [*gpus, "cpu"][0])
-    if first not in [*gpus, "cpu"]:
-        raise UsageError(f"--device {first} is not here. This machine has: {', '.join([*gpus, 'cpu'])}")
+    available = [*gpus, "cpu"]
+    first = driver.full_name(device) if device else _default_device(case, gpus)
+    if first not in available:
+        raise UsageError(f"--device {first} is not here. This machine has: {', '.join(available)}")
     runs = [_observe(case, first)]
     if first != "cpu" and runs[0].failed and verdict.judge(case, runs)["verdict"] not in ("memory", "precision"):
-        runs.append(_observe(case, next(other for other in [*gpus, "cpu"] if other != first)))
+        # A second device tells a fault of the hardware from one of the step.
+        second = next(other for other in available if other != first)
+        runs.append(_observe(case, second))
     return verdict.judge(case, runs)
+
+
+def _default_device(case: Case, gpus: Sequence[str]) -> str:
+    """Return the GPU on which the step failed if it is here, or else the first device."""
+    host, _, failed_on = str(case.facts.get("device")).rpartition("/")
+    if host == socket.gethostname() and failed_on in gpus:
+        return failed_on
+    return gpus[0] if gpus else "cpu"
 
 
 def _observe(case: Case, device: str) -> Observed:
@@ -45,12 +55,13 @@ def _observe(case: Case, device: str) -> Observed:
 def _case(paths: Sequence[Path], recipe: Recipe | None, trust: bool) -> Case:
     if missing := [path for path in paths if not path.exists()]:
         raise UsageError(f"{missing[0]} does not exist")
-    others = [path.absolute() for path in paths]
-    if len(others) == 1 and others[0].is_dir():
-        return _incident(others[0], recipe, trust)
-    if recipe is None or len(others) != 2:
+    absolute = [path.absolute() for path in paths]
+    if len(absolute) == 1 and absolute[0].is_dir():
+        return _incident(absolute[0], recipe, trust)
+    if recipe is None or len(absolute) != 2:
         raise UsageError(_USAGE)
-    weights, batch = sorted(others, key=lambda path: path.name.startswith("batch"))
+    # The two files may be given in either order.
+    weights, batch = sorted(absolute, key=lambda path: path.name.startswith("batch"))
     return Case(recipe, batch, weights, trust=trust)
 
 
@@ -61,21 +72,32 @@ def _incident(folder: Path, recipe: Recipe | None, trust: bool) -> Case:
     def kept(name: str) -> Path | None:
         return folder / name if (folder / name).is_file() else None
 
+    batch = kept(incidents.BATCH)
     weights = kept(incidents.WEIGHTS)
-    point = Path(str(facts.get("resume_point")))
-    beside = folder.parent.parent / point.parent.name / point.name  # where it is if the experiment has moved
-    fallback = next(filter(Path.is_file, (beside, point)), None) if own else None
-    recipe = recipe or _recorded_recipe(folder, facts, allowed=own or trust or kept(incidents.BATCH) is None)
-    return Case(
-        recipe, kept(incidents.BATCH), weights or fallback, kept(incidents.STATE), facts, bool(weights), trust, own
-    )
+    exact_weights = weights is not None
+    if weights is None and own:
+        weights = _resume_point(folder, facts)
+    if recipe is None:
+        # Without a batch, no script is run.
+        recipe = _recorded_recipe(folder, facts, allowed=own or trust or batch is None)
+    state = kept(incidents.STATE)
+    return Case(recipe, batch, weights, state, facts, exact_weights=exact_weights, trust=trust, own=own)
+
+
+def _resume_point(folder: Path, facts: dict[str, Any]) -> Path | None:
+    """Find the resume point that the incident names. If the experiment has moved, the point has moved with it."""
+    recorded = Path(str(facts.get("resume_point")))
+    moved = folder.parent.parent / recorded.parent.name / recorded.name
+    return next(filter(Path.is_file, (moved, recorded)), None)
 
 
 def _recorded_recipe(folder: Path, facts: dict[str, Any], *, allowed: bool) -> Recipe:
     try:
         recorded = facts["recipe"]
-        script, workdir = Path(recorded["script"]), Path(recorded["workdir"])
-        env, argv = {"PYTHONPATH": str(recorded["pythonpath"])}, [str(word) for word in recorded["argv"]]
+        script = Path(recorded["script"])
+        workdir = Path(recorded["workdir"])
+        env = {"PYTHONPATH": str(recorded["pythonpath"])}
+        argv = [str(word) for word in recorded["argv"]]
     except (KeyError, TypeError):
         raise UsageError(f"{folder / incidents.FACTS} is damaged") from None
     if not allowed:

@@ -34,6 +34,7 @@ _DTYPES = {str(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.
 
 
 def observe(post: Callable[[Observed], None], case: Case, device: str) -> Observed:
+    """Replay the case, and return what was seen. `children.ask` calls this in the child process."""
     access = {"trust": case.trust, "own": case.own}
     assert case.batch is not None
     batch = loading.load(case.batch, **access)
@@ -42,11 +43,11 @@ def observe(post: Callable[[Observed], None], case: Case, device: str) -> Observ
     weights = loading.load_mapping(case.weights, **access) if case.weights else {}
     state = loading.load(case.state, **access) if case.state else {}
     with rebuild.rebuilt(case.recipe) as loop, Patches(Lifetime.EPOCH) as patches:
-        bench = _Bench(loop, case, batch, weights, state, patches)
+        step = _FailedStep(loop, case, batch, weights, state, patches)
         seen = Observed(device, poisoned=health.poisoned(loop.module.state_dict(), "model"), stage="the step")
         post(seen)
         try:
-            _experiment(bench, seen, post)
+            _experiment(step, seen, post)
         except Exception as error:
             if errors.dead_context(error) is None:
                 raise
@@ -54,42 +55,51 @@ def observe(post: Callable[[Observed], None], case: Case, device: str) -> Observ
     return seen
 
 
-def _experiment(bench: "_Bench", seen: Observed, post: Callable[[Observed], None]) -> None:
+def _experiment(step: "_FailedStep", seen: Observed, post: Callable[[Observed], None]) -> None:
+    """Run the step, and if it fails, vary one thing at a time until something explains the failure."""
+
     def begin(stage: str) -> None:
         seen.stage = stage
         post(seen)
 
     with Patches(Lifetime.PASS) as patches:
-        tracer = Tracer(bench.loop.module, patches)
-        fault = bench.run(bench.batch).fault
-    fault = check_inputs(bench.batch) or fault or alignment.check(bench.batch, bench.run)
+        tracer = Tracer(step.loop.module, patches)
+        fault = step.run(step.batch).fault
+    fault = check_inputs(step.batch) or fault or alignment.check(step.batch, step.run)
     if fault is None:
         return
-    seen.cause, seen.message, seen.traceback = fault.cause, fault.message, fault.traceback
-    seen.module, seen.module_what, seen.lead_up = tracer.module, tracer.what, tracer.lead_up if tracer.module else []
+    seen.cause = fault.cause
+    seen.message = fault.message
+    seen.traceback = fault.traceback
+    if tracer.module:
+        seen.module = tracer.module
+        seen.module_what = tracer.what
+        seen.lead_up = tracer.lead_up
     if seen.poisoned or fault.cause == "oom":
         return
     if fault.cause != "input":
         begin("the step once more")
-        seen.wavers = bench.run(bench.batch).fault is None
+        seen.wavers = step.run(step.batch).fault is None
     if seen.wavers:
         return
-    if bench.autocast and fault.cause != "input":
+    if step.autocast and fault.cause != "input":
         begin("the step in fp32")
-        seen.passes_in_fp32 = bench.run(bench.batch, autocast=()).fault is None
-    if not seen.passes_in_fp32 and layouts.count_rows(bench.batch):
+        seen.passes_in_fp32 = step.run(step.batch, autocast=()).fault is None
+    if seen.passes_in_fp32:
+        return
+    if layouts.count_rows(step.batch):
         begin("parts of the batch")
-        Blame(
-            fault, RowParts(bench.batch), tokens.rules_of(bench.loop.arguments, bench.loop.params), bench.run
-        ).examine()
+        parts = RowParts(step.batch)
+        rules = tokens.rules_of(step.loop.arguments, step.loop.params)
+        Blame(fault, parts, rules, step.run).examine()
         seen.culprits = list(map(asdict, fault.culprits))
-    if not seen.passes_in_fp32 and not seen.culprits:
+    if not seen.culprits:
         begin("the step with fresh weights")
-        bench.forget_training()
-        seen.passes_when_fresh = bench.run(bench.batch).fault is None
+        step.forget_training()
+        seen.passes_when_fresh = step.run(step.batch).fault is None
 
 
-class _Bench:
+class _FailedStep:
     """The recipe's model in the state of the failed step, to which it returns before each run."""
 
     def __init__(
@@ -101,7 +111,8 @@ class _Bench:
                 "replay needs a function that computes the loss, such as compute_loss, "
                 f"and found none in {case.recipe.script.name}"
             )
-        self.loop, self.batch = loop, batch
+        self.loop = loop
+        self.batch = batch
         self._facts = case.facts
         self._model_state = ModelState(loop.module, foreign=loop.arguments.values())
         self._model_state.install(patches)
@@ -119,59 +130,74 @@ class _Bench:
             self._generators.restore(state["rng"])
         else:
             _set_batch_count(loop, weights)
-        self._start = self._model_state.take(), self._generators.capture()
+        self._model_at_start = self._model_state.take()
+        self._rng_at_start = self._generators.capture()
         self.autocast = _autocast(self._facts, loop)
-        loop.scaler = None  # here a bad gradient is a finding, not the scaler's business
+        loop.scaler = None  # Here a bad gradient is a finding, and must not pass as the scaler's overflow.
         config = parse_settings({"guard": self._facts.get("guard", {"contiguous": False})}).guard
         self._passes = Passes(loop, Replica(loop.model), config)
         self._passes.install(patches)
 
     def forget_training(self) -> None:
-        self._model_state.restore(self._start[0])
+        """Make later runs start from the untrained weights."""
+        self._model_state.restore(self._model_at_start)
         self.loop.module.load_state_dict(self._fresh)
-        self._start = self._model_state.take(), self._start[1]
+        self._model_at_start = self._model_state.take()
 
     def run(self, batch: Any, autocast: devices.Autocast | None = None) -> TrialResult:
-        self._model_state.restore(self._start[0])
+        """Run forward and backward on `batch`, by default under the failed step's autocast."""
+        self._model_state.restore(self._model_at_start)
         trainable = {name: each for name, each in self.loop.module.named_parameters() if each.requires_grad}
 
         def run() -> Any:
             call = self._call(copy.copy(batch))
-            self._generators.restore(self._start[1])
+            self._generators.restore(self._rng_at_start)
             with devices.autocast(self.autocast if autocast is None else autocast):
                 return call()
 
         return self._passes.trial(run, trainable)
 
     def _call(self, batch: Any) -> Call:
-        loop, function = self.loop, self.loop.namespace[self.loop.loss_function]
-        sources: dict[str, Callable[[Any], Any]] = {
-            "batch": lambda place: entry_at(batch, place),
-            "value": lambda value: value,
-            "argument": loop.arguments.get,
-        }
-        given = {name: sources[source](detail) for name, source, detail in self._facts.get("call") or ()}
-        if not given and "batch" not in inspect.signature(function).parameters and (made := self._made(batch)):
-            return Call(function, *made, batch)
-        if not given:
-            known = {**loop.arguments, "batch": batch, "is_training": True}
-            parameters = inspect.signature(function).parameters
-            given = {name: known[name] for name in parameters if name in known}
-            if missing := [
-                name for name, each in parameters.items() if name not in given and each.default is each.empty
-            ]:
-                raise UsageError(f"replay cannot tell what to pass as `{missing[0]}` to {function.__name__}")
-        args = tuple(value for name, value in given.items() if isinstance(name, int))
-        return Call(function, args, {name: value for name, value in given.items() if isinstance(name, str)}, batch)
+        """Return the call of the loss function on `batch`, as the incident recorded it if it did."""
+        function = self.loop.namespace[self.loop.loss_function]
+        if recorded := self._facts.get("call"):
+            return self._recorded_call(function, recorded, batch)
+        if "batch" not in inspect.signature(function).parameters and (made := self._made_by_loop(batch)):
+            args, kwargs = made
+            return Call(function, args, kwargs, batch)
+        return Call(function, (), self._keywords_by_name(function, batch), batch)
 
-    def _made(self, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        """The loop itself prepares the arguments. What else it does on the way is taken back."""
+    def _recorded_call(self, function: Callable[..., Any], recorded: list[Any], batch: Any) -> Call:
+        """Rebuild a call from its record, which gives each argument's position or keyword, and where it came from."""
+        readers: dict[str, Callable[[Any], Any]] = {
+            "batch": lambda path: entry_at(batch, path),
+            "value": lambda value: value,
+            "argument": self.loop.arguments.get,
+        }
+        given = {key: readers[origin](detail) for key, origin, detail in recorded}
+        args = tuple(value for key, value in given.items() if isinstance(key, int))
+        kwargs = {key: value for key, value in given.items() if isinstance(key, str)}
+        return Call(function, args, kwargs, batch)
+
+    def _keywords_by_name(self, function: Callable[..., Any], batch: Any) -> dict[str, Any]:
+        """Give each parameter of the loss function the loop's argument of the same name."""
+        known = {**self.loop.arguments, "batch": batch, "is_training": True}
+        keywords = {}
+        for name, parameter in inspect.signature(function).parameters.items():
+            if name in known:
+                keywords[name] = known[name]
+            elif parameter.default is parameter.empty:
+                raise UsageError(f"replay cannot tell what to pass as `{name}` to {function.__name__}")
+        return keywords
+
+    def _made_by_loop(self, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """Let the loop itself prepare the arguments. Whatever else it does on the way is taken back."""
         params = dict(self.loop.params)
         try:
             return self.loop.loss_call(batch)
         finally:
             self.loop.params.update(params)
-            self._model_state.restore(self._start[0])
+            self._model_state.restore(self._model_at_start)
 
 
 def _autocast(facts: dict[str, Any], loop: Loop) -> devices.Autocast:
@@ -180,11 +206,13 @@ def _autocast(facts: dict[str, Any], loop: Loop) -> devices.Autocast:
     else:
         flags = {"use_fp16": torch.float16, "use_bf16": torch.bfloat16}
         dtypes = [dtype for flag, dtype in flags.items() if loop.params.get(flag)]
-    return tuple((loop.device.type, dtype) for dtype in dtypes[:1])
+    if not dtypes:
+        return ()
+    return ((loop.device.type, dtypes[0]),)
 
 
 def _set_batch_count(loop: Loop, weights: dict[str, Any]) -> None:
-    """icefall's files lack the modules' own attributes. The one that matters is the script's to compute."""
+    """Have the script set its modules' batch count. icefall's files lack such attributes, and this one matters."""
     namespace = loop.namespace
     if "set_batch_count" in namespace:
         loop.params["world_size"] = weights.get("world_size", 1)

@@ -3,10 +3,10 @@
 import functools
 import math
 from collections import deque
-from typing import Any
 
 import torch
 
+from safetrain.diagnose.replay.verdict import Magnitude
 from safetrain.patching import Patches
 from safetrain.state import health
 
@@ -14,29 +14,32 @@ _LEAD_UP = 6
 
 
 class Tracer:
+    """Hooks on every module of a model, which last as long as `patches`. `module` names the first bad one."""
+
     def __init__(self, model: torch.nn.Module, patches: Patches) -> None:
         self.module: str | None = None
-        self.what: str | None = None  # "output" or "gradient"
-        self._recent: deque[dict[str, Any]] = deque(maxlen=_LEAD_UP)
+        self.what: str | None = None  # This is "output" or "gradient".
+        self._recent: deque[Magnitude] = deque(maxlen=_LEAD_UP)
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 hook = functools.partial(self._after_forward, name or "<model>")
                 patches.callback(module.register_forward_hook(hook).remove)
 
     @property
-    def lead_up(self) -> list[dict[str, Any]]:
+    def lead_up(self) -> list[Magnitude]:
         """The largest magnitudes in the last modules that ran, ending with the bad one."""
         return list(self._recent)
 
-    def _after_forward(self, name: str, module: torch.nn.Module, args: Any, output: Any) -> None:
+    def _after_forward(self, name: str, module: torch.nn.Module, args: object, output: object) -> None:
         for _, tensor in health.float_tensors(output):
             # -inf is a legal log-probability or mask.
-            self._note(name, "output", tensor, bad=not float(tensor.detach().max()) < math.inf)
+            largest = float(tensor.detach().max())
+            self._note(name, "output", tensor, bad=math.isnan(largest) or largest == math.inf)
             if tensor.grad_fn is not None:
                 tensor.register_hook(functools.partial(self._on_gradient, name))
 
     def _on_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
-        """`gradient` is on its way into the module `name`. If it is bad, whatever ran backward before made it."""
+        """Note a gradient on its way into the module `name`. If it is bad, whatever ran backward before made it."""
         if gradient is not None:
             self._note(name, "gradient", gradient, bad=not health.is_finite(gradient))
 
@@ -46,4 +49,5 @@ class Tracer:
             dtype = str(tensor.dtype).removeprefix("torch.")
             self._recent.append({"module": name, "what": what, "max_abs": peak, "dtype": dtype, "finite": not bad})
             if bad:
-                self.module, self.what = name, what
+                self.module = name
+                self.what = what

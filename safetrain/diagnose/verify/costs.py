@@ -10,7 +10,10 @@ from safetrain.text import in_bytes
 
 @dataclass
 class Costs:
-    """Times are medians, in seconds. Memory is the largest seen at a step, in bytes, summed over the ranks."""
+    """The measured costs of the guard.
+
+    Times are medians, in seconds. Memory is the largest seen at a step, in bytes, summed over the ranks.
+    """
 
     plain_step: float | None = None
     guarded_step: float | None = None
@@ -20,12 +23,12 @@ class Costs:
     guarded_memory: int | None = None
 
     def lines(self) -> list[tuple[str, str]]:
+        """Return a title and a text for each cost that has been measured."""
         lines = []
         if self.plain_step and self.guarded_step:
             added = 1000 * (self.guarded_step - self.plain_step)
-            lines.append(
-                ("A step", f"{added:+.0f} ms on {1000 * self.plain_step:.0f} ms, the machine's noise included")
-            )
+            text = f"{added:+.0f} ms on {1000 * self.plain_step:.0f} ms, the machine's noise included"
+            lines.append(("A step", text))
         if self.point_stall is not None:
             lines.append(("A resume point", f"stalls training for {1000 * self.point_stall:.0f} ms"))
         if self.kill_to_step is not None:
@@ -41,7 +44,7 @@ def _median(values: Iterable[float | None]) -> float | None:
 
 
 def step_time(*trials: Trial) -> float | None:
-    """In the second epoch, which is warm and has no fault."""
+    """Return the time of a step in the second epoch, which is warm and has no fault."""
     steps = [step for trial in trials for step in trial.notes.read("step")]
     return _median(step["seconds"] for step in steps if step["epoch"] == steps[-1]["epoch"])
 
@@ -51,11 +54,15 @@ def point_stall(trial: Trial) -> float | None:
 
 
 def kill_to_step(trial: Trial) -> float | None:
-    """A step of the old workers may be noted just after the kill, so the new one is looked for after the resume."""
+    """Return the time from a kill to the next step.
+
+    A step of the old workers may be noted just after the kill, so the new one is looked for after the resume.
+    """
     steps = [step["began"] for step in trial.notes.read("step")]
     resumes = [event["time"] for event in trial.happened("resume")]
+    kills = [note["time"] for note in trial.notes.read("fired") if note["fault"] != "assert"]
     times = []
-    for kill in (note["time"] for note in trial.notes.read("fired") if note["fault"] != "assert"):
+    for kill in kills:
         resumed = next((time for time in resumes if time > kill), float("inf"))
         times.append(next((time - kill for time in steps if time > resumed), None))
     return _median(times)

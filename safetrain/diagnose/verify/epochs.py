@@ -15,34 +15,37 @@ from safetrain.data import layouts, samplers
 from safetrain.data.quarantine import original_id
 from safetrain.patching import Patches
 
-_SHORT = "_safetrain_short"  # the attribute of a sampler whose passes are short. Its copies have it too.
+_SHORT = "_safetrain_short"  # This attribute marks a sampler whose passes are short. Its copies have it too.
 
 
 class ShortEpochs:
+    """Patches that end each pass of a marked sampler after `batches` batches, and leave out the `bad_cuts`."""
+
     def __init__(self, patches: Patches, batches: int, bad_cuts: Container[str]) -> None:
         self._patches = patches
         self._batches = batches
         self._bad_cuts = bad_cuts
         self._patched: set[type] = set()
 
-    def shorten(self, loader: Any) -> None:
-        """A list, or an iterator that is running already, stays as it is."""
+    def shorten(self, loader: object) -> None:
+        """Make the loader's passes short. A list, or an iterator that is running already, stays as it is."""
         source = _source_of(loader)
         if isinstance(loader, Iterator) or not hasattr(source, "__dict__"):
             return
         vars(source)[_SHORT] = True
-        base = getattr(sys.modules.get("lhotse.dataset.sampling.base"), "CutSampler", None)
-        is_lhotses = base is not None and isinstance(source, base)
-        owner = base if base is not None and is_lhotses else type(source)
+        lhotse_sampler = getattr(sys.modules.get("lhotse.dataset.sampling.base"), "CutSampler", None)
+        if lhotse_sampler is not None and isinstance(source, lhotse_sampler):
+            self._wrap_once(lhotse_sampler, "__next__", self._short_next)
+        else:
+            self._wrap_once(type(source), "__iter__", self._short_iter)
+
+    def _wrap_once(self, owner: type, method: str, wrapper: Callable[[Any], Any]) -> None:
         if owner not in self._patched:
             self._patched.add(owner)
-            if is_lhotses:
-                self._patches.wrap(owner, "__next__", self._short_next)
-            else:
-                self._patches.wrap(owner, "__iter__", self._short_iter)
+            self._patches.wrap(owner, method, wrapper)
 
     def _short_next(self, draw: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """It goes by lhotse's own count, which a resume restores."""
+        """Wrap the `__next__` of lhotse's samplers. It goes by their own count of batches, which a resume restores."""
 
         @functools.wraps(draw)
         def __next__(sampler: Any) -> Any:
@@ -74,7 +77,7 @@ class ShortEpochs:
 
 
 def without(loader: Any, positions: Container[int]) -> Any:
-    """The loader for a plain run that never sees the batches at those positions."""
+    """Return a stand-in for the loader that passes over the batches at those positions, for a plain run."""
     counter = itertools.count()
 
     def batches(source: Iterator[Any]) -> Iterator[Any]:
@@ -85,11 +88,13 @@ def without(loader: Any, positions: Container[int]) -> Any:
                 else:
                     yield next(source)
 
-    return batches(loader) if isinstance(loader, Iterator) else LoaderProxy(loader, lambda: batches(iter(loader)))
+    if isinstance(loader, Iterator):
+        return batches(loader)
+    return LoaderProxy(loader, lambda: batches(iter(loader)))
 
 
-def _source_of(loader: Any) -> Any:
-    """The part of a loader that decides when a pass ends."""
+def _source_of(loader: object) -> object:
+    """Return the part of a loader that decides when a pass ends."""
     if not isinstance(loader, DataLoader):
         return loader
     if isinstance(loader.dataset, IterableDataset):

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from safetrain.backend import devices
 from safetrain.data import layouts, loaders
@@ -25,7 +26,7 @@ _TOO_MANY_BYTES = 1 << 50
 
 
 class Faults:
-    """One rank `is_victim`, and the others meet no fault."""
+    """The faults that a trial's orders ask for. They are planted only on the one rank that `is_victim`."""
 
     def __init__(self, orders: Orders, notes: Notes, patches: Patches, *, is_victim: bool) -> None:
         self._positions = orders.faults if is_victim else {}
@@ -33,9 +34,9 @@ class Faults:
         self._notes = notes
         self._patches = patches
         self._training: Training | None = None
-        self._hooks: list[Any] = []
+        self._hooks: list[RemovableHandle] = []
         self._is_first_epoch = True
-        self._steps = 0  # of this epoch in this process
+        self._steps = 0  # This counts the steps that this process has taken in this epoch.
 
     def epoch_begins(self, training: Training, *, is_first: bool) -> None:
         self._training = training
@@ -55,7 +56,10 @@ class Faults:
             devices.trip_an_assert(self._training.device)
 
     def on_batch(self, feed: Feed, fetched: Fetched) -> None:
-        """A batch that is to be skipped fails each time, since some errors are skipped only after restarts."""
+        """Plant the fault that is due at this batch, if there is one.
+
+        A batch that is to be skipped fails each time, since some errors are skipped only after restarts.
+        """
         if feed.name != self._loader or fetched.fault is not None or fetched.batch is None:
             return
         position = feed.position - 1
@@ -79,15 +83,19 @@ class Faults:
 
     def _spoil(self, fetched: Fetched, fault: Planted) -> None:
         """Fill the first row with NaN, after the loader's own check. A batch of whole numbers cannot hold one."""
-        for _, tensor in itertools.islice(loaders.inputs_of(fetched.batch), 1):
-            tensor[:1] = math.nan
-            fetched.as_loaded = AsLoaded(fetched.batch)
-            self._notes.add("fired", fault=fault)
+        first_input = next(iter(loaders.inputs_of(fetched.batch)), None)
+        if first_input is None:
+            return
+        _, tensor = first_input
+        tensor[:1] = math.nan
+        fetched.as_loaded = AsLoaded(fetched.batch)
+        self._notes.add("fired", fault=fault)
 
     def _spoil_a_cut(self, feed: Feed, fetched: Fetched) -> None:
-        """From now on, the batch's first cut loads as NaN."""
+        """Make the batch's first cut load as NaN from now on, and load the batch again."""
         if fetched.cuts is None:
-            return self._spoil(fetched, "bad_cut")
+            self._spoil(fetched, "bad_cut")
+            return
         victim = name_of(next(iter(fetched.cuts)))
 
         def spoiling(load: Callable[..., Any]) -> Callable[..., Any]:
@@ -105,10 +113,12 @@ class Faults:
         fetched.as_loaded = AsLoaded(fetched.batch)
         if fetched.fault is not None:
             self._notes.add("fired", fault="bad_cut", cut=victim)
-        return None
 
     def _run_out_of_memory(self, fault: Planted) -> None:
-        """In the next backward pass, when a part of the gradients is there, and DDP may have sent some."""
+        """Make an allocation fail in the next backward pass.
+
+        It fails when a third of the gradients have been computed, so that DDP may have sent some.
+        """
         assert self._training is not None
         self._disarm()
         trained = [each for each in self._training.parameters if each.requires_grad]

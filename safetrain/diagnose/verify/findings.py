@@ -29,14 +29,16 @@ REPORT_IT = (
 
 @dataclass
 class Finding:
+    """How one of the `CHECKS` has come out."""
+
     check: str
     outcome: Literal["passed", "failed", "not tested"]
     text: str
     remedy: str = ""
-    step: int | None = None  # where the runs first differ
+    step: int | None = None  # The step, the rank and the object say where the runs first differ.
     rank: int | None = None
     object: str | None = None
-    traceback: str = ""  # of a trial that did not come to its end
+    traceback: str = ""  # This is set if a trial did not come to its end.
 
 
 def same(check: str, noise: Noise) -> Finding:
@@ -47,8 +49,9 @@ def of_plain_runs(noise: Noise, values: int, steps: int) -> Finding:
     if noise.unseeded is not None:
         remedy = "Nothing can be compared until the script repeats itself. Seed its generators and its sampler."
         return differing("plain", noise.unseeded, remedy)
-    text = f"bit for bit, in {values:,} values at each of {count(steps, 'step')}"
-    if not noise.is_exact:
+    if noise.is_exact:
+        text = f"bit for bit, in {values:,} values at each of {count(steps, 'step')}"
+    else:
         text = f"they differ by rounding, most weights by less than {noise.common:.1g} of their size"
     if noise.unsteady:
         text += f". Left out, since they differ anyway: {some(sorted(noise.unsteady, key=len), 3)}"
@@ -70,7 +73,7 @@ def differing(check: str, difference: Difference, remedy: str) -> Finding:
 
 
 def remedy_for(trial: Trial, protection: str) -> str:
-    """What the guard itself has said of `protection` in that trial, if anything."""
+    """Return what to do about a difference. If the guard has warned of a gap in `protection`, that is the cause."""
     gaps = {name: reason for note in trial.notes.read("gaps") for name, reason in note["gaps"].items()}
     reasons = [gaps.get("exact skip"), gaps.get(protection), *(each["message"] for each in trial.happened("not_exact"))]
     if reason := next(filter(None, reasons), None):
@@ -81,14 +84,16 @@ def remedy_for(trial: Trial, protection: str) -> str:
 def unfinished(check: str, trial: Trial, remedy: str = REPORT_IT) -> Finding:
     assert trial.failure is not None
     lines = [line for line in trial.failure.splitlines() if line.strip() and not line.startswith("safetrain: stopped")]
-    text = f"the run failed: {one_line(' ... '.join(dict.fromkeys([*lines[:1], *lines[-1:]])), 500)}"
+    first_and_last = dict.fromkeys([*lines[:1], *lines[-1:]])  # They count once if they are the same.
+    text = f"the run failed: {one_line(' ... '.join(first_and_last), 500)}"
     return Finding(check, "failed", text, remedy, traceback=trial.failure)
 
 
 def of_contiguity(plain: Trial, guarded: Trial) -> Finding:
     gap = comparing.first_loss_distance(plain.notes, guarded.notes)
     if gap <= comparing.ROUNDING:
-        return Finding("contiguous", "passed", f"the first loss is the same{f' to {gap:.1g}' if gap else ''}")
+        text = f"the first loss is the same to {gap:.1g}" if gap else "the first loss is the same"
+        return Finding("contiguous", "passed", text)
     remedy = f"Set guard.contiguous=false. {REPORT_IT}"
     return Finding("contiguous", "failed", f"the first loss differs by {gap:.1g} of its size", remedy)
 
@@ -98,13 +103,15 @@ def trained_cuts(trial: Trial) -> Counter[str]:
 
 
 def of_cuts(check: str, expected: Counter[str], found: Counter[str], *, spared: int) -> Finding:
-    """Of the `expected` cuts, just `spared` may be missing."""
-    missing, extra = expected - found, found - expected
+    """Check that the `expected` cuts were trained, but for exactly `spared` of them."""
+    missing = expected - found
+    extra = found - expected
     if not extra and missing.total() == spared:
-        text = f"all {found.total()} {'good ' if spared else ''}cuts of the epoch were trained"
-        return Finding(check, "passed", text)
-    text = f"{count(missing.total(), 'cut')} of {expected.total()} were not trained, and that should be {spared}"
+        cuts = "good cuts" if spared else "cuts"
+        return Finding(check, "passed", f"all {found.total()} {cuts} of the epoch were trained")
     if extra:
         text = f"{count(extra.total(), 'cut')} were trained too often"
+    else:
+        text = f"{count(missing.total(), 'cut')} of {expected.total()} were not trained, and that should be {spared}"
     names = list(extra or missing)
     return Finding(check, "failed", f"{text}: {some(names, 3)}", REPORT_IT, object=next(iter(names), None))

@@ -30,20 +30,24 @@ from safetrain.patching import Patches
 from safetrain.recipe.names import EPOCH_FUNCTION, PARAMS_FUNCTION, SCAN_FUNCTION
 from safetrain.run import launched, protections
 from safetrain.run.launched import Launch
+from safetrain.state.training import Training
 
 _HARNESSED = "_safetrain_harnessed"
-_MOST_STEPS = 20  # times the batches that an epoch is meant to have
+_MOST_STEPS = 20  # An epoch is taken to be endless once it has this many steps for each batch that it should have.
 
 
 class Harness(Guarding):
+    """What plain and guarded trials have in common. A trial's worker uses it in place of the usual `Guarding`."""
+
     def __init__(self, patches: Patches, launch: Launch, notes: Notes, temporary: Path) -> None:
         super().__init__(patches, launch)
         self.notes = notes
-        self.orders = orders = notes.orders()
+        orders = notes.orders()
+        self.orders = orders
         self.epochs = ShortEpochs(patches, orders.batches, orders.bad_cuts)
         self.observer = Observer(notes, launch.rank, patches)
         self.observer.after_step = self.after_step
-        self._steps = 0  # in this call of the loop
+        self._steps = 0  # This counts the steps in the current call of the loop.
         fence = Fence(notes, [orders.exp_dir.parent, temporary], orders.writable)
         fence.install(patches)
         self._sandbox = Sandbox(orders.exp_dir, fence, orders.real_exp_dir)
@@ -70,11 +74,20 @@ class Harness(Guarding):
         return shortened
 
     def run_epoch(self, loop: Loop, train: Callable[[bool], Any]) -> Any:
-        """`train` is told whether this is the first epoch. The process ends after the second."""
+        """Observe one short epoch. `train` runs it, and is told whether it is the first.
+
+        The process ends after the second epoch.
+        """
         self._require_fit(loop)
         assert loop.epoch is not None
-        facts = {"device": devices.model_name(loop.device), "on_gpu": devices.is_gpu(loop.device)}
-        self.notes.add("epoch", number=loop.epoch, versions=versions(), has_loss=loop.has_loss_function, **facts)
+        self.notes.add(
+            "epoch",
+            number=loop.epoch,
+            versions=versions(),
+            has_loss=loop.has_loss_function,
+            device=devices.model_name(loop.device),
+            on_gpu=devices.is_gpu(loop.device),
+        )
         is_first = loop.epoch == self.notes.read("epoch")[0]["number"]
         for loader in (*loop.train_loaders.values(), *loop.valid_loaders.values()):
             self.epochs.shorten(loader)
@@ -105,7 +118,7 @@ class Harness(Guarding):
 
 
 class Plain(Harness):
-    """A script that names `safetrain.guard` itself runs as if it did not."""
+    """The harness of an unguarded trial. A script that names `safetrain.guard` itself runs as if it did not."""
 
     def install(self) -> None:
         self.patches.set(safetrain, "guard", lambda function=None, **_: self._observed(function))
@@ -118,27 +131,37 @@ class Plain(Harness):
         self.wrap_once(namespace, EPOCH_FUNCTION, self._observed)
 
     def _observed(self, function: Callable[..., Any] | None) -> Callable[..., Any]:
-        if function is None or hasattr(function, _HARNESSED):
-            return function or self._observed
+        if function is None:  # The script has called the decorator with keywords.
+            return self._observed
+        if hasattr(function, _HARNESSED):
+            return function
 
         @functools.wraps(function)
         def observed(*args: Any, **kwargs: Any) -> Any:
             loop = Loop(function, args, kwargs)
-            return self.run_epoch(loop, lambda is_first: loop.call(**self._thinned(loop) if is_first else {}))
+
+            def train(is_first: bool) -> Any:
+                loaders = self._thinned(loop) if is_first else {}
+                return loop.call(**loaders)
+
+            return self.run_epoch(loop, train)
 
         setattr(observed, _HARNESSED, True)
         return observed
 
     def _thinned(self, loop: Loop) -> dict[str, Any]:
-        dropped = self.orders.dropped
-        return {
-            name: without(loader, positions)
-            for name, loader in loop.train_loaders.items()
-            if (positions := {position for own, position in dropped if own == name})
-        }
+        """Return stand-ins for the loaders whose batches the guarded trial has skipped, without those batches."""
+        thinned = {}
+        for name, loader in loop.train_loaders.items():
+            positions = {position for owner, position in self.orders.dropped if owner == name}
+            if positions:
+                thinned[name] = without(loader, positions)
+        return thinned
 
 
 class Guarded(Harness):
+    """The harness of a guarded trial. It plants the faults on the last rank, and notes what the guard does."""
+
     def install(self) -> None:
         super().install()
         is_last = self.launch.rank == int(os.environ["WORLD_SIZE"]) - 1
@@ -175,7 +198,7 @@ class Guarded(Harness):
 
     def _timing_points(self, save: Callable[..., Any]) -> Callable[..., Any]:
         def timed(checkpointer: Checkpointer, *args: Any, wait: bool) -> Any:
-            checkpointer.wait()  # in a real run, the last point has long been written
+            checkpointer.wait()  # In a real run, the last point has long been written.
             began = time.perf_counter()
             written = save(checkpointer, *args, wait=wait)
             if self.launch.rank == 0 and not wait:
@@ -185,7 +208,7 @@ class Guarded(Harness):
         return timed
 
     def _noting_gaps(self, describe: Callable[..., str]) -> Callable[..., str]:
-        def noted(training: Any, found: dict[str, str], gaps: dict[str, str]) -> str:
+        def noted(training: Training, found: dict[str, str], gaps: dict[str, str]) -> str:
             self.notes.add("gaps", gaps=gaps)
             return describe(training, found, gaps)
 

@@ -21,12 +21,14 @@ from safetrain.launch import script
 from safetrain.patching import Patches
 from safetrain.state import sources
 
-_BATCH = "batch"  # icefall's name for it
+_BATCH = "batch"  # icefall's loops hold their batch in a variable of this name.
 
 
 class Observer:
+    """Hooks that note a sketch of all the rank's state before each step of an optimizer."""
+
     def __init__(self, notes: Notes, rank: int, patches: Patches) -> None:
-        self.after_step: Callable[[], None] = lambda: None  # it is called when a step has been observed
+        self.after_step: Callable[[], None] = lambda: None  # This is called when a step has been observed.
         self._notes = notes
         self._rank = rank
         self._loop: Loop | None = None
@@ -52,7 +54,7 @@ class Observer:
     def _noting_the_loss(self, backward: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(backward, updated=())
         def noted(tensors: Any, *args: Any, **kwargs: Any) -> None:
-            if not self._backward_depth:  # a zipformer's modules call it again, inside the loop's call
+            if not self._backward_depth:  # A zipformer's modules call backward again, inside the loop's call.
                 roots = [tensors] if torch.is_tensor(tensors) else tensors
                 self._loss = [devices.stash(each) for each in roots if torch.is_tensor(each)]
             self._backward_depth += 1
@@ -71,7 +73,8 @@ class Observer:
         began = time.time()
         name = next((name for name, each in loop.optimizers.items() if each is optimizer), None)
         size = sum(each.numel() for group in optimizer.param_groups for each in group["params"])
-        self._observe(loop, Moment(loop.epoch, False, loop.step, name or str(size)))
+        # An optimizer that is not among the loop's arguments goes by its size.
+        self._observe(loop, Moment(loop.epoch, is_end=False, step=loop.step, optimizer=name or str(size)))
         seconds = None if self._last_seen is None else began - self._last_seen
         self._notes.add("step", rank=self._rank, epoch=loop.epoch, began=began, seconds=seconds, memory=_host_memory())
         self.after_step()
@@ -82,7 +85,10 @@ class Observer:
         self._notes.observe(self._rank, moment, Observation(self._state(loop), last_fault))
 
     def _state(self, loop: Loop) -> dict[str, Sketch]:
-        """The model and the arguments are walked first, so that they give their parts the names that users know."""
+        """Sketch all the state, with likely causes before their effects.
+
+        The model and the arguments are walked first, so that they give their parts the names that users know.
+        """
         sketcher = sketches.Sketcher()
         model = sketcher.sketch([("model", loop.module)])
         arguments = sketcher.sketch(loop.arguments.items())
@@ -99,7 +105,7 @@ class Observer:
 
 
 def _frames(loop: Loop) -> tuple[list[FrameType], list[FrameType]]:
-    """The running functions of the user's: the loop with its helpers, and those that have called it."""
+    """Return the user's running frames in two lists: the loop with its helpers, and the loop's callers."""
     frames: list[FrameType] = []
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not script.run_script.__code__:
@@ -120,7 +126,7 @@ def _globals_of(module: str, namespace: dict[str, Any]) -> sketches.Named:
 
 
 def _host_memory() -> int:
-    """Of this rank, with its loader's workers and the recorder. Pages that they share count once."""
+    """Return the bytes in use by this rank, its loader's workers and the recorder. Shared pages count once."""
     total = 0
     for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
         with contextlib.suppress(psutil.Error):

@@ -11,8 +11,12 @@ from safetrain.diagnose.verify.fence import Fence
 
 
 class Sandbox:
+    """Changes to the script's settings, which make it train at least two epochs in the scratch folder `exp_dir`.
+
+    `named` is the folder of the recipe's --exp-dir, which the script is not given.
+    """
+
     def __init__(self, exp_dir: Path, fence: Fence, named: Path | None) -> None:
-        """`named` is the folder of the recipe's --exp-dir, which the script is not given."""
         self._exp_dir = exp_dir
         self._fence = fence
         self._real = named
@@ -20,17 +24,19 @@ class Sandbox:
             fence.protect(named)
 
     def redirecting(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Wraps a function that gives the script its settings: `parse_known_args`, or `get_params`."""
+        """Wrap a function that gives the script its settings: `parse_known_args`, or `get_params`."""
 
         @functools.wraps(function)
         def redirected(*args: Any, **kwargs: Any) -> Any:
             result = function(*args, **kwargs)
-            self._redirect(as_mapping(result[0] if isinstance(result, tuple) else result))
+            settings = result[0] if isinstance(result, tuple) else result
+            self._redirect(as_mapping(settings))
             return result
 
         return redirected
 
     def _redirect(self, settings: MutableMapping[str, Any]) -> None:
+        """Move the experiment, leave room for two epochs, and link the checkpoint that the script begins from."""
         own = settings.get("exp_dir")
         if own is not None and Path(own) != self._exp_dir:
             self._fence.protect(own)
@@ -49,5 +55,5 @@ class Sandbox:
         """Let the script read the checkpoint that its flags tell it to begin from."""
         if self._real is not None and (self._real / name).is_file():
             self._exp_dir.mkdir(exist_ok=True)
-            with contextlib.suppress(FileExistsError):  # another rank has come first
+            with contextlib.suppress(FileExistsError):  # Another rank has come first.
                 (self._exp_dir / name).symlink_to(self._real / name)

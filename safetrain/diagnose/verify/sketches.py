@@ -1,11 +1,13 @@
 """Sketching all the state that the script's code can reach.
 
-It shares no code with the guard's own search for state, whose gaps it has to find.
+It shares no code with the guard's own search for state, whose gaps it has to find. torch's pytree does not do
+the job: it enters only registered containers, and would follow a cycle for ever.
 """
 
 import argparse
 import inspect
 import itertools
+import math
 import random
 import sys
 import types
@@ -24,9 +26,9 @@ from safetrain.backend.ddp import unwrap
 from safetrain.diagnose.verify.orders import Sketch
 from safetrain.state import objects, sources
 
-_SAMPLE = 32  # numbers of a tensor
-_CHUNK = 1 << 20  # numbers of a tensor that are summed at a time
-_ENDS = 200  # items at each end of a long container
+_SAMPLE = 32  # A sketch keeps at most this many numbers of a tensor.
+_CHUNK = 1 << 20  # This many numbers of a tensor are summed at a time.
+_ENDS = 200  # Of a long container, this many items at each end are sketched.
 _DEEPEST = 30
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MODULES_OWN = frozenset(vars(torch.nn.Module())) - {"training"}
@@ -36,10 +38,10 @@ Named = Iterable[tuple[str, Any]]
 
 
 class Sketcher:
-    """Each object is sketched once, under the first name that leads to it."""
+    """A walk through objects and their parts. Each object is sketched once, under the first name that leads to it."""
 
     def __init__(self) -> None:
-        self._seen: dict[int, object] = {}  # which also keeps them alive, and their ids distinct
+        self._seen: dict[int, object] = {}  # Holding the objects keeps their ids from being used again.
         self._parameters: dict[str, torch.Tensor] = {}
 
     def sketch(self, roots: Named) -> dict[str, Sketch]:
@@ -47,6 +49,7 @@ class Sketcher:
             return {name: sketch for root, value in roots for name, sketch in self._walk(root, value, _DEEPEST)}
 
     def gradients(self) -> Named:
+        """Return the gradients of the parameters that have been sketched so far."""
         return [(f"{name}.grad", each.grad) for name, each in self._parameters.items()]
 
     def _walk(self, name: str, value: Any, depth: int) -> Iterator[tuple[str, Sketch]]:
@@ -66,7 +69,7 @@ class Sketcher:
 
 
 def _parts(value: Any) -> Named:
-    """In each part's name, a null stands for the name of `value`."""
+    """Return the parts of `value` with their names. In each name, a null character stands for the name of `value`."""
     if isinstance(value, _DATA):
         return []
     if isinstance(value, torch.nn.Module):
@@ -78,9 +81,9 @@ def _parts(value: Any) -> Named:
         return [*states, ("\0.param_groups", value.param_groups)]
     if isinstance(value, Mapping):
         keys = _ends([key for key in value if isinstance(key, (str, int, tuple))])
-        return [("len(\0)", len(value)), *((f"\0[{key!r}]", value[key]) for key in keys)]
+        return _items(len(value), [(key, value[key]) for key in keys])
     if isinstance(value, (list, tuple, deque)):
-        return [("len(\0)", len(value)), *((f"\0[{at}]", item) for at, item in _ends(list(enumerate(value))))]
+        return _items(len(value), _ends(list(enumerate(value))))
     if isinstance(value, types.GeneratorType):
         frame = value.gi_frame
         return _attributes(frame.f_locals) if frame is not None and is_users(frame.f_globals) else []
@@ -96,6 +99,10 @@ def _parts(value: Any) -> Named:
     return []
 
 
+def _items(length: int, items: list[tuple[Any, Any]]) -> Named:
+    return [("len(\0)", length), *((f"\0[{key!r}]", item) for key, item in items)]
+
+
 def _of_module(module: torch.nn.Module) -> Named:
     if unwrap(module) is not module:
         return [("\0", unwrap(module))]
@@ -104,12 +111,12 @@ def _of_module(module: torch.nn.Module) -> Named:
     return _attributes({**dict(tensors), **own, **dict(module.named_children())})
 
 
-def _of_function(function: Any) -> Named:
+def _of_function(function: object) -> Named:
     if not isinstance(function, types.FunctionType) or not is_users(function.__globals__):
         return []
     found = {**vars(function), "defaults": function.__defaults__}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        if cell != types.CellType():  # it has been assigned
+        if cell != types.CellType():  # The cell is not empty.
             found[name] = cell.cell_contents
     return _attributes(found)
 
@@ -119,7 +126,7 @@ def _attributes(found: Mapping[str, Any]) -> Named:
 
 
 def variables(prefix: str, found: Mapping[str, Any]) -> Named:
-    """Without Python's own, and those that safetrain adds."""
+    """Return the variables with `prefix` before their names, without Python's own and those that safetrain adds."""
     return [(prefix + name, value) for name, value in found.items() if not name.startswith(("__", "_safetrain"))]
 
 
@@ -128,8 +135,9 @@ def _ends(items: list[Any]) -> list[Any]:
 
 
 def is_users(namespace: Mapping[str, Any]) -> bool:
-    """Whether these are the globals of the script, or of a module that has not been installed."""
-    name, file = str(namespace.get("__name__")), namespace.get("__file__")
+    """Return whether these are the globals of the script, or of a module that has not been installed."""
+    name = str(namespace.get("__name__"))
+    file = namespace.get("__file__")
     is_library = name.partition(".")[0] in objects.LIBRARIES
     return name == "__main__" or (not is_library and isinstance(file, str) and not sources.is_installed(file))
 
@@ -139,7 +147,7 @@ def _is_users_class(definition: type) -> bool:
     return module is not None and is_users(vars(module))
 
 
-def _of_plain_value(value: Any) -> Sketch | None:
+def _of_plain_value(value: object) -> Sketch | None:
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float):
@@ -155,7 +163,7 @@ def _of_plain_value(value: Any) -> Sketch | None:
     return _of_generator(value)
 
 
-def _of_generator(value: Any) -> Sketch | None:
+def _of_generator(value: object) -> Sketch | None:
     if type(value) is random.Random:
         return Sketch(_checksum(value.getstate()))
     if isinstance(value, np.random.RandomState):
@@ -184,15 +192,22 @@ def _checksum(value: object) -> int:
 
 
 def _of_tensor(tensor: torch.Tensor) -> Sketch:
-    """The checksum is a weighted sum of the bits. It is made where the tensor lies, and covers every number."""
+    """Sketch a tensor where it lies. The checksum is a weighted sum of the bits, and covers every number."""
     shape = tuple(tensor.shape)
     if tensor.is_meta or not tensor.numel():
         return Sketch(shape)
-    tensor = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense()
-    flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).contiguous().reshape(-1)
+    tensor = tensor.detach()
+    if tensor.layout is not torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    flat = tensor.contiguous().reshape(-1)
+    # A contiguous tensor of one number may have any stride, so the stride is set before the view.
+    bits = flat.as_strided(flat.shape, (1,)).view(_INTEGERS[flat.element_size()])
     checksum = 0
-    for chunk in flat.as_strided(flat.shape, (1,)).view(_INTEGERS[flat.element_size()]).split(_CHUNK):
+    for chunk in bits.split(_CHUNK):
         weights = torch.arange(1, 2 * len(chunk), 2, device=chunk.device)
         checksum = hash((checksum, int((chunk * weights).sum())))
-    sample = flat[:: -(-len(flat) // _SAMPLE)].tolist() if flat.is_floating_point() else []
+    stride = math.ceil(len(flat) / _SAMPLE)
+    sample = flat[::stride].tolist() if flat.is_floating_point() else []
     return Sketch((shape, str(flat.dtype), checksum), array("d", sample).tobytes())

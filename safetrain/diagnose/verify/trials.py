@@ -13,8 +13,7 @@ from typing import Any
 
 from safetrain import processes
 from safetrain.commands import Invocation
-from safetrain.diagnose.verify import orders as ordering
-from safetrain.diagnose.verify.orders import Notes, Orders
+from safetrain.diagnose.verify.orders import VARIABLE, Notes, Orders
 from safetrain.errors import SafetrainError, UsageError
 from safetrain.launch import launcher
 from safetrain.launch.cluster import Cluster
@@ -27,14 +26,16 @@ from safetrain.text import one_line
 Settings = Mapping[str, Mapping[str, Any]]
 
 _WORKER = "safetrain.diagnose.verify.worker"
-_POLL = 0.1  # seconds
+_POLL_SECONDS = 0.1
 
 
 @dataclass
 class Trial:
+    """What a trial has left behind."""
+
     notes: Notes
     events: list[Event]
-    failure: str | None  # why it did not come to its end
+    failure: str | None  # If the trial did not come to its end, this says why.
 
     def happened(self, *kinds: str) -> list[Event]:
         return [event for event in self.events if event["kind"] in kinds]
@@ -50,21 +51,23 @@ class Job:
 
 
 def run(job: Job, folder: Path, orders: Orders, settings: Settings, tick: Callable[[Notes], None]) -> Trial:
-    """`settings` are laid over the user's. `tick` is called often."""
+    """Run one trial to its end. `settings` are laid over the user's, and `tick` is called often while it runs."""
     notes = Notes(folder)
     notes.write_orders(orders)
     recipe = replace(_moved(job.recipe, orders.exp_dir), settings=job.recipe.settings.overridden_by(settings))
     options = launcher.Options(job.invocation, cluster=job.cluster, worker=_WORKER)
     (folder / "launch").write_bytes(pickle.dumps((recipe, options, os.getpid())))
     command = [sys.executable, *processes.python_arguments(__name__)]
-    environment = {**os.environ, ordering.VARIABLE: str(folder)}
+    environment = {**os.environ, VARIABLE: str(folder)}
     with open(notes.log, "wb") as log:
-        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-        child = processes.Child(subprocess.Popen(command, env=environment, start_new_session=True, **streams))
+        process = subprocess.Popen(
+            command, env=environment, start_new_session=True, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        )
+        child = processes.Child(process)
     try:
         while (code := child.exit_code()) is None:
             tick(notes)
-            time.sleep(_POLL)
+            time.sleep(_POLL_SECONDS)
     finally:
         processes.kill_all([child])
     happened = list(events.read(Folder(orders.exp_dir)))
@@ -73,8 +76,9 @@ def run(job: Job, folder: Path, orders: Orders, settings: Settings, tick: Callab
 
 
 def _failure(notes: Notes, code: int) -> str | None:
-    """It raises what no comparison could get past."""
-    for refused in notes.read("refused")[:1]:
+    """Return why the trial failed, if it did. Raise a `UsageError` if no other trial could get further."""
+    if refusals := notes.read("refused"):
+        refused = refusals[0]
         path = one_line(refused["path"])
         remedy = (
             "That is in the experiment. Let the script make this path from its `exp_dir`."
@@ -91,17 +95,19 @@ def _failure(notes: Notes, code: int) -> str | None:
 
 
 def _moved(recipe: Recipe, exp_dir: Path) -> Recipe:
-    """The launcher itself must not see the experiment either."""
+    """Return the recipe with `exp_dir` as its --exp-dir, since the launcher must not see the experiment either."""
     args = [arg._replace(value=str(exp_dir)) if arg.name == "exp-dir" else arg for arg in recipe.args]
     moved = replace(recipe, args=args)
     if moved.flag("exp-dir") in (None, str(exp_dir)):
         return moved
+    # The flag is among the extra words. It is given again in the user's spelling, and the last one counts.
     flag = next(word for word in recipe.extra if word.replace("_", "-").partition("=")[0] == "--exp-dir")
     return replace(moved, extra=[*recipe.extra, flag.partition("=")[0], str(exp_dir)])
 
 
 def main() -> None:
-    notes = Notes(Path(os.environ[ordering.VARIABLE]))
+    """Run the launcher. The trial's process starts here."""
+    notes = Notes(Path(os.environ[VARIABLE]))
     recipe, options, parent = pickle.loads((notes.folder / "launch").read_bytes())
     processes.die_with_parent(parent)
     try:

@@ -9,22 +9,25 @@ from typing import Any
 from safetrain.diagnose.verify import comparing, costs, findings, trials
 from safetrain.diagnose.verify.comparing import Noise
 from safetrain.diagnose.verify.findings import Finding
-from safetrain.diagnose.verify.orders import Notes, Orders, Planted
+from safetrain.diagnose.verify.orders import Moment, Notes, Orders, Planted
 from safetrain.diagnose.verify.trials import Job, Settings, Trial
 from safetrain.errors import UsageError
 from safetrain.text import count, one_line
 
 FEWEST_BATCHES = 4
-_SEARCHES = 3  # for the corpus's own bad cuts
+_SEARCHES = 3  # The healthy trial is run at most this often to find the corpus's own bad cuts.
 _FAULTS = ("skip", "salvage", "split", "reload", "filtered", "scan_skip", "valid_skip", "restart", "rollback")
 
-Progress = Callable[[str], contextlib.AbstractContextManager[Callable[[Notes], None]]]  # it is given a trial's title
+# This is given a trial's title, and surrounds the trial. It yields a function that is called often meanwhile.
+Progress = Callable[[str], contextlib.AbstractContextManager[Callable[[Notes], None]]]
 
 
 class Verification:
+    """All the trials of one recipe. `run` yields the findings, and fills in `costs` and `facts` as it goes."""
+
     def __init__(self, job: Job, scratch: Path, batches: int, writable: list[str], progress: Progress) -> None:
         self.costs = costs.Costs()
-        self.facts: dict[str, Any] = {}  # what a rank has seen of its machine and its loop
+        self.facts: dict[str, Any] = {}  # This is what a rank has seen of its machine and its loop.
         self._job = job
         self._scratch = scratch
         self._progress = progress
@@ -36,7 +39,7 @@ class Verification:
 
     @property
     def bad_cuts(self) -> set[str]:
-        """Those of the user's that the trials have met, and go without."""
+        """The user's own bad cuts that a trial has met. Later trials go without them."""
         return self._orders.bad_cuts
 
     def run(self) -> Iterator[Finding]:
@@ -51,7 +54,8 @@ class Verification:
         yield self._of_plain_runs(plain)
         if self._noise.unseeded is not None:
             return
-        yield (finding := self._of_healthy_run(plain, healthy))
+        finding = self._of_healthy_run(plain, healthy)
+        yield finding
         if finding.outcome != "passed":
             return
         self.costs.plain_step = costs.step_time(plain, again)
@@ -66,7 +70,7 @@ class Verification:
         yield from self._crashes(plain)
 
     def _trial(self, title: str, settings: Settings | None = None, **orders: Any) -> Trial:
-        """It is guarded if it has `settings`. Nobody is notified of its faults, and no spare GPU is taken."""
+        """Run a trial, which is guarded if it has `settings`. It notifies nobody, and takes no spare GPU."""
         own: dict[str, dict[str, Any]] = {
             "guard": {"contiguous": False, "strict": False},
             "checkpoint": {"every_steps": 2, "keep": 1},
@@ -79,12 +83,12 @@ class Verification:
         given = replace(self._orders, guarded=settings is not None, **orders)
         with self._progress(title) as tick:
             trial = trials.run(self._job, self._scratch / f"trial-{self._trials}", given, own, tick)
-        for note in trial.notes.read("epoch")[:1]:
-            self.facts = self.facts or note
+        if not self.facts and (epochs := trial.notes.read("epoch")):
+            self.facts = epochs[0]
         return trial
 
     def _healthy_trial(self) -> Trial:
-        """It comes first, since it finds the bad cuts that would end a plain run."""
+        """Run the guarded trial with no fault. It comes first, since it finds bad cuts that would end a plain run."""
         for _ in range(_SEARCHES):
             trial = self._trial("guarded", {"guard": {"on_bad_batch": "salvage"}})
             faults = [event for event in trial.happened(*_FAULTS) if event.get("cause") != "oom"]
@@ -103,16 +107,15 @@ class Verification:
             )
 
     def _of_plain_runs(self, plain: Trial) -> Finding:
-        places = [(moment, rank) for moment, rank in plain.notes.observed() if not (rank or moment.is_end)]
-        last = plain.notes.observation(*max(places))
+        moments = _steps_of(plain)
+        last = plain.notes.observation(max(moments), rank=0)
         assert last is not None
-        return findings.of_plain_runs(self._noise, len(last.state), len({moment.step for moment, _ in places}))
+        return findings.of_plain_runs(self._noise, len(last.state), len({moment.step for moment in moments}))
 
     def _of_healthy_run(self, plain: Trial, healthy: Trial) -> Finding:
         if healthy.failure:
-            return findings.unfinished(
-                "healthy", healthy, "The plain script gets through. The message says what to do."
-            )
+            remedy = "The plain script gets through. The message says what to do."
+            return findings.unfinished("healthy", healthy, remedy)
         if difference := comparing.first_difference(plain.notes, healthy.notes, self._noise):
             steps_in = [one_line(event["message"]) for event in healthy.happened(*_FAULTS)]
             remedy = f"The guard has stepped in: {steps_in[0]}" if steps_in else findings.REPORT_IT
@@ -120,6 +123,7 @@ class Verification:
         return findings.same("healthy", self._noise)
 
     def _skips(self, batches: int) -> Iterator[Finding]:
+        """Check that a run which skips two batches equals a plain run that never sees them."""
         faults: dict[Planted, int] = {"nan": batches // 4, "oom": 2 * batches // 3}
         if batches < FEWEST_BATCHES:
             text = f"an epoch has only {count(batches, 'batch', 'batches')}"
@@ -139,7 +143,10 @@ class Verification:
         yield from self._in_turn(list(faults), plain, trial, "skip")
 
     def _remedies(self, batches: int, plain: Trial, healthy: Trial) -> Iterator[Finding]:
-        """This trial has the user's own settings, so it also gives the time of a step."""
+        """Check that a salvage and a split train every good cut.
+
+        This trial has the user's own settings, so it also gives the time of a step.
+        """
         settings = self._job.recipe.settings
         own = {"contiguous": settings.guard.contiguous, "on_bad_batch": "salvage", "on_oom": "split"}
         faults: dict[Planted, int] = {"bad_cut": max(1, batches // 4), "too_large": batches // 2}
@@ -162,24 +169,28 @@ class Verification:
             return Finding(fault, "not tested", "the loop has no loss function, so the guard skips such a batch")
         if fault == "too_large" and trial.happened("restart"):
             return Finding(fault, "not tested", "an error in backward needs a restart here")
-        is_own = [event for event in trial.happened("skip") if (event["cause"] == "oom") == (fault == "too_large")]
-        if is_own:
+        is_oom = fault == "too_large"
+        own_skips = [event for event in trial.happened("skip") if (event["cause"] == "oom") == is_oom]
+        if own_skips:
             remedy = "The guard skips such a batch on this script, and says why."
-            return Finding(fault, "failed", one_line(is_own[0]["message"], 500), remedy, is_own[0]["step"])
+            return Finding(fault, "failed", one_line(own_skips[0]["message"], 500), remedy, own_skips[0]["step"])
         if trial.happened("skip", "restart"):
             return Finding(fault, "not tested", "the trial's other fault has cost cuts too")
-        expected, found = findings.trained_cuts(healthy), findings.trained_cuts(trial)
-        return findings.of_cuts(fault, expected, found, spared=int("bad_cut" in fired))
+        spared = 1 if "bad_cut" in fired else 0
+        return findings.of_cuts(fault, findings.trained_cuts(healthy), findings.trained_cuts(trial), spared=spared)
 
     def _crashes(self, plain: Trial) -> Iterator[Finding]:
-        moments = [moment for moment, rank in plain.notes.observed() if not (rank or moment.is_end)]
-        middle = sum(moment.epoch == min(moments).epoch for moment in moments) // 2 + 1
+        """Check that a run which crashes and resumes equals the plain run."""
+        moments = _steps_of(plain)
+        first_epoch = [moment for moment in moments if moment.epoch == min(moments).epoch]
+        middle = len(first_epoch) // 2 + 1
         faults: dict[Planted, int] = {"kill": middle, "kill_between": 0}
         if self.facts["on_gpu"]:
             faults["assert"] = middle
         trial = self._trial("crashes", {}, faults=faults)
         if trial.failure:
-            yield findings.unfinished(next(reversed(trial.notes.fired()), "kill"), trial)
+            fired = trial.notes.fired()
+            yield findings.unfinished(fired[-1] if fired else "kill", trial)
             return
         self.costs.kill_to_step = costs.kill_to_step(trial)
         yield from self._in_turn(list(faults), plain, trial, "restart")
@@ -187,13 +198,18 @@ class Verification:
             yield Finding("assert", "not tested", "the script does not train on a GPU here")
 
     def _in_turn(self, faults: list[Planted], plain: Trial, trial: Trial, remedy: str) -> Iterator[Finding]:
-        """A difference is held against the last fault before it. Nothing is known of the later ones."""
+        """Yield a finding for each fault, each of which should have led to an event of the kind `remedy`.
+
+        A difference is held against the last fault before it. Nothing is known of the later ones.
+        """
         fired = trial.notes.fired()
+        planted = len(set(fired))
+        remedied = len(trial.happened(remedy))
         difference = comparing.first_difference(plain.notes, trial.notes, self._noise)
-        culprit = difference and (difference.last_fault or next(iter(fired), faults[0]))
+        first_fault = fired[0] if fired else faults[0]
         has_failed = False
         for fault in faults:
-            if difference is not None and fault == culprit:
+            if difference is not None and fault == (difference.last_fault or first_fault):
                 has_failed = True
                 protection = "exact skip" if remedy == "skip" else "exact resume"
                 yield findings.differing(fault, difference, findings.remedy_for(trial, protection))
@@ -201,8 +217,13 @@ class Verification:
                 yield Finding(fault, "not tested", "the runs differ before it")
             elif fault not in fired:
                 yield Finding(fault, "not tested", "it could not be planted in this script")
-            elif len(trial.happened(remedy)) < len(set(fired)):
-                text = f"{count(len(set(fired)), 'fault')} led to {count(len(trial.happened(remedy)), remedy)}"
+            elif remedied < planted:
+                text = f"{count(planted, 'fault')} led to {count(remedied, remedy)}"
                 yield Finding(fault, "failed", text, findings.REPORT_IT)
             else:
                 yield findings.same(fault, self._noise)
+
+
+def _steps_of(trial: Trial) -> list[Moment]:
+    """Return the moments at which an optimizer has stepped on rank 0."""
+    return [moment for moment, rank in trial.notes.observed() if rank == 0 and not moment.is_end]

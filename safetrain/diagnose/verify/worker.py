@@ -15,14 +15,16 @@ if TYPE_CHECKING:
 
 def main() -> None:
     notes = orders.Notes(Path(os.environ.pop(orders.VARIABLE)))
-    # The launcher deletes its mailbox. A socket's path, as a loader's workers make them, must be short.
+    # Temporary files go to the mailbox, which the launcher deletes. Its path is short, as that of the sockets of a
+    # loader's workers must be.
     temporary = Path(os.environ[mailbox.VARIABLE])
-    os.environ["TMPDIR"] = tempfile.tempdir = str(temporary)
+    os.environ["TMPDIR"] = str(temporary)
+    tempfile.tempdir = str(temporary)
 
-    def harness(patches: Patches, launch: "Launch") -> worker.Guarding:
+    def make_harness(patches: Patches, launch: "Launch") -> worker.Guarding:
         from safetrain.diagnose.verify import harness
 
         kind = harness.Guarded if notes.orders().guarded else harness.Plain
         return kind(patches, launch, notes, temporary)
 
-    worker.main(harness)
+    worker.main(make_harness)
