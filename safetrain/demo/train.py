@@ -26,6 +26,8 @@ WORDS = ("<blank>", "ZERO", "ONE", "TWO", "THREE", "FOUR", "FIVE", "SIX", "SEVEN
 
 
 class Params(dict[str, Any]):
+    """A dict whose keys are also attributes, like icefall's AttributeDict."""
+
     def __getattr__(self, key: str) -> Any:
         if key not in self:
             raise AttributeError(key)
@@ -36,7 +38,7 @@ class Params(dict[str, Any]):
 
 
 class Tokenizer:
-    """One token a word, behind SentencePiece's interface."""
+    """A tokenizer with SentencePiece's interface, which makes one token of each word."""
 
     def encode(self, texts: list[str], out_type: type = int) -> list[list[int]]:
         return [[WORDS.index(word) for word in text.split()] for text in texts]
@@ -69,11 +71,14 @@ class Model(nn.Module):
 
 
 def word_errors(said: list[int], heard: list[int]) -> int:
+    """Return the edit distance between the two sequences of words."""
     row = list(range(len(heard) + 1))
     for i, word in enumerate(said, 1):
-        above, row = row, [i]
+        above = row
+        row = [i]
         for j, other in enumerate(heard, 1):
-            row.append(min(above[j] + 1, row[-1] + 1, above[j - 1] + (word != other)))
+            substitution = 0 if word == other else 1
+            row.append(min(above[j] + 1, row[-1] + 1, above[j - 1] + substitution))
     return row[-1]
 
 
@@ -103,7 +108,9 @@ def compute_validation_loss(params: Params, model: nn.Module, sp: Tokenizer, val
     sums = torch.tensor([float(total[key]) for key in ("loss", "frames", "errors", "words")], device=params.device)
     if world_size > 1:
         dist.all_reduce(sums)
-    params.valid_loss, params.valid_wer = float(sums[0] / sums[1]), float(100 * sums[2] / sums[3])
+    loss, frames, errors, words = sums
+    params.valid_loss = float(loss / frames)
+    params.valid_wer = float(100 * errors / words)
     params.best_valid_loss = min(params.best_valid_loss, params.valid_loss)
 
 
@@ -159,7 +166,8 @@ def make_loader(params: Params, name: str) -> Any:
         num_buckets=3,
     )
     dataset = K2SpeechRecognitionDataset(return_cuts=bool(params.return_cuts))
-    return DataLoader(dataset, sampler=sampler, batch_size=None, num_workers=params.num_workers * (name == "train"))
+    num_workers = params.num_workers if name == "train" else 0
+    return DataLoader(dataset, sampler=sampler, batch_size=None, num_workers=num_workers)
 
 
 def run(rank: int, world_size: int, args: argparse.Namespace) -> None:
@@ -170,7 +178,8 @@ def run(rank: int, world_size: int, args: argparse.Namespace) -> None:
         os.environ.setdefault("MASTER_PORT", str(params.master_port))
         dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", rank=rank, world_size=world_size)
     (params.exp_dir / "log").mkdir(parents=True, exist_ok=True)
-    handlers: list[Any] = [logging.StreamHandler(), logging.FileHandler(params.exp_dir / "log" / f"log-train-{rank}")]
+    log_file = params.exp_dir / "log" / f"log-train-{rank}"
+    handlers: list[logging.Handler] = [logging.StreamHandler(), logging.FileHandler(log_file)]
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", handlers=handlers, force=True)
     tb_writer = SummaryWriter(str(params.exp_dir / "tensorboard")) if rank == 0 else None
 
@@ -181,7 +190,8 @@ def run(rank: int, world_size: int, args: argparse.Namespace) -> None:
         model = DDP(model, device_ids=[rank] if torch.cuda.is_available() else None)
     optimizer = torch.optim.Adam(model.parameters(), params.lr)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5 ** (1 / params.lr_half_life))
-    train_dl, valid_dl = make_loader(params, "train"), make_loader(params, "test")
+    train_dl = make_loader(params, "train")
+    valid_dl = make_loader(params, "test")
     scan_pessimistic_batches_for_oom(model=model, train_dl=train_dl, optimizer=optimizer, sp=sp, params=params)
 
     for epoch in range(1, params.num_epochs + 1):

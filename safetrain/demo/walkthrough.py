@@ -27,31 +27,34 @@ _PLANTED = {
     "truncated": "has a feature file that is cut short",
     "repeats": "has a transcript that is too long for its audio",
 }
-_LEARNED = 50.0  # word error rate
+_LEARNED = 50.0  # A model has learned if its word error rate is below this percentage.
 _MADE = ("data", "plain", "guarded", "plain.log", "guarded.log", SCRIPT.name)
 _WIDTH = 80
 
 
 def prepare(folder: Path, speech: Path | None, show: Show) -> None:
+    """Write the demo's files, and train nothing."""
     _make(folder.absolute(), speech, show, "Making")
     show(f"Wrote {SCRIPT.name}, {_RECIPE} and data/ in {folder}")
 
 
 def tell(folder: Path, speech: Path | None, show: Show) -> None:
+    """Run the whole demo, and tell the user through `show` what happens."""
     folder = folder.absolute()
     args = _make(folder, speech, show, "1. Making")
 
     show("\n2. Training on 2 ranks without safetrain: python train.py")
-    if _run_plain(folder, args):
+    if _run_plain(folder, args) != 0:
         errors = [line for line in _lines(folder / "plain.log") if "Error" in line]
-        show(_cut(f"   {errors[-1] if errors else 'It gave no error message.'}"))
+        message = errors[-1] if errors else "It gave no error message."
+        show(_shortened(f"   {message}"))
         outcome = "crashed"
     else:
         outcome = f"ended with a word error rate of {_word_error_rate(folder / 'plain'):.1f}%"
 
     show(f"\n3. Training the same script with it: safetrain run {_RECIPE}")
     log = folder / "guarded.log"
-    if _python(["-m", "safetrain", "run", str(folder / _RECIPE)], log):
+    if _python(["-m", "safetrain", "run", str(folder / _RECIPE)], log) != 0:
         last = "".join(f"\n  {one_line(line)}" for line in _lines(log)[-5:])
         raise GaveUp(f"the demo's guarded run failed. {log} ends with:{last}")
     _show_interventions(Folder(folder / "guarded"), show)
@@ -65,7 +68,7 @@ def tell(folder: Path, speech: Path | None, show: Show) -> None:
 
 
 def _make(folder: Path, speech: Path | None, show: Show, heading: str) -> dict[str, object]:
-    """Write the script, its recipe and the corpus. Returns the script's flags."""
+    """Write the script, its recipe and the corpus, and return the script's flags."""
     from safetrain.demo import corpus
 
     _clear(folder)
@@ -82,7 +85,7 @@ def _make(folder: Path, speech: Path | None, show: Show, heading: str) -> dict[s
 def _run_plain(folder: Path, args: dict[str, object]) -> int:
     from safetrain.backend import elastic
 
-    store = elastic.open_store(loopback=True)  # so that the plain run, too, needs no fixed port
+    store = elastic.open_store(loopback=True)  # With this store the plain run, too, needs no fixed port.
     meeting = {"MASTER_ADDR": elastic.LOOPBACK, "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     words = [f"--{name}={value}" for name, value in {**args, "exp-dir": "plain"}.items()]
     env = driver.only(driver.CPU, {network.GLOO_INTERFACE: network.LOOPBACK_INTERFACE, **os.environ, **meeting})
@@ -90,26 +93,32 @@ def _run_plain(folder: Path, args: dict[str, object]) -> int:
 
 
 def _python(words: list[str], log: Path, cwd: Path | None = None, env: dict[str, str] | None = None) -> int:
+    """Run Python with its output in `log`, and return its exit code."""
     with open(log, "wb") as file:
         return subprocess.run([sys.executable, *words], cwd=cwd, env=env, stdout=file, stderr=file).returncode
 
 
 def _show_interventions(folder: Folder, show: Show) -> None:
-    """Each bad cut once, as safetrain first named it, and then the totals."""
+    """Show each bad cut once, as safetrain first named it, and then the totals."""
     named = set()
-    for event in (each for each in events.read(folder) if each["kind"] == "salvage"):
+    for event in events.read(folder):
+        if event["kind"] != "salvage":
+            continue
         for culprit in event["culprits"]:
             if culprit["id"] not in named:
                 named.add(culprit["id"])
                 show(f"   trained step {event['step']} without cut {culprit['id']}, which")
-                show(_cut(f"     {culprit['reason']}"))
+                show(_shortened(f"     {culprit['reason']}"))
     pages = ledger.read(folder)
     page = pages[max(pages)]
     show(f"   the last epoch trained {page.trained.cuts} of its {page.offered.cuts} cuts")
 
 
-def _cut(line: str) -> str:
-    return line if len(line) <= _WIDTH else line[: _WIDTH - 3].rpartition(" ")[0] + "..."
+def _shortened(line: str) -> str:
+    """Return the line, cut at a space if it is wider than the screen."""
+    if len(line) <= _WIDTH:
+        return line
+    return line[: _WIDTH - 3].rpartition(" ")[0] + "..."
 
 
 def _lines(log: Path) -> list[str]:
@@ -126,7 +135,8 @@ def _clear(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from None
-    for path in (folder / name for name in _MADE):
+    for name in _MADE:
+        path = folder / name
         if path.is_file():
             path.unlink()
         shutil.rmtree(path, ignore_errors=True)
