@@ -22,12 +22,10 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     some recipes write one cache file. The next write of `path` clears what a killed process left behind.
     """
     target = Path(os.path.realpath(path))
-    prefix = f".{target.name[:150]}.{zlib.crc32(socket.gethostname().encode()):x}-"
+    host = zlib.crc32(socket.gethostname().encode())
+    prefix = f".{target.name[:150]}.{host:x}-"
     temporary = target.with_name(f"{prefix}{os.getpid()}.partial")
-    for leftover in target.parent.glob(f"{glob.escape(prefix)}*.partial"):
-        with contextlib.suppress(OSError, ValueError):
-            if not psutil.pid_exists(int(leftover.stem.rpartition("-")[2])):
-                leftover.unlink()
+    _remove_leftovers(target.parent, prefix)
     try:
         with open(temporary, "wb") as file:
             yield file
@@ -39,19 +37,33 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
-    with contextlib.suppress(OSError):  # some network file systems cannot sync a folder
-        folder = os.open(target.parent, os.O_RDONLY)
+    _sync_folder(target.parent)
+
+
+def _remove_leftovers(folder: Path, prefix: str) -> None:
+    """Remove the temporary files with that prefix whose writers are no longer alive."""
+    for leftover in folder.glob(f"{glob.escape(prefix)}*.partial"):
+        _, _, writer = leftover.stem.rpartition("-")
+        with contextlib.suppress(OSError, ValueError):
+            if not psutil.pid_exists(int(writer)):
+                leftover.unlink()
+
+
+def _sync_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
+        descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            os.fsync(descriptor)
         finally:
-            os.close(folder)
+            os.close(descriptor)
 
 
 def append(path: Path, text: str, header: str = "") -> None:
     """Add whole lines to a file, after ending any line that a kill cut short. A new file starts with `header`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "a+b") as file:
-        if file.seek(0, os.SEEK_END) == 0:
+        length = file.seek(0, os.SEEK_END)
+        if length == 0:
             text = header + text
         else:
             file.seek(-1, os.SEEK_END)
@@ -61,23 +73,31 @@ def append(path: Path, text: str, header: str = "") -> None:
 
 
 def tail(path: Path, size: int) -> list[bytes]:
-    """The lines in a file's last bytes. A file that is not there has none."""
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        start = file.seek(max(0, file.seek(0, os.SEEK_END) - size))
-        return file.readlines()[bool(start) :]
-    return []
+    """Return the lines that begin in a file's last `size` bytes. A file that cannot be read has none."""
+    try:
+        with open(path, "rb") as file:
+            length = file.seek(0, os.SEEK_END)
+            if length <= size:
+                file.seek(0)
+            else:
+                file.seek(length - size)
+                file.readline()  # The start of this line may be cut off.
+            return file.readlines()
+    except OSError:
+        return []
 
 
 def disk_time(directory: Path) -> float | None:
-    """The time by the clock that stamps the files there, which a file server keeps for all machines."""
+    """Return the time by the clock that stamps the files there, which a file server keeps for all machines."""
     with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=directory) as file:
         return os.fstat(file.fileno()).st_mtime
     return None
 
 
 def unused_name(path: Path) -> Path:
-    """`path`, or the first of `path-2`, `path-3`, ... that does not exist. A suffix stays at the end."""
-    candidate, number = path, 1
+    """Return `path`, or the first of `path-2`, `path-3`, ... that does not exist. A suffix stays at the end."""
+    candidate = path
+    number = 1
     while candidate.exists():
         number += 1
         candidate = path.with_name(f"{path.stem}-{number}{path.suffix}")

@@ -5,7 +5,10 @@ import re
 from collections.abc import Iterable
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_UNITS = ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)
+_BYTES_IN = {"TB": 1e12, "GB": 1e9, "MB": 1e6, "kB": 1e3}
+_MINUTE = 60
+_HOUR = 60 * _MINUTE
+_DAY = 24 * _HOUR
 
 
 def printable(text: object) -> str:
@@ -14,41 +17,56 @@ def printable(text: object) -> str:
 
 
 def one_line(text: object, limit: int = 300) -> str:
-    """`text` on one printable line of at most `limit` characters. Its middle goes, since a cause often comes last."""
+    """Put `text` on one printable line of at most `limit` characters.
+
+    A longer text loses its middle, since the cause of an error often comes last.
+    """
     line = printable(" ".join(str(text).split()))
-    half = (limit - 5) // 2
-    return line if len(line) <= limit else f"{line[:half]} ... {line[-half:]}"
+    if len(line) <= limit:
+        return line
+    gap = " ... "
+    half = (limit - len(gap)) // 2
+    return line[:half] + gap + line[-half:]
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the choice nearest to `word`, with a leading space, or nothing."""
+    """Return a sentence that names the choice nearest to `word`, with a leading space. It is empty if none is near."""
     near = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {near[0]}?" if near else ""
 
 
 def count(number: int, noun: str, plural: str = "") -> str:
-    return f"{number} {noun if number == 1 else plural or noun + 's'}"
+    """Return a number with its noun, as in "1 cut" or "3 cuts". Give `plural` if an added "s" does not make it."""
+    if number == 1:
+        return f"{number} {noun}"
+    return f"{number} {plural or noun + 's'}"
 
 
 def in_bytes(number: float) -> str:
-    unit, size = next(((unit, size) for unit, size in _UNITS if abs(number) >= 0.9995 * size), ("bytes", 1))
-    return f"{number / size:.3g} {unit}"
+    """Return a size with three digits and a decimal unit, as in "1.25 GB"."""
+    for unit, size in _BYTES_IN.items():
+        if abs(number) >= 0.9995 * size:  # From here on, the next smaller unit would be rounded to 1000.
+            return f"{number / size:.3g} {unit}"
+    return f"{number:.3g} bytes"
 
 
 def duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.{int(0 < seconds < 0.95)}f} s"
-    return (
-        f"{seconds / 60:.0f} min"
-        if seconds < 7200
-        else f"{seconds / 3600:.1f} h"
-        if seconds < 172_800
-        else f"{seconds / 86400:.1f} days"
-    )
+    """Return a length of time in the unit that suits it, as in "45 s" or "2.5 h"."""
+    if 0 < seconds < 0.95:
+        return f"{seconds:.1f} s"
+    if seconds < 2 * _MINUTE:
+        return f"{seconds:.0f} s"
+    if seconds < 2 * _HOUR:
+        return f"{seconds / _MINUTE:.0f} min"
+    if seconds < 2 * _DAY:
+        return f"{seconds / _HOUR:.1f} h"
+    return f"{seconds / _DAY:.1f} days"
 
 
 def some(names: Iterable[str], limit: int = 5) -> str:
-    """The first names of a list, and how many more there are."""
+    """List the first names, and say how many more there are."""
     names = list(names)
-    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + rest
+    listed = ", ".join(names[:limit])
+    if len(names) > limit:
+        return f"{listed} and {len(names) - limit} more"
+    return listed
