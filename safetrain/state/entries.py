@@ -1,13 +1,30 @@
 """The loop's state as entries that a resume point can hold: one for each object, under the path that leads to it.
 
-An entry is the name of a kind, and a payload in types that `torch.load(weights_only=True)` accepts.
+An entry is a plain tuple of a kind and a payload, in types that `torch.load(weights_only=True)` accepts. These kinds
+can be restored:
+
+    value, path         a scalar, or a file's path as text
+    tensor, array       the values, with what is needed to build the object again
+    random              the state of a random generator
+    module, stateful    the state of a torch module, or the `state_dict` of another object
+    dict, list, tuple, set, object
+                        the class. Plain data lies in the payload's "items". Otherwise each member has its own entry.
+    same                the path under which this very object is described
+    absent              nothing, because the variable or key has been deleted
+
+These kinds only say what is there:
+
+    held                an object that the point holds in another way, such as the model
+    loader              a loader, whose state the feeds keep, or one of safetrain's stand-ins
+    leak                a container that has grown too much to be saved
+    running             an iterator, whose position cannot be read
+    other               anything else
 """
 
 import hashlib
-import sys
 import zlib
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Container, Mapping
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Container, Mapping
 from pathlib import PurePath
 from types import FunctionType
 from typing import Any
@@ -17,117 +34,144 @@ import torch
 from torch.utils.data import DataLoader
 
 from safetrain.backend import devices, internals
-from safetrain.state import private_rng, reach
+from safetrain.state import classes, objects, private_rng, reach
 from safetrain.state.reach import Kind, Reach
 
-Path = tuple[Any, ...]  # the name of a scope, then each variable, key, index or attribute on the way
+# A path has the name of a scope, then a variable's name, then each key, index or attribute on the way to an object.
+Path = tuple[Any, ...]
 Entry = tuple[str, Any]
 Entries = dict[Path, Entry]
+LeakTest = Callable[[Path, Collection[object], Container[int]], bool]
 
 ABSENT: Entry = ("absent", None)
-LOADER: Entry = ("loader", None)  # or one of safetrain's stand-ins. It never counts as a change.
+LOADER: Entry = ("loader", None)  # It never counts as a change.
 WITH_TENSORS = ("tensor", "array", "module", "stateful")
-OF_EPOCHS = "epochs: "  # begins the name of each scope that the epoch loop's code names
-_DEEPEST = 20
-_SAMPLE = 4096  # values of a tensor that go into its checksum
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_LIBRARY_CLASSES = (dict, list, tuple, set, deque, defaultdict, OrderedDict, Counter)
+EPOCH_SCOPE_PREFIX = "epochs: "  # It begins the name of each scope that the epoch loop's code names.
+
+_MAX_PATH_LENGTH = 20
+_CHECKSUM_SAMPLE_SIZE = 4096
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Description:
-    """The entries for all that the scopes hold. Their tensors are the live ones.
+    """The entries for all that some scopes hold at one moment. Their tensors are the live ones, not copies.
 
-    `elsewhere` has the ids of the objects that a point holds in another way. `of_module` gives a module's payload.
-    `is_leak` says whether the container at a path has grown too much to be saved, beside the objects met so far.
-    An object with several paths is described under one with the lowest `turn`, and the others refer to that.
+    `held_elsewhere` has the ids of the objects that a point holds in another way. `module_payload` gives the payload of
+    a torch module. `is_leak` is given a container's path, its members and the ids of the objects seen so far, and says
+    whether it has grown too much to be saved. An object with several paths is described under one with the lowest
+    `precedence`, and its other paths refer to that one.
     """
 
     def __init__(
         self,
-        scopes: Mapping[str, Any],
+        scopes: Mapping[str, Mapping[Any, object]],
         reachable: Reach,
-        elsewhere: Mapping[int, object],
-        of_module: Callable[[torch.nn.Module], Any],
-        is_leak: Callable[[Path, Any, Container[int]], bool],
-        turn: Callable[[Path], int] = lambda path: 0,
+        held_elsewhere: Container[int],
+        *,
+        module_payload: Callable[[torch.nn.Module], object] = lambda module: None,
+        is_leak: LeakTest = lambda path, members, seen: False,
+        precedence: Callable[[Path], int] = lambda path: 0,
     ) -> None:
         self.entries: Entries = {}
-        self.live: dict[Path, Any] = {}
-        self.too_large: list[Path] = []  # for a skip to look into
+        self.live: dict[Path, Any] = {}  # the object at each path
+        self.too_large: list[Path] = []  # the containers in which a skip may miss a change
         self._reach = reachable
-        self._elsewhere = elsewhere
-        self._of_module = of_module
+        self._held_elsewhere = held_elsewhere
+        self._module_payload = module_payload
         self._is_leak = is_leak
-        self._turn = turn
-        self._turn_now = 0
-        self._waiting: dict[int, list[tuple[Path, Any]]] = defaultdict(list)
-        self._first_paths: dict[int, Path] = {}
+        self._precedence = precedence
+        self._current_precedence = 0
+        self._postponed: dict[int, list[tuple[Path, object]]] = defaultdict(list)  # by precedence
+        self._first_paths: dict[int, Path] = {}  # by the object's id
+
         for name, scope in scopes.items():
             for key, value in reach.copy_of(scope).items():
                 self._visit((name, key), value)
-        while self._waiting:
-            self._turn_now = min(self._waiting)
-            for path, value in self._waiting.pop(self._turn_now):
+        while self._postponed:
+            self._current_precedence = min(self._postponed)
+            for path, value in self._postponed.pop(self._current_precedence):
                 self._visit(path, value)
 
-    def _visit(self, path: Path, value: Any) -> None:
-        if (turn := self._turn(path)) > self._turn_now:
-            self._waiting[turn].append((path, value))
+    def _visit(self, path: Path, value: object) -> None:
+        precedence = self._precedence(path)
+        if precedence > self._current_precedence:
+            self._postponed[precedence].append((path, value))
             return
         kind = self._reach.kind(value)
         self.live[path] = value
         if kind is Kind.VALUE:
-            self.entries[path] = ("path", str(value)) if isinstance(value, PurePath) else ("value", _number(value))
+            self.entries[path] = _value_entry(value)
         elif _is_loader_or_ours(value, kind):
             self.entries[path] = LOADER
-        elif kind is not Kind.TUPLE and (first := self._first_paths.setdefault(id(value), path)) != path:
-            self.entries[path] = _other(value) if kind in (Kind.OTHER, Kind.CODE) else ("same", first)
-        elif id(value) in self._elsewhere:
+        else:
+            self._visit_object(path, value, kind)
+
+    def _visit_object(self, path: Path, value: object, kind: Kind) -> None:
+        # A tuple cannot change in place, so it does not matter whether two paths share it.
+        first_path = path if kind is Kind.TUPLE else self._first_paths.setdefault(id(value), path)
+        if first_path != path:
+            self.entries[path] = _other_entry(value) if kind in (Kind.OTHER, Kind.CODE) else ("same", first_path)
+        elif id(value) in self._held_elsewhere:
             self.entries[path] = "held", type(value).__name__
-        elif len(path) > _DEEPEST:
-            self.entries[path] = _other(value)
+        elif len(path) > _MAX_PATH_LENGTH:
+            self.entries[path] = _other_entry(value)
         elif kind in reach.CONTAINERS:
             self._visit_container(path, value, kind)
         else:
-            self.entries[path] = self._leaf(value, kind)
+            self.entries[path] = self._leaf_entry(value, kind)
 
-    def _visit_container(self, path: Path, value: Any, kind: Kind) -> None:
+    def _visit_container(self, path: Path, value: object, kind: Kind) -> None:
         contents = reach.contents_of(value, kind)
         if kind is not Kind.TUPLE and reach.is_too_large(contents):
             self.too_large.append(path)
-        name, of_class = kind.name.lower(), class_name(value)
-        copy = reach.copy_of(contents)
-        # A small dict may mix settings and state, as `params` does, so each of its values is an entry.
-        is_whole = len(copy) > reach.MOST_OBJECTS if isinstance(copy, dict) else not reach.objects_in(copy)
-        if kind is not Kind.OBJECT and self._is_leak(path, copy, self._first_paths):
+        members = reach.copy_of(contents)
+        payload = classes.describe(value)
+        if kind is not Kind.OBJECT and self._is_leak(path, members, self._first_paths):
             self.entries[path] = "leak", type(value).__name__
-        elif (is_whole or kind is Kind.SET) and _is_data(copy):
-            self.entries[path] = name, {**of_class, "items": copy}
-        elif kind is Kind.SET or len(copy) > reach.MOST_ITEMS:
-            self.entries[path] = "other", f"{type(value).__name__} of {len(copy)} objects"
+        elif _fits_one_entry(members, kind):
+            payload["items"] = members
+            self.entries[path] = kind.name.lower(), payload
+        elif kind is Kind.SET or len(members) > reach.MAX_COPIED_ITEMS:
+            self.entries[path] = "other", f"{type(value).__name__} of {len(members)} objects"
         else:
-            self.entries[path] = name, of_class if isinstance(copy, dict) else {**of_class, "length": len(copy)}
-            for key, real_key in keys_of(copy).items():
-                self._visit((*path, key), copy[real_key])
+            if not isinstance(members, dict):
+                payload["length"] = len(members)
+            self.entries[path] = kind.name.lower(), payload
+            for key, real_key in keys_of(members).items():
+                self._visit((*path, key), members[real_key])
 
-    def _leaf(self, value: Any, kind: Kind) -> Entry:
+    def _leaf_entry(self, value: Any, kind: Kind) -> Entry:
         if kind is Kind.TENSOR and value.layout is torch.strided:
             return "tensor", {"values": value.detach(), "on_gpu": devices.is_gpu(value.device)}
-        if kind is Kind.ARRAY and value.dtype.kind in "biuf" and value.flags.writeable:
+        if kind is Kind.ARRAY and objects.is_numeric_array(value) and value.flags.writeable:
             data = torch.from_numpy(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
             return "array", {"values": data, "dtype": value.dtype.str, "shape": value.shape}
         if kind is Kind.RANDOM:
             return "random", private_rng.read_generator(value)
         if kind is Kind.MODULE:
-            return "module", self._of_module(value)
+            return "module", self._module_payload(value)
         if kind is Kind.STATEFUL:
             state = value.state_dict()
-            return ("stateful", state) if _is_data(state, tensors=True) else ("other", repr(fingerprint(state)))
-        return ("running", type(value).__name__) if kind is Kind.RUNNING else _other(value)
+            if _is_data(state, allow_tensors=True):
+                return "stateful", state
+            return "other", repr(fingerprint(state))
+        if kind is Kind.RUNNING:
+            return "running", type(value).__name__
+        return _other_entry(value)
+
+
+def _fits_one_entry(members: Collection[object], kind: Kind) -> bool:
+    """Return whether a container is stored whole, instead of with an entry for each member."""
+    if kind is Kind.SET:
+        return _is_data(members)
+    if isinstance(members, dict):
+        # A small dict may mix settings and state, as `params` does, so each of its values gets an entry.
+        return len(members) > reach.MAX_SEARCHED_OBJECTS and _is_data(members)
+    return not reach.objects_in(members)
 
 
 def _is_loader_or_ours(value: Any, kind: Kind) -> bool:
-    """The feeds keep the state of loaders, and of lists of them."""
+    """Return whether `value` is a loader, an object of safetrain's, or a container that holds nothing but those."""
     if kind in (Kind.LIST, Kind.TUPLE, Kind.DICT):
         members = value.values() if kind is Kind.DICT else value
         return bool(value) and all(_is_loader_or_ours(each, Kind.OTHER) for each in members)
@@ -136,94 +180,81 @@ def _is_loader_or_ours(value: Any, kind: Kind) -> bool:
     return is_ours or isinstance(value, DataLoader) or internals.is_running_loader(value)
 
 
-def _other(value: Any) -> Entry:
-    """What tells it from another object that could take its place."""
-    return "other", getattr(value, "__qualname__" if callable(value) else "_name_", None) or type(value).__name__
+def _other_entry(value: object) -> Entry:
+    """Make the entry of an object that cannot be saved. Its payload tells it from others that could take its place."""
+    name_attribute = "__qualname__" if callable(value) else "_name_"  # The second names a member of an enum.
+    return "other", getattr(value, name_attribute, None) or type(value).__name__
 
 
-def _number(value: Any) -> Any:
+def _value_entry(value: object) -> Entry:
+    """Make the entry of a scalar or a file's path. NumPy's scalars and subclasses become Python's own types."""
+    if isinstance(value, PurePath):
+        return "path", str(value)
     if isinstance(value, np.generic):
-        return value.item()
+        return "value", value.item()
     if type(value) in reach.SCALAR_TYPES:
-        return value
+        return "value", value
     base: Any = next(base for base in reach.SCALAR_TYPES if isinstance(value, base))
-    return base(value)
+    return "value", base(value)
 
 
-def _is_data(value: Any, *, tensors: bool = False) -> bool:
+def _is_data(value: Any, *, allow_tensors: bool = False) -> bool:
+    """Return whether `value` is made of scalars and plain containers only, and so can be stored as it is."""
     if type(value) in (dict, OrderedDict, Counter):
-        return _is_data(list(value)) and _is_data(list(value.values()), tensors=tensors)
+        return _is_data(list(value)) and _is_data(list(value.values()), allow_tensors=allow_tensors)
     if type(value) in (list, tuple, set):
-        return all(_is_data(each, tensors=tensors) for each in reach.objects_in(value))
-    return type(value) in reach.SCALAR_TYPES or (tensors and isinstance(value, torch.Tensor))
+        return all(_is_data(each, allow_tensors=allow_tensors) for each in reach.objects_in(value))
+    return type(value) in reach.SCALAR_TYPES or (allow_tensors and isinstance(value, torch.Tensor))
 
 
-def keys_of(contents: Any) -> dict[Any, Any]:
-    """For each member, the key that a path has for it, and its real key. An object as a key is known by its place."""
+def keys_of(contents: Collection[object]) -> dict[object, Any]:
+    """Map the key that a path has for each member to its real key. A key that is an object goes by its position."""
     if not isinstance(contents, Mapping):
         return {index: index for index in range(len(contents))}
-    return {key if _is_data(key) else ("#", place): key for place, key in enumerate(contents)}
+    keys: dict[object, Any] = {}
+    for position, real_key in enumerate(contents):
+        key = real_key if _is_data(real_key) else ("#", position)
+        keys[key] = real_key
+    return keys
 
 
-def class_name(value: Any) -> dict[str, Any]:
-    """What `make_empty` needs."""
-    cls = type(value)
-    module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
-    named: dict[str, Any] = {"class": (module, cls.__qualname__)}
-    if isinstance(value, deque):
-        named["maxlen"] = value.maxlen
-    if cls is defaultdict and value.default_factory in (int, float, list, set, dict):
-        named["default"] = value.default_factory.__name__
-    return named
-
-
-def find_class(payload: dict[str, Any], reachable: Reach) -> Any:
-    """None unless it is a container, or one of the user's classes that is already imported."""
-    module, name = payload["class"]
-    found: Any = sys.modules.get(module)
-    for part in name.split("."):
-        found = getattr(found, part, None)
-    if found is defaultdict and "default" not in payload:
-        return None
-    is_known = found in _LIBRARY_CLASSES or module in ("types", "argparse") and name.endswith("Namespace")
-    return found if isinstance(found, type) and (is_known or reachable.is_own(found.__module__)) else None
-
-
-def make_empty(cls: Any, payload: dict[str, Any]) -> Any:
-    if cls is deque:
-        return deque(maxlen=payload["maxlen"])
-    if cls is defaultdict:
-        return defaultdict({each.__name__: each for each in (int, float, list, set, dict)}[payload["default"]])
-    return cls() if issubclass(cls, defaultdict) else cls.__new__(cls)
-
-
-def fingerprint(value: Any) -> Any:
-    """A small value that changes when the entry does, and is the same in every process."""
+def fingerprint(value: object) -> Any:
+    """Return a small value that changes when `value` does, and is the same in every process."""
     if isinstance(value, torch.Tensor):
         return _checksum(value)
     if isinstance(value, Mapping):
         return fingerprint([list(value), list(value.values())])
     if isinstance(value, (list, tuple)):
-        text = repr(list(map(fingerprint, value)) if reach.objects_in(value) else value)
-        return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()
-    return repr(value) if type(value) in reach.SCALAR_TYPES else type(value).__name__
+        members = [fingerprint(each) for each in value] if reach.objects_in(value) else value
+        return hashlib.blake2b(repr(members).encode(errors="replace"), digest_size=8).digest()
+    if type(value) in reach.SCALAR_TYPES:
+        return repr(value)
+    return type(value).__name__
 
 
-def _checksum(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """The sum of all its bits, and a checksum of a sample, which also shows their order."""
+def _checksum(tensor: torch.Tensor) -> tuple[object, ...]:
+    """Return the tensor's shape, and a checksum of its bits.
+
+    A large tensor is not copied to the host. The sum of its bits shows a change of any value, and a sample of them
+    shows a change of their order.
+    """
     if tensor.layout is not torch.strided or tensor.is_complex() or not tensor.numel():
         return (tensor.shape,)
-    bits = tensor.detach().reshape(-1).view(_INTEGERS[tensor.element_size()])
-    stride = 1 + len(bits) // _SAMPLE
-    sample = bits[::stride] if stride == 1 else torch.cat([bits[::stride], bits.sum(dtype=bits.dtype)[None]])
+    bits = tensor.detach().reshape(-1).view(_INTEGER_OF_SIZE[tensor.element_size()])
+    stride = 1 + len(bits) // _CHECKSUM_SAMPLE_SIZE
+    sample = bits[::stride]
+    if stride > 1:
+        sample = torch.cat([sample, bits.sum(dtype=bits.dtype)[None]])
     return tuple(tensor.shape), zlib.crc32(sample.cpu().contiguous().numpy().tobytes())
 
 
 def describe_path(path: Path) -> str:
-    """As the user would write it."""
+    """Spell a path as the user would write it, such as `stats.losses[3] in train.py`."""
     scope, variable, *keys = path
-    spelled = str(variable) + "".join(f".{key}" if str(key).isidentifier() else f"[{key!r}]" for key in keys)
-    scope = scope.removeprefix(OF_EPOCHS).rstrip("'")
+    scope = scope.removeprefix(EPOCH_SCOPE_PREFIX).rstrip("'")
+    inside = "".join(f".{key}" if str(key).isidentifier() else f"[{key!r}]" for key in keys)
     if scope == "results":
-        return "the loop's return value" + spelled.removeprefix(str(variable))
-    return spelled if scope in ("arguments", "variables", "globals", "epochs") else f"{spelled} in {scope}"
+        return f"the loop's return value{inside}"
+    if scope in ("arguments", "variables", "globals", "epochs"):
+        return f"{variable!s}{inside}"
+    return f"{variable!s}{inside} in {scope}"

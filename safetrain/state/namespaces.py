@@ -7,15 +7,16 @@ from typing import Any
 
 
 class Namespace(MutableMapping[str, Any]):
-    """A fixed set of names, of which those that have no value yet are missing."""
+    """A mapping over a fixed list of variables. A variable that has no value yet is missing from it."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self.names = list(names)
 
     def copy(self) -> dict[str, Any]:
+        """Return the variables that have a value, in a plain dict."""
         found = {}
         for name in self.names:
-            try:  # noqa: SIM105 (this runs for every variable in every step)
+            try:  # noqa: SIM105 (`suppress` is too slow for every variable in every step)
                 found[name] = self[name]
             except KeyError:
                 pass
@@ -37,6 +38,7 @@ class Cells(Namespace):
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Cells":
+        """Return the variables of that function's closure."""
         return cls(dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)))
 
     def __getitem__(self, name: str) -> Any:
@@ -46,7 +48,7 @@ class Cells(Namespace):
             raise KeyError(name) from None
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if name in self.cells:  # a resume point may be from before the script lost that variable
+        if name in self.cells:  # A resume point may hold a variable that the script no longer has.
             self.cells[name].cell_contents = value
 
     def __delitem__(self, name: str) -> None:
@@ -54,6 +56,8 @@ class Cells(Namespace):
 
 
 class Globals(Namespace):
+    """Some of the variables in a mapping, such as those of a file's globals that a function names."""
+
     def __init__(self, namespace: MutableMapping[str, Any], names: Iterable[str]) -> None:
         super().__init__(names)
         self._namespace = namespace
@@ -69,12 +73,13 @@ class Globals(Namespace):
 
 
 class Attributes(Namespace):
-    """Those of a class, or of an object that has `__slots__`."""
+    """The attributes of a class, or of an object that has `__slots__`."""
 
     def __init__(self, owner: object, names: Iterable[str]) -> None:
         super().__init__(names)
         self._owner = owner
-        self._base: Any = type if isinstance(owner, type) else object  # which gets past a frozen dataclass
+        # Assigning through the base class gets past the owner's own `__setattr__`, as in a frozen dataclass.
+        self._base: Any = type if isinstance(owner, type) else object
 
     def __getitem__(self, name: str) -> Any:
         with contextlib.suppress(AttributeError):

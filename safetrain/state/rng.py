@@ -3,7 +3,7 @@
 import ctypes
 import random
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,8 +11,22 @@ import torch
 from safetrain.backend import devices
 from safetrain.state.private_rng import PrivateGenerators, closure_of
 
+# The keys are those of `Generators.capture`. It is a plain dict because resume points and incidents store it.
 RngState = dict[str, Any]
-_MT19937_BYTES = 624 * 4 + 4  # its words, and its position in them
+
+_MT19937_BYTES = 624 * 4 + 4  # The generator has 624 words, and its position in them.
+
+
+class _NumpyCache(NamedTuple):
+    """The state that NumPy's global generator last gave, and what that generator's memory held at the time."""
+
+    memory: bytes
+    state: Any
+
+    def is_valid_for(self, memory: bytes) -> bool:
+        # A spare Gaussian number lies elsewhere, and can be drawn without a change of that memory.
+        has_spare_gaussian = self.state[3]
+        return memory == self.memory and not has_spare_gaussian
 
 
 class Generators:
@@ -20,86 +34,113 @@ class Generators:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self.warm_loaders: set[str] = set()  # those whose persistent workers have drawn their one seed
+        self.warm_loaders: set[str] = set()  # the loaders whose persistent workers have drawn their one seed
         self._watched: dict[str, PrivateGenerators] = {}
-        self._numpy: tuple[bytes, Any] | None = None  # the memory of NumPy's generator, and the state that it gave
+        self._numpy_cache: _NumpyCache | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        """What is the same on every rank. The generators' own states go through `capture`."""
+        """Return what is the same on every rank. The generators' own states go through `capture`."""
         return {"warm_loaders": sorted(self.warm_loaders)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.warm_loaders.update(state.get("warm_loaders", ()))
 
-    def watch(self, name: str, dataset: Any) -> None:
+    def watch(self, name: str, dataset: object) -> None:
+        """Include the generators that `dataset` owns from now on."""
         self._watched[name] = PrivateGenerators(dataset, name)
 
     def capture(self) -> RngState:
-        ids = _id_generator()
+        """Return the state of every generator. To store it, pass it through `portable`."""
+        id_generator = _id_generator()
+        private = {}
+        for owned in self._watched.values():
+            private.update(owned.capture())
         return {
             "python": random.getstate(),
             "numpy": self._numpy_state(),
             "torch": torch.get_rng_state(),
             "cuda": devices.rng_state(self._device),
-            "uuid": ids and ids.getstate(),
-            "private": {name: state for owned in self._watched.values() for name, state in owned.capture().items()},
+            "uuid": None if id_generator is None else id_generator.getstate(),
+            "private": private,
         }
 
-    def _numpy_state(self) -> Any:
-        """Asking for it costs more than all the others together, and most steps draw nothing from NumPy."""
-        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        if type(bits) is not np.random.MT19937:
+    def _numpy_state(self) -> object:
+        """Return the state of NumPy's global generator, from the cache if nothing has been drawn.
+
+        Asking NumPy costs more than all the other generators together, and most steps draw nothing from it.
+        """
+        bit_generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if type(bit_generator) is not np.random.MT19937:
             return np.random.get_state()
-        memory = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
-        # A spare Gaussian number lies elsewhere, and can be drawn without a change of that memory.
-        if self._numpy is None or self._numpy[0] != memory or self._numpy[1][3]:
-            self._numpy = memory, np.random.get_state()
-        return self._numpy[1]
+        memory = ctypes.string_at(bit_generator.ctypes.state_address, _MT19937_BYTES)
+        if self._numpy_cache is None or not self._numpy_cache.is_valid_for(memory):
+            self._numpy_cache = _NumpyCache(memory, np.random.get_state())
+        return self._numpy_cache.state
 
     def restore(self, state: RngState) -> None:
-        """Takes what `capture` or `portable` gave."""
-        version, words, gauss = state["python"]
-        random.setstate((version, tuple(words.tolist()) if torch.is_tensor(words) else words, gauss))
-        name, keys, position, has_gauss, gauss = state["numpy"]
-        keys = np.asarray(keys.numpy() if torch.is_tensor(keys) else keys, np.uint32)
-        np.random.set_state((name, keys, position, has_gauss, gauss))
-        self._numpy = None
+        """Set every generator to a state that `capture` or `portable` gave."""
+        _restore_python(state["python"])
+        _restore_numpy(state["numpy"])
+        self._numpy_cache = None
         torch.set_rng_state(torch.as_tensor(state["torch"], device="cpu"))
         devices.set_rng_state(self._device, state["cuda"])
-        if state.get("uuid") and (ids := _id_generator()):
-            ids.setstate(state["uuid"])
+        id_generator = _id_generator()
+        if state.get("uuid") and id_generator is not None:
+            id_generator.setstate(state["uuid"])
         for owned in self._watched.values():
             owned.restore(state["private"])
 
 
+def _restore_python(state: tuple[Any, ...]) -> None:
+    version, words, gauss = state
+    if torch.is_tensor(words):
+        words = tuple(words.tolist())
+    random.setstate((version, words, gauss))
+
+
+def _restore_numpy(state: tuple[Any, ...]) -> None:
+    algorithm, words, position, has_gauss, gauss = state
+    if torch.is_tensor(words):
+        words = words.numpy()
+    np.random.set_state((algorithm, np.asarray(words, np.uint32), position, has_gauss, gauss))
+
+
 def _id_generator() -> random.Random | None:
-    """What lhotse's `uuid4` draws from, once `fix_random_seed` has been called."""
+    """Return the generator that lhotse's `uuid4` draws from. It has one once `fix_random_seed` has been called."""
     draw = getattr(sys.modules.get("lhotse.utils"), "_lhotse_uuid", None)
-    return draw and next((each for each in closure_of(draw).values() if isinstance(each, random.Random)), None)
+    if draw is None:
+        return None
+    return next((each for each in closure_of(draw).values() if isinstance(each, random.Random)), None)
 
 
 def portable(state: RngState) -> RngState:
-    """`state` in types that `torch.load(weights_only=True)` accepts."""
-    if torch.is_tensor(state["python"][1]):
+    """Return `state` in types that `torch.load(weights_only=True)` accepts."""
+    version, python_words, gauss = state["python"]
+    if torch.is_tensor(python_words):  # It is portable already.
         return state
-    name, keys, *rest = state["numpy"]
-    version, words, gauss = state["python"]
+    algorithm, numpy_words, *numpy_rest = state["numpy"]
     return {
         **state,
-        "python": (version, torch.from_numpy(np.array(words, np.int64)), gauss),
-        "numpy": (name, torch.from_numpy(keys.astype(np.int64)), *rest),
+        "python": (version, torch.from_numpy(np.array(python_words, np.int64)), gauss),
+        "numpy": (algorithm, torch.from_numpy(numpy_words.astype(np.int64)), *numpy_rest),
         "torch": torch.as_tensor(state["torch"], device="cpu"),
     }
 
 
 def is_from_gpu(state: RngState) -> bool:
+    """Return whether the state was captured in a training on a GPU."""
     return state.get("cuda") is not None
 
 
 def same(first: Any, second: Any) -> bool:
-    def plain(state: RngState) -> list[Any]:
-        name, keys, *rest = state["numpy"]
-        arrays = [keys, *(state[key].numpy() for key in ("torch", "cuda") if state[key] is not None)]
-        return [state["python"], state["private"], rest, *(array.tobytes() for array in arrays)]
+    """Return whether two results of `capture` are equal, apart from the generator of lhotse's ids."""
+    return _comparable(first) == _comparable(second)
 
-    return plain(first) == plain(second)
+
+def _comparable(state: RngState) -> list[object]:
+    _, numpy_words, *numpy_rest = state["numpy"]
+    values = [state["python"], state["private"], numpy_rest, numpy_words.tobytes()]
+    for name in ("torch", "cuda"):
+        if state[name] is not None:
+            values.append(state[name].numpy().tobytes())
+    return values

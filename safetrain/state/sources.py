@@ -1,6 +1,5 @@
 """Telling the user's own source files from installed ones."""
 
-import contextlib
 import csv
 import functools
 import hashlib
@@ -13,68 +12,85 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 import psutil
 
-from safetrain.state.objects import LIBRARIES
+from safetrain.state.objects import LIBRARIES, package_of
 
-_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_INSTALL_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
-_first_sights = weakref.WeakKeyDictionary[ModuleType, tuple[str, bool]]()
+
+class _FirstSight(NamedTuple):
+    """What a module's file was like when the module was first seen to be loaded."""
+
+    checksum: str
+    is_newer_than_process: bool
+
+
+_first_sights = weakref.WeakKeyDictionary[ModuleType, _FirstSight]()
 
 
 @functools.cache
 def is_installed(file: str) -> bool:
-    """Whether pip or Python has put the file there. `pip install --target` may do so in any folder."""
-    if file.startswith(_INSTALLED):
+    """Return whether pip or Python has put the file there. `pip install --target` may do so in any folder."""
+    if file.startswith(_INSTALL_FOLDERS):
         return True
-    roots = [Path(each) for each in sys.path if each and Path(file).is_relative_to(each)]
-    return any(str(Path(file).relative_to(root)) in _installed_in(root) for root in roots)
+    path = Path(file)
+    roots = [Path(each) for each in sys.path if each and path.is_relative_to(each)]
+    return any(str(path.relative_to(root)) in _installed_in(root) for root in roots)
 
 
 @functools.cache
 def _installed_in(folder: Path) -> set[str]:
-    records = (each.read_text("RECORD") or "" for each in importlib.metadata.distributions(path=[str(folder)]))
-    return {row[0] for record in records for row in csv.reader(record.splitlines()) if row}
+    """Return the relative paths of the files that pip has recorded as installed in `folder`."""
+    files: set[str] = set()
+    for distribution in importlib.metadata.distributions(path=[str(folder)]):
+        record = distribution.read_text("RECORD") or ""
+        files.update(row[0] for row in csv.reader(record.splitlines()) if row)
+    return files
 
 
 def own_modules() -> Iterator[tuple[str, ModuleType]]:
-    """Those that have been imported, by name. A script is `__main__`, however it was started."""
+    """Yield the user's modules that have been imported, by name. A script is `__main__`, however it was started."""
     for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] not in LIBRARIES and type(module) is ModuleType:
-            file = vars(module).get("__file__")
-            if isinstance(file, str) and not is_installed(file):
-                yield "__main__" if name == "__mp_main__" else name, module
+        if package_of(name) in LIBRARIES or type(module) is not ModuleType:
+            continue
+        file = vars(module).get("__file__")
+        if isinstance(file, str) and not is_installed(file):
+            yield ("__main__" if name == "__mp_main__" else name), module
 
 
 def checksums() -> dict[str, tuple[str, str]]:
-    """The file of each of the user's modules, and the checksum that it had when it was first seen to be loaded."""
-    seen = {name: (str(module.__file__), _first_sight(module)[0]) for name, module in own_modules()}
+    """Return the file of each of the user's modules, and its checksum from when it was first seen to be loaded."""
+    seen = {name: (str(module.__file__), _first_sight(module).checksum) for name, module in own_modules()}
     return {name: (file, value) for name, (file, value) in seen.items() if value}
 
 
 def edited_since_loading() -> list[str]:
-    """The files whose checksums may not be those of the code that is running."""
-    return [str(module.__file__) for _, module in own_modules() if _first_sight(module)[1]]
+    """Return the files whose checksums may not be those of the code that is running."""
+    return [str(module.__file__) for _, module in own_modules() if _first_sight(module).is_newer_than_process]
 
 
 def checksum(file: str) -> str:
-    """Empty if it cannot be read."""
-    with contextlib.suppress(OSError):
+    """Return the checksum of a file, or an empty text if it cannot be read."""
+    try:
         return hashlib.blake2b(Path(file).read_bytes(), digest_size=8).hexdigest()
-    return ""
+    except OSError:
+        return ""
 
 
-def _first_sight(module: ModuleType) -> tuple[str, bool]:
-    """Its file's checksum, and whether that was written after this process had started."""
+def _first_sight(module: ModuleType) -> _FirstSight:
     if module not in _first_sights:
-        file, is_newer = str(module.__file__), False
-        with contextlib.suppress(OSError):
-            is_newer = os.stat(file).st_mtime > _started()
-        _first_sights[module] = checksum(file), is_newer
+        file = str(module.__file__)
+        is_newer = _is_newer_than_process(file)
+        _first_sights[module] = _FirstSight(checksum(file), is_newer)
     return _first_sights[module]
 
 
-def _started() -> float:
-    """The system gives the time of its boot in whole seconds, so the true start may be a second later."""
-    return psutil.Process().create_time() + 1
+def _is_newer_than_process(file: str) -> bool:
+    try:
+        # The system gives the time of its boot in whole seconds, so the process may have started a second later.
+        return os.stat(file).st_mtime > psutil.Process().create_time() + 1
+    except OSError:
+        return False

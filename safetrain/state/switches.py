@@ -3,7 +3,7 @@
 A resume in a later epoch does not run that line, and so must set the same value.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,81 +13,103 @@ from safetrain.backend.ddp import unwrap
 from safetrain.state import private_rng
 from safetrain.state.objects import SCALARS
 
-Owners = Mapping[str, torch.nn.Module | DataLoader]  # by name
+Owner = torch.nn.Module | DataLoader
+Owners = Mapping[str, Owner]  # by name
 
 
 class Switches:
-    """Training also changes these objects. So only what changes between `pause` and `read` is the lines' work."""
+    """Finds the attributes of modules and loaders that the epoch loop's own lines set, by their dotted names.
+
+    Training also changes these objects. So only what changes between `before_lines` and `after_lines` counts.
+    `rebuilt` names the attributes in which the lines have changed more than a scalar, which a resume cannot repeat.
+    """
 
     def __init__(self) -> None:
-        self.set_by_lines: set[str] = set()
-        self.rebuilt: set[str] = set()  # the places where the lines have changed more than a value
-        self._last: dict[str, Any] = {}
+        self.rebuilt: set[str] = set()
+        self._set_by_lines: set[str] = set()
+        self._last: dict[str, object] = {}
 
-    def pause(self, owners: Owners) -> None:
-        """The lines are about to run."""
+    def before_lines(self, owners: Owners) -> None:
+        """Note the present values. Call this when the epoch loop's lines are about to run."""
         self._last = _values(owners)
 
-    def read(self, owners: Owners) -> dict[str, Any]:
-        """The present value of all that the lines have ever set."""
-        before, self._last = self._last, _values(owners)
-        for name, value in self._last.items():
-            if name in before and _differ(value, before[name]):
-                is_value = isinstance(value, SCALARS) and isinstance(before[name], SCALARS)
-                (self.set_by_lines if is_value else self.rebuilt).add(name)
-            elif name not in before and isinstance(value, SCALARS) and name.rpartition(".")[0] in before:
-                self.set_by_lines.add(name)  # a new attribute
-        return {name: self._last[name] for name in self.set_by_lines if isinstance(self._last.get(name, ()), SCALARS)}
+    def after_lines(self, owners: Owners) -> dict[str, object]:
+        """Note what the lines have changed, and return the present value of all that they have ever set."""
+        before = self._last
+        now = _values(owners)
+        self._last = now
+        for name, value in now.items():
+            if name not in before:
+                holder_name, _, _ = name.rpartition(".")
+                if isinstance(value, SCALARS) and holder_name in before:  # An old object has a new attribute.
+                    self._set_by_lines.add(name)
+            elif _differ(value, before[name]):
+                if isinstance(value, SCALARS) and isinstance(before[name], SCALARS):
+                    self._set_by_lines.add(name)
+                else:
+                    self.rebuilt.add(name)
+        return {name: now[name] for name in self._set_by_lines if name in now and isinstance(now[name], SCALARS)}
 
     def write(self, owners: Owners, values: Mapping[str, Any]) -> None:
+        """Set the values that `after_lines` gave in an earlier process."""
         holders = dict(_holders(owners))
         for name, value in values.items():
-            place, _, key = name.rpartition(".")
-            if isinstance(holder := holders.get(place), torch.Tensor):
+            holder_name, _, key = name.rpartition(".")
+            holder = holders.get(holder_name)
+            if isinstance(holder, torch.Tensor):
                 holder.requires_grad_(value)
             elif holder is not None:
                 holder[key] = value
-        self.set_by_lines |= values.keys()
-        self.pause(owners)
+        self._set_by_lines |= values.keys()
+        self.before_lines(owners)
 
 
-def _differ(first: Any, second: Any) -> bool:
-    return first is not second and repr(first) != repr(second)  # which holds NaN to be equal to itself
+def _differ(first: object, second: object) -> bool:
+    # By its `repr`, NaN is equal to itself.
+    return first is not second and repr(first) != repr(second)
 
 
-def _holders(owners: Owners) -> Iterator[tuple[str, Any]]:
-    """Each parameter, and the attributes of each object."""
-    for name, owner in owners.items():
+def _holders(owners: Owners) -> Iterator[tuple[str, torch.Tensor | dict[Any, Any]]]:
+    """Yield each parameter, and the live attributes of each object inside the owners, with its dotted name."""
+    for owner_name, owner in owners.items():
         if isinstance(owner, torch.nn.Module):
-            yield from ((place, vars(part)) for place, part in unwrap(owner).named_modules(prefix=name))
-            yield from unwrap(owner).named_parameters(prefix=name)
+            module = unwrap(owner)
+            for name, part in module.named_modules(prefix=owner_name):
+                yield name, vars(part)
+            yield from module.named_parameters(prefix=owner_name)
         else:
-            for place, part in private_rng.parts(owner, name):
+            for name, part in private_rng.parts(owner, owner_name):
                 if isinstance(part, dict) or (hasattr(part, "__dict__") and not isinstance(part, torch.Tensor)):
-                    yield place, private_rng.members(part)
+                    yield name, private_rng.members(part)
 
 
-def _values(owners: Owners) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for place, holder in _holders(owners):
-        values.setdefault(place, ())
+def _values(owners: Owners) -> dict[str, object]:
+    """Return the scalar in each attribute, or a tuple that names the code in it. A holder is listed as `()`."""
+    values: dict[str, object] = {}
+    for holder_name, holder in _holders(owners):
+        values.setdefault(holder_name, ())
         members = {"requires_grad": holder.requires_grad} if isinstance(holder, torch.Tensor) else holder
         for key, value in members.items():
-            if isinstance(key, str) and "." not in key:
-                if type(value) in SCALARS:
-                    values[f"{place}.{key}"] = value
-                elif (code := _code_in(value)) is not None:
-                    values[f"{place}.{key}"] = code
+            if not isinstance(key, str) or "." in key:
+                continue
+            if type(value) in SCALARS:
+                values[f"{holder_name}.{key}"] = value
+            elif (code := _code_in(value)) is not None:
+                values[f"{holder_name}.{key}"] = code
     return values
 
 
-def _code_in(value: Any) -> tuple[str, ...] | None:
-    """The names of a function, or of those in a container: hooks, layers, transforms. Data gives None."""
-    members = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else None
-    if members is None:
-        return (_name(value),) if callable(value) else None
-    return tuple(map(_name, filter(callable, members))) if len(members) <= private_rng.MAX_ITEMS else None
-
-
-def _name(function: Any) -> str:
-    return getattr(function, "__qualname__", type(function).__name__)
+def _code_in(value: object) -> tuple[str, ...] | None:
+    """Return the name of a function, or the names of the hooks, layers or transforms in a container. Data has None."""
+    members: Collection[object]
+    if isinstance(value, dict):
+        members = value.values()
+    elif isinstance(value, (list, tuple)):
+        members = value
+    elif callable(value):
+        members = [value]
+    else:
+        return None
+    if len(members) > private_rng.MAX_TRANSFORMS:
+        return None
+    return tuple(getattr(each, "__qualname__", type(each).__name__) for each in members if callable(each))
