@@ -1,1 +1,1 @@
-"""The stream of batches and its position, batch layouts, and violation and banning bad cuts."""
+"""The stream of batches and its position, the layouts of batches, and finding and banning bad cuts."""

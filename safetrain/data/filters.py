@@ -1,10 +1,12 @@
-"""A recipe's filter may raise on a malformed cut, as icefall's own does on one with no supervision."""
+"""Leaving out a malformed cut on which a recipe's filter raises, as icefall's own does on one with no supervision."""
+
+from __future__ import annotations
 
 import functools
 import logging
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch.utils.data import get_worker_info
 
@@ -13,34 +15,41 @@ from safetrain.patching import Lifetime, Patches
 from safetrain.policy.faults import Culprit
 from safetrain.text import one_line
 
+if TYPE_CHECKING:
+    from lhotse import CutSet
+    from lhotse.cut import Cut
+
 _MARK = "_safetrain_tolerant"
 
-_left_out: dict[str, Culprit] = {}  # in this process, by id
-_untold: list[Culprit] = []
+_left_out_ids: set[str] = set()  # the cuts that this process has left out
+_untold: list[Culprit] = []  # those of them that `take_reports` has not returned yet
 
 
 def install() -> None:
-    """It must come before the script builds its sampler, which reads the first cuts at once."""
+    """Patch `CutSet.filter`. Call it before the script builds its sampler, which reads the first cuts at once."""
     cut_set = getattr(sys.modules.get("lhotse"), "CutSet", None)
     if cut_set is None or hasattr(cut_set.filter, _MARK):
         return
-    own = cut_set.filter
+    original = cut_set.filter
 
-    @functools.wraps(own)
-    def filter(self: Any, predicate: Callable[[Any], bool], *args: Any, **kwargs: Any) -> Any:
-        return own(self, Tolerant(predicate), *args, **kwargs)
+    @functools.wraps(original)
+    def filter(self: CutSet, predicate: Callable[[Cut], bool], *args: object, **kwargs: object) -> CutSet:
+        return original(self, Tolerant(predicate), *args, **kwargs)
 
     setattr(filter, _MARK, True)
     Patches(Lifetime.PROCESS).set(cut_set, "filter", filter)
 
 
 class Tolerant:
-    """An error on a cut that breaks no rule is the filter's own, and is raised."""
+    """A filter's predicate that rejects a malformed cut where the recipe's own predicate raises.
 
-    def __init__(self, predicate: Callable[[Any], bool]) -> None:
+    An error on a cut that breaks no rule is the filter's own, and is raised.
+    """
+
+    def __init__(self, predicate: Callable[[Cut], bool]) -> None:
         self.predicate = predicate
 
-    def __call__(self, cut: Any) -> bool:
+    def __call__(self, cut: Cut) -> bool:
         try:
             return self.predicate(cut)
         except Exception as error:
@@ -48,15 +57,17 @@ class Tolerant:
             if violation is None:
                 logging.getLogger("safetrain").error("safetrain: the recipe's filter fails on cut %s", one_line(cut.id))
                 raise
-            if cut.id not in _left_out:
-                reason = f"{violation.reason}, and the recipe's filter raises {type(error).__name__} on it"
-                _left_out[cut.id] = Culprit(cut.id, reason)
-                _untold.append(_left_out[cut.id])
-                if get_worker_info() is not None:  # no word from here reaches the training
-                    logging.getLogger("safetrain").warning(
-                        "safetrain: left out cut %s, which %s", one_line(cut.id), reason
-                    )
+            _report_once(cut.id, f"{violation.reason}, and the recipe's filter raises {type(error).__name__} on it")
             return False
+
+
+def _report_once(cut_id: str, reason: str) -> None:
+    if cut_id in _left_out_ids:
+        return
+    _left_out_ids.add(cut_id)
+    _untold.append(Culprit(cut_id, reason))
+    if get_worker_info() is not None:  # a loader worker's reports never reach the training process
+        logging.getLogger("safetrain").warning("safetrain: left out cut %s, which %s", one_line(cut_id), reason)
 
 
 def has_reports() -> bool:
@@ -64,7 +75,7 @@ def has_reports() -> bool:
 
 
 def take_reports() -> list[Culprit]:
-    """The cuts that have been left out since the last call."""
+    """Return the cuts that have been left out since the last call."""
     reports = list(_untold)
     _untold.clear()
     return reports

@@ -1,50 +1,58 @@
-"""A reader runs one kind of loader. Here is what all readers offer, and the one for loaders of an unknown kind."""
+"""What all readers share. A reader runs one kind of loader for a feed, and knows how to get it to a position."""
+
+from __future__ import annotations
 
 import functools
-import itertools
 import math
-import os
-import threading
 from collections.abc import Callable, Collection, Container, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
-from tqdm import tqdm
 
 from safetrain.backend import classify, internals
 from safetrain.data import contents, layouts, transforms
+from safetrain.data.progress_bar import with_progress
 from safetrain.data.quarantine import Bans
 from safetrain.policy.faults import Fault
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.state import health
 
-State = dict[str, Any]
+if TYPE_CHECKING:
+    from lhotse import CutSet
+
+ReaderState = dict[str, Any]  # what `Reader.state` returns. Each kind of reader has its own keys.
+FeedState = dict[str, Any]  # what `Feed.state_dict` returns: the reader's keys, the position and the generators
+BatchOrFault = tuple[Any, Fault | None]  # a batch that holds NaN comes with its fault, and one that failed is None
+Collate = Callable[[Any], Any]
+
+_Value = TypeVar("_Value")
 
 
 class Loaded(NamedTuple):
-    """A tuple, so that the loader's memory pinning reaches the batch."""
+    """A batch as a reader gives it. It is a tuple so that the loader's memory pinning reaches the batch."""
 
     batch: Any = None
     fault: Fault | None = None
-    cuts: Any = None  # that are in the batch, if the sampler yields a CutSet
-    choice: Any = None  # all that the sampler chose, if that is known
+    cuts: CutSet | None = None  # the cuts in the batch, if the sampler yields a CutSet
+    choice: object = None  # all that the sampler chose, if that is known
     worker: int = 0
-    worker_state: bytes | None = None  # after this batch
+    worker_state: bytes | None = None  # the worker's pickled state after this batch
 
 
 @dataclass
 class Wanted:
-    """What a pass leaves out. A reader that can tell beforehand does not load it."""
+    """Which batches and cuts a pass should give. A reader that can tell beforehand does not load the others."""
 
     bans: Bans = field(default_factory=Bans)
-    blocked: Container[int] = ()  # positions
-    only: Collection[int] | None = None  # the positions of a second pass
+    blocked: Container[int] = ()  # the positions of batches that have crashed the process
+    only: Collection[int] | None = None  # in a second pass, the positions that it goes over
 
     def is_passed_over(self, position: int) -> bool:
         return self.only is not None and position not in self.only
 
-    def kept(self, cuts: Any, position: int | None) -> Any:
+    def kept(self, cuts: CutSet, position: int | None) -> CutSet:
+        """Return the cuts that are not banned at that position. If none is banned, it is the same object."""
         if not self.bans:
             return cuts
         kept = [
@@ -54,13 +62,16 @@ class Wanted:
 
 
 class Reader:
-    """Batches from any iterable. It reaches a position by loading all that comes before."""
+    """The base of all readers, and the reader for any iterable of an unknown kind.
+
+    It reaches a position by loading all the batches before it. Subclasses know quicker ways for their loaders.
+    """
 
     outlives_pass = False  # it has workers or an iterator whose state goes on into the next pass
-    is_twin = False  # its dataset reports its own errors, so any that is raised is the loader's
-    dataset: Any = None  # that makes a batch of a CutSet, with `collate`
-    collate: Any = None
-    prefetch = 0  # batches that it has had the sampler choose, beyond those that it has given
+    is_twin = False  # it runs a copy of the loader whose dataset returns its errors, so any raised one is the loader's
+    dataset: Any = None  # the dataset that makes a batch of a sampler's choice, if that is known
+    collate: Any = None  # the loader's collate function, which goes with `dataset`
+    prefetch = 0  # how many batches the sampler has chosen beyond those that the reader has given
 
     def __init__(self, heartbeat: Heartbeat) -> None:
         self.heartbeat = heartbeat
@@ -68,16 +79,19 @@ class Reader:
         self.changed = False  # the batches before the saved position are not those that were trained
         self._iterator: Iterator[Any] | None = None
 
-    def start(self, loader: Any, saved: State, wanted: Wanted) -> int:
+    def start(self, loader: Any, saved: FeedState, wanted: Wanted) -> int:
         """Begin a pass at the position in `saved`. Returns the one reached, which is lower if the data ends first."""
         self._iterator = iter(loader)
         return self._load_and_drop(saved.get("position", 0))
 
     def _load_and_drop(self, batches: int) -> int:
-        return sum(1 for _ in counted(iter(self.next, None), batches, self.heartbeat))
+        return sum(1 for _ in with_progress(self.rest(), batches, self.heartbeat))
 
     def next(self) -> Loaded | None:
-        """None at the end. Only a dataset's error comes as a fault, since the pass cannot go on after another."""
+        """Return the next batch, or None at the end.
+
+        A dataset's error comes as a fault. Any other error is raised, since the pass cannot go on after it.
+        """
         assert self._iterator is not None
         try:
             batch = next(self._iterator)
@@ -87,21 +101,27 @@ class Reader:
             if self.is_twin or not internals.is_dataset_error(self._iterator, error):
                 raise
             return Loaded(fault=classify.fault_of(error, "fetch"))
-        return batch if isinstance(batch, Loaded) else Loaded(batch, check_inputs(batch))
+        if isinstance(batch, Loaded):
+            return batch
+        return Loaded(batch, check_inputs(batch))
 
-    def load(self, choice: Any) -> tuple[Any, Fault | None]:
-        """Make the batch of one of its sampler's choices, in this process."""
+    def rest(self) -> Iterator[Loaded]:
+        """Iterate over the batches that are left in the pass."""
+        return iter(self.next, None)
+
+    def load(self, choice: object) -> BatchOrFault:
+        """Make the batch of one of the sampler's choices, in this process."""
         return load(self.dataset, choice, self.collate)
 
-    def draw_as(self, worker: int, state: State) -> None:
+    def draw_as(self, worker: int, state: ReaderState) -> None:
         """Give this process the random state that the worker had in `state`."""
 
-    def state(self) -> State:
-        """What `start` needs, beside the position, to go on from here. It is taken before every fetch."""
+    def state(self) -> ReaderState:
+        """Return what `start` needs, beside the position, to go on from here. The feed calls it before every fetch."""
         return {}
 
-    def portable(self, state: State) -> State:
-        """`state` in types that a resume point can hold."""
+    def portable(self, state: ReaderState) -> ReaderState:
+        """Convert `state` to types that a resume point can hold."""
         return state
 
     def look_ahead(self, batches: int) -> bool:
@@ -109,41 +129,54 @@ class Reader:
         return False
 
     def point_saved(self, position: int, *, on_disk: bool) -> None:
-        """A resume may soon ask for this position."""
+        """Note that a resume point has been saved at this position, so that a resume may soon ask for it."""
 
     def finish(self) -> None:
-        """The epoch is over. From now on, `state` is what the next pass begins with."""
+        """End the epoch. From now on, `state` returns what the next pass begins with."""
 
-    def carry(self, loader: Any, saved: State) -> None:
+    def carry(self, loader: Any, saved: FeedState) -> None:
         """Take over from the finished pass of an earlier process."""
 
     def close(self) -> None:
         self._iterator = None
 
     def why_inexact(self, loader: Any) -> str | None:
-        """Why a resume may give other batches than the uninterrupted run."""
+        """Say why a resume may give other batches than the uninterrupted run, if it may."""
         if getattr(loader, "persistent_workers", False):
             return "the state of this loader's persistent workers cannot be saved"
-        return None if getattr(loader, "in_order", True) else "the loader has in_order=False"
+        return why_out_of_order(loader)
 
     def how_it_resumes(self, loader: Any) -> str:
+        """Return the words that follow "a resume" in the start-up message."""
         return "loads all batches before its position again"
 
 
-def check_inputs(batch: Any) -> Fault | None:
+def why_out_of_order(loader: object) -> str | None:
+    return None if getattr(loader, "in_order", True) else "the loader has in_order=False"
+
+
+def check_inputs(batch: object) -> Fault | None:
+    """Return a fault if the batch holds NaN or inf."""
     names = [name for name, tensor in inputs_of(batch) if not health.is_finite(tensor)]
-    return Fault("input", "fetch", f"the batch has NaN or inf in {names[0] or 'its tensor'}") if names else None
+    if not names:
+        return None
+    return Fault("input", "fetch", f"the batch has NaN or inf in {names[0] or 'its tensor'}")
 
 
-def inputs_of(batch: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """The batch's tensors of floats, but for masks and log-probabilities, in which -inf is legal."""
+def inputs_of(batch: object) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the batch's float tensors with their names, except masks and log-probabilities, where -inf is legal."""
     for name, tensor in health.float_tensors(batch):
         is_input = name in layouts.INPUT_KEYS or not name
-        if is_input or float(tensor.min()) != -math.inf or float(tensor.max()) == math.inf:
+        if is_input or not _looks_like_mask(tensor):
             yield name, tensor
 
 
-def load_safely(load: Callable[[], Any]) -> tuple[Any, Fault | None]:
+def _looks_like_mask(tensor: torch.Tensor) -> bool:
+    return float(tensor.min()) == -math.inf and float(tensor.max()) != math.inf
+
+
+def load_safely(load: Callable[[], object]) -> BatchOrFault:
+    """Call `load` and check its batch. An error comes back as a fault, unless it must end the run."""
     try:
         batch = load()
     except Exception as error:
@@ -154,8 +187,11 @@ def load_safely(load: Callable[[], Any]) -> tuple[Any, Fault | None]:
     return batch, check_inputs(batch)
 
 
-def load(dataset: Any, index: Any, collate: Callable[[Any], Any]) -> tuple[Any, Fault | None]:
-    """The batch of a sampler's choice. Only here can it be seen what the transforms drew for it."""
+def load(dataset: Any, index: object, collate: Collate) -> BatchOrFault:
+    """Make the batch of a sampler's choice.
+
+    What the transforms drew for it can only be seen here, so this is also where a fault is traced to them.
+    """
     with transforms.watched(dataset) as seen:
         batch, fault = load_safely(lambda: collate(dataset[index]))
     if fault is not None and seen and fault.cause != "oom":
@@ -163,20 +199,6 @@ def load(dataset: Any, index: Any, collate: Callable[[Any], Any]) -> tuple[Any, 
     return batch, fault
 
 
-class _Progress(tqdm):
-    monitor_interval = 0  # no thread in a process that is about to fork its loader workers
-    _lock = threading.RLock()  # tqdm's own is shared with forked processes, and one may be killed while it holds it
-
-
-def counted(items: Iterator[Any], total: int, heartbeat: Heartbeat, *, quiet: bool = False) -> Iterator[Any]:
-    """The first `total` items, with signs of progress for the user and the launcher."""
-    if total <= 0:
-        return
-    quiet, description = quiet or os.environ.get("RANK", "0") != "0", "safetrain: skipping to the saved position"
-    for item in _Progress(itertools.islice(items, total), description, total, unit="batch", delay=1, disable=quiet):
-        heartbeat.beat()
-        yield item
-
-
-def unchanged(value: Any) -> Any:
+def unchanged(value: _Value) -> _Value:
+    """Collate nothing. Unlike a lambda, this function can be pickled for a spawned worker."""
     return value

@@ -3,6 +3,7 @@
 A line has a cut's id, and then, after tabs, the reason, the cut's fingerprint and where in training it was banned.
 """
 
+import codecs
 import csv
 import re
 from collections.abc import Callable, Iterable
@@ -23,38 +24,51 @@ _COPY = re.compile(r"(_dup\d+|_repeat\d+)+$")
 
 
 class Since(NamedTuple):
-    """A loader draws batches ahead, so a ban holds only from the first position that it had not drawn yet.
+    """The point in training from which a ban holds.
 
-    A resume from before that position meets the cut as the uninterrupted run did, and so draws the same random numbers.
+    A loader draws batches ahead, so this is the first position that it had not drawn yet. A resume from before that
+    position meets the cut as the uninterrupted run did, and so draws the same random numbers.
     """
 
-    epoch: str  # with the line of training
+    epoch: str  # the name of the epoch, which includes its line of training
     position: int
 
 
 class Ban(NamedTuple):
-    fingerprint: str = ""  # without one, as in a line that was typed, it holds for every cut with that id
+    """What one line of the file says about a cut's id."""
+
+    fingerprint: str = ""  # a ban without one, as from a line that was typed, holds for every cut with that id
     since: Since | None = None
 
 
 class Bans:
+    """The bans that are in force, by the ids that the cuts have in their manifests."""
+
     def __init__(self, by_id: dict[str, list[Ban]] | None = None) -> None:
         self.by_id = by_id or {}
-        self.epoch = ""  # that is being trained, as in `Since`
+        self.epoch = ""  # the epoch that is being trained, named as in `Since`
 
     def __bool__(self) -> bool:
         return bool(self.by_id)
 
     def hold(self, cut_id: str, fingerprint: Callable[[], str], position: int | None) -> bool:
-        """Whether the cut is left out of the batch at that position. With None, only earlier epochs' bans count."""
+        """Whether the cut is left out of the batch at that position. With None, this epoch's own bans do not count.
+
+        `fingerprint` reads the cut, so it is called only if the answer depends on it.
+        """
         bans = [ban for ban in self.by_id.get(base_id(cut_id), ()) if self._has_begun(ban.since, position)]
-        wanted = {ban.fingerprint for ban in bans}
-        return bool(wanted) and ("" in wanted or fingerprint() in wanted)
+        if not bans:
+            return False
+        banned = {ban.fingerprint for ban in bans}
+        return "" in banned or fingerprint() in banned
 
     def _has_begun(self, since: Since | None, position: int | None) -> bool:
-        return since is None or since.epoch != self.epoch or (position is not None and position >= since.position)
+        if since is None or since.epoch != self.epoch:
+            return True
+        return position is not None and position >= since.position
 
     def knows(self, culprit: Culprit) -> bool:
+        """Whether the culprit has a ban already, even one that has not begun."""
         return any(ban.fingerprint in ("", culprit.fingerprint) for ban in self.by_id.get(base_id(culprit.id), ()))
 
     def add(self, culprit: Culprit, since: Since | None) -> None:
@@ -62,18 +76,21 @@ class Bans:
 
 
 class Quarantine:
-    """The same on every rank, but for `cuts_met`. A run that keeps no records writes to another file than it reads."""
+    """A session's quarantine. It is the same on every rank, except for `cuts_met`.
+
+    Bans are read from `listed_in`, and new ones go to `path`. The two differ in a run that keeps no records.
+    """
 
     def __init__(self, listed_in: Path, path: Path) -> None:
         self.path = path
         self.bans = Bans()
         self.newly_banned = 0
-        self.cuts_met = 0  # the most that this rank has met in one epoch
+        self.cuts_met = 0  # the most cuts that this rank has met in one epoch
         self._listed_in = listed_in
         self._is_loaded = False
 
     def load(self, warn: Callable[[str], None]) -> Bans:
-        """What it returns grows as cuts are banned."""
+        """Read the file on the first call, and return the bans. Later bans are added to the same object."""
         if not self._is_loaded:
             self.bans = Bans(read(self._listed_in, warn))
             self._is_loaded = True
@@ -81,21 +98,24 @@ class Quarantine:
 
 
 def original_id(cut_id: str) -> str:
+    """Return the id without the suffix that lhotse gives to the copies that fill an epoch's last batch."""
     return _FILLER.sub("", cut_id) if "_dup" in cut_id else cut_id
 
 
 def base_id(cut_id: str) -> str:
-    """The id that the cut has in its manifest."""
+    """Return the id that the cut has in its manifest."""
     return _COPY.sub("", cut_id) if cut_id[-1:].isdigit() else cut_id
 
 
 def read(path: Path, warn: Callable[[str], None] = lambda message: None) -> dict[str, list[Ban]]:
+    """Return the file's bans by cut id. The user may have edited it, also in a spreadsheet."""
     try:
         data = path.read_bytes()
     except FileNotFoundError:
         return {}
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeError as error:
         raise UsageError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
     version = re.match(r'"?# safetrain quarantine, version (\d+)', text)
@@ -109,17 +129,26 @@ def read(path: Path, warn: Callable[[str], None] = lambda message: None) -> dict
         if len(names) > 1:
             readings = " or ".join(f"`{one_line(name)}`" for name in names)
             warn(f"{path}, line {number}, has no tab. Leaving out a cut named {readings}")
-        for name in filter(None, names):
-            bans.setdefault(base_id(name), []).append(ban)
+        for name in names:
+            if name:
+                bans.setdefault(base_id(name), []).append(ban)
     return bans
 
 
 def _parse(line: str) -> tuple[list[str], Ban]:
-    """An id may itself hold a space or a comma, so a line that was typed without a tab bans both readings."""
+    """Return the ids that a line bans, and its ban.
+
+    An id may itself hold a space or a comma. So a line that was typed without a tab bans both its first word and the
+    whole line.
+    """
     name, *others = (_unquoted(field.strip()) for field in line.split("\t"))
     if not others:
-        return list(dict.fromkeys([_first_field(line), name])), Ban()
-    reason, fingerprint, since = (*others, "", "")[:3]
+        first_word = _first_field(line)
+        names = [name] if first_word == name else [first_word, name]
+        return names, Ban()
+    reason = others[0]
+    fingerprint = others[1] if len(others) > 1 else ""
+    since = others[2] if len(others) > 2 else ""
     if not re.fullmatch(rf"[0-9a-f]{{16}}|{UNREADABLE}", fingerprint):
         # Version 1 also banned cuts that an outage had kept from loading.
         return [name], Ban(UNREADABLE if reason.startswith("does not load") else "")
@@ -128,9 +157,12 @@ def _parse(line: str) -> tuple[list[str], Ban]:
 
 
 def _unquoted(field: str) -> str:
-    """As a spreadsheet saves it."""
+    """Remove the quotes that a spreadsheet puts around a field."""
     is_quoted = len(field) > 1 and field[0] == field[-1] and field[0] in "\"'"
-    return next(csv.reader([field], delimiter="\t", quotechar=field[0]))[0] if is_quoted else field
+    if not is_quoted:
+        return field
+    row = next(csv.reader([field], delimiter="\t", quotechar=field[0]))
+    return row[0]
 
 
 def _first_field(line: str) -> str:
@@ -139,12 +171,15 @@ def _first_field(line: str) -> str:
 
 
 def add(path: Path, culprits: Iterable[Culprit], since: Since | None = None) -> int:
-    """Returns the number of new lines. An id that no line could hold is left out, and is salvaged when it comes up."""
-    place = f"{since.epoch}:{since.position}" if since else ""
-    lines = [
-        "\t".join([base_id(each.id), one_line(each.reason), each.fingerprint, place]).rstrip("\t") + "\n"
-        for each in culprits
-        if not re.search(r"[\t\r\n]", each.id)
-    ]
+    """Append a line for each culprit to the file, and return the number of new lines.
+
+    An id that holds a tab or a line break gets no line. Its cut is salvaged again whenever it comes up.
+    """
+    since_field = f"{since.epoch}:{since.position}" if since else ""
+    lines = []
+    for culprit in culprits:
+        if not re.search(r"[\t\r\n]", culprit.id):
+            fields = [base_id(culprit.id), one_line(culprit.reason), culprit.fingerprint, since_field]
+            lines.append("\t".join(fields).rstrip("\t") + "\n")
     files.append(path, "".join(lines), _HEADER)
     return len(lines)

@@ -7,6 +7,7 @@ itself, there is no such process, and each resume point gets a bookmark: the bat
 
 import threading
 import time
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -16,42 +17,43 @@ from tqdm import tqdm
 from safetrain import processes
 from safetrain.data import fingerprint, inputs, samplers
 from safetrain.data.inputs import Unknowable
-from safetrain.data.recorder import Marks, Recorder
+from safetrain.data.recorder import Recorder, SharedPositions
 from safetrain.data.segments import Entry, Segment, Segments
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.state import rng
 
 
 class Recording:
-    """Of one loader on one rank."""
+    """The recording of one loader's sampler on one rank. Call `prepare` before each pass."""
 
     def __init__(self, cache: Path, name: str, rank: int, world_size: int, heartbeat: Heartbeat) -> None:
-        self.obstacle: str | None = None
+        self.obstacle: str | None = None  # why the pass cannot be recorded
         self.key = b""
-        self.ranks = [rank]  # of this machine that have the same sampler. The first of them records for all.
+        self.ranks = [rank]  # this machine's ranks that have the same sampler. The first of them records for all.
         self._cache = cache
         self._name = name
         self._rank = rank
         self._world_size = world_size
         self._heartbeat = heartbeat
         self._recorder = processes.SideProcess()
-        self._marks = Marks()
+        self._positions = SharedPositions()
         self._last_point = 0
-        self._in_memory: list[int] = []  # the positions of the last points there
+        self._points_in_memory: deque[int] = deque(maxlen=2)  # the positions of the last resume points in memory
 
-    def prepare(self, sampler: Any, stretches: list[samplers.Stretch]) -> bool:
-        """Whether the pass that is about to begin can be recorded."""
+    def prepare(self, sampler: Any, partial_epochs: list[samplers.PartialEpoch]) -> bool:
+        """Work out the key of the pass that is about to begin, and return whether that pass can be recorded."""
         try:
             is_shared = self._is_shared(sampler)
-            self.key = fingerprint.of_pass(sampler, stretches, shared=is_shared)
-            self.key += b"" if is_shared else str(self._rank).encode()
+            self.key = fingerprint.of_pass(sampler, partial_epochs, shared=is_shared)
+            if not is_shared:
+                self.key += str(self._rank).encode()
             self._modules = inputs.modules()
         except Unknowable as error:
             self.obstacle = str(error)
             return False
         self.obstacle = None
         self._own = self._segments_of(self._rank)
-        self._checked: inputs.Inputs = {}
+        self._checked_inputs: inputs.Inputs = {}  # the last inputs that were found unchanged
         return True
 
     def _is_shared(self, sampler: Any) -> bool:
@@ -61,54 +63,73 @@ class Recording:
         return Segments(self._cache / f"{self._name}-{rank}", self.key, self._world_size)
 
     def start(self, sampler: Any, first: int, position: int) -> None:
-        """It must come before the live sampler's `iter`, so that both begin from the same state."""
+        """Fork the recorder, if this rank is the one that records.
+
+        The pass begins at `first`, and the training at `position`. Call it before `iter` on the live sampler, so that
+        both samplers begin from the same state.
+        """
         self._last_point = position
-        self._marks.trained = -1
+        self._positions.trained = -1
         self.point_saved(position)
         if self._rank != self.ranks[0]:
             return
-        shared = {rank: self._segments_of(rank) for rank in self.ranks}
-        stores = shared if self._is_shared(sampler) else {sampler.rank: self._own}
+        if self._is_shared(sampler):
+            stores = {rank: self._segments_of(rank) for rank in self.ranks}
+        else:
+            stores = {sampler.rank: self._own}
         generators = rng.Generators(torch.device("cpu"))
         state = generators.capture()
 
         def record() -> None:
             self._heartbeat.is_on = False
-            tqdm.set_lock(threading.RLock())  # for the script's own bars: a kill must leave no shared lock held
-            while self._marks.trained < 0:
+            # The script's filters may show progress bars, and a kill of this process must leave no shared lock held.
+            tqdm.set_lock(threading.RLock())
+            while self._positions.trained < 0:
                 time.sleep(0.1)
-            generators.restore(state)  # Python reseeds its own in a forked process
-            Recorder(sampler, stores, self._marks, generators).run(first)
+            generators.restore(state)  # Python reseeds its global generator in a forked process
+            Recorder(sampler, stores, self._positions, generators).run(first)
 
         self._recorder.start(record)
 
-    def is_at(self, position: int) -> None:
-        """The recorder waits for this. The GPUs are idle while the live sampler fills its buffer, so that is first."""
-        self._marks.trained = position
+    def set_position(self, position: int) -> None:
+        """Tell the recorder where the training is.
+
+        The recorder waits for the first call. The GPUs are idle while the live sampler fills its buffer, so the
+        recorder must not compete with that.
+        """
+        self._positions.trained = position
 
     def stop(self) -> None:
         self._recorder.kill()
 
     def point_saved(self, position: int) -> None:
-        """The newest point may not reach the disk, so the batches after the one before it stay."""
-        self._marks.needed_from = self._last_point
+        """Note a resume point on disk. Its write may still fail, so the batches since the point before it are kept."""
+        self._positions.needed_from = self._last_point
         self._last_point = position
 
     def read(self, position: int, *, seeking: bool) -> Segment | None:
-        """None unless it was written for this very pass, from the code and the files that are there now."""
-        found = self._own.read(position if seeking else position // Segments.SIZE)
-        if found is None or not (found.inputs == self._checked or inputs.are_unchanged(found.inputs, self._modules)):
+        """Return the segment that holds the position, or with `seeking` the bookmark at it.
+
+        Returns None unless it was written for this very pass, from the code and the files that are there now.
+        """
+        segment = self._own.read(position if seeking else position // Segments.SIZE)
+        if segment is None:
             return None
-        self._checked = found.inputs
-        return found
+        if segment.inputs != self._checked_inputs and not inputs.are_unchanged(segment.inputs, self._modules):
+            return None
+        self._checked_inputs = segment.inputs
+        return segment
 
     def bookmark(self, entries: list[Entry], sampler_state: dict[str, Any], *, on_disk: bool) -> None:
-        """Those of the last two points on disk stay, and those of the last two in memory."""
+        """Write the bookmark of a resume point: the batches in flight, and the sampler's state after them.
+
+        Only the bookmarks of the last two points on disk and of the last two in memory are kept.
+        """
         position = entries[0].position
-        self._own.write(position, Segment(entries, self._modules, None, sampler_state))
+        self._own.write(position, Segment(entries, self._modules, sampler_state=sampler_state))
         if on_disk:
             self.point_saved(position)
         else:
-            self._in_memory = [*self._in_memory[-1:], position]
-        wanted = {self._marks.needed_from, self._last_point, *self._in_memory}
+            self._points_in_memory.append(position)
+        wanted = {self._positions.needed_from, self._last_point, *self._points_in_memory}
         self._own.prune(lambda number: number in wanted)

@@ -1,91 +1,135 @@
 """What is known of lhotse's samplers, their private attributes included."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import itertools
 import random
 import zlib
-from collections.abc import Callable, Iterator
-from typing import Any, TypedDict
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar
 
 from safetrain.data import layouts
-from safetrain.data.loaders import counted
+from safetrain.data.progress_bar import with_progress
 from safetrain.data.quarantine import original_id
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.state import private_rng
 
+if TYPE_CHECKING:
+    from lhotse import CutSet
+    from lhotse.cut import Cut
+    from lhotse.dataset.sampling.base import CutSampler
+
 _KNOWN = ("DynamicBucketingSampler", "DynamicCutSampler", "SimpleCutSampler")
-_COUNTED = 1_000_000
+_MOST_CUTS_COUNTED = 1_000_000
+
+_Result = TypeVar("_Result")
 
 
-class Stretch(TypedDict):
-    """A part of an epoch that was trained with another world size or batch size."""
+class PartialEpoch(TypedDict):
+    """A part of the present epoch that was trained with another world size or batch size.
+
+    A resume point holds the list of them under the key "stretches".
+    """
 
     world_size: int
-    duration_factor: float  # its --max-duration, divided by that of the stretch after it
-    batches: int  # that each rank consumed
-    rank: int  # whose batches `digest` is of
+    duration_factor: float  # its --max-duration, divided by that of the part after it
+    batches: int  # how many each rank consumed
+    rank: int  # the rank whose batches went into `digest`
     digest: int | None
-    next_position: int  # at which the stretch after it began
-    again: list[int]  # batches, counted from its first, that a rollback has taken back
+    next_position: int  # the position at which the part after it began
+    again: list[int]  # the batches that a rollback has taken back, counted from this part's first
     is_second_pass: bool  # of the batches that it had not consumed, it was to train only those in `again`
 
 
-def is_known(sampler: Any) -> bool:
+class Supply(NamedTuple):
+    """The cuts that a sampler can draw on."""
+
+    cuts: int
+    seconds: float
+    rejected: int  # how many cuts its filters have rejected. They are counted only if none is left.
+
+
+class RankChoice(NamedTuple):
+    """What one rank's sampler chooses in one step, and what it has counted by then."""
+
+    choice: CutSet | None  # None at the end of the pass
+    statistics: dict[str, int]
+
+
+def is_known(sampler: object) -> bool:
     return private_rng.is_lhotse(sampler) and type(sampler).__name__ in _KNOWN
 
 
-def manifests_of(sampler: Any) -> tuple[Any, ...]:
-    return tuple(sampler.cuts) if hasattr(sampler, "cuts") else (sampler.data_source._orig_items,)
+def manifests_of(sampler: CutSampler) -> tuple[CutSet, ...]:
+    if hasattr(sampler, "cuts"):
+        return tuple(sampler.cuts)
+    return (sampler.data_source._orig_items,)
 
 
-def supply(sampler: Any) -> tuple[int, float, int]:
-    """The cuts that it can draw on and their seconds. With none, also the number that its filters have rejected."""
-    durations = [cut.duration for cut in itertools.islice(manifests_of(sampler)[0], _COUNTED)]
-    filters = [part for _, part in private_rng.parts(manifests_of(sampler), "") if type(part).__name__ == "LazyFilter"]
-    rejected = 0 if durations else max((sum(1 for _ in each.iterator) for each in filters), default=0)
-    return len(durations), sum(durations), rejected
+def supply(sampler: CutSampler) -> Supply:
+    """Count the sampler's cuts, which reads its manifest."""
+    manifests = manifests_of(sampler)
+    durations = [cut.duration for cut in itertools.islice(manifests[0], _MOST_CUTS_COUNTED)]
+    rejected = 0
+    if not durations:
+        filters = [part for _, part in private_rng.parts(manifests, "") if type(part).__name__ == "LazyFilter"]
+        for lazy_filter in filters:
+            rejected = max(rejected, sum(1 for _ in lazy_filter.iterator))
+    return Supply(len(durations), sum(durations), rejected)
 
 
-def is_restored(sampler: Any) -> bool:
-    """Whether the script has given it a state, so that its next pass does not start from the top."""
+def is_restored(sampler: object) -> bool:
+    """Whether the script has given the sampler a state, so that its next pass does not start from the top."""
     return any(getattr(sampler, name, False) for name in ("_just_restored_state", "_needs_fast_forward"))
 
 
-def can_seek(sampler: Any) -> bool:
-    """lhotse 2 restores a dynamic sampler without replay, if all its manifests are indexed."""
-    sources = getattr(sampler, "cuts", ())
-    return bool(sources) and all(getattr(cuts, "has_constant_time_access", False) for cuts in sources)
+def can_seek(sampler: object) -> bool:
+    """Whether lhotse restores the sampler without a replay. lhotse 2 does for a dynamic one on indexed manifests."""
+    manifests = getattr(sampler, "cuts", ())
+    return bool(manifests) and all(getattr(cuts, "has_constant_time_access", False) for cuts in manifests)
 
 
-def seek(sampler: Any, state: dict[str, Any]) -> Iterator[Any]:
+def seek(sampler: CutSampler, state: dict[str, Any]) -> Iterator[CutSet]:
+    """Load a state into the sampler, and return an iterator over its choices from there on."""
     sampler.load_state_dict(copy.deepcopy(state))
     return iterate(sampler)
 
 
-def iterate(sampler: Any) -> Iterator[Any]:
-    """A lhotse sampler is its own iterator, and starts the epoch over whenever `iter` is called on it."""
+def iterate(sampler: Iterable[_Result]) -> Iterator[_Result]:
+    """Return an iterator over the sampler's choices on which `iter` may be called again.
+
+    A lhotse sampler is its own iterator, and starts the epoch over whenever `iter` is called on it.
+    """
     return results_of(iter(sampler).__next__)
 
 
-def results_of(draw: Callable[[], Any]) -> Iterator[Any]:
+def results_of(draw: Callable[[], _Result]) -> Iterator[_Result]:
+    """Yield what `draw` returns, until it raises StopIteration."""
     with contextlib.suppress(StopIteration):
         while True:
             yield draw()
 
 
 def statistics(sampler: Any) -> dict[str, int]:
-    """This epoch's counts. icefall saves them in its checkpoints, as the position for `--start-batch`."""
+    """Return the live dict of the sampler's counts for this epoch, or an empty one for an unknown sampler.
+
+    icefall saves these counts in its checkpoints, as the position for `--start-batch`.
+    """
     return vars(sampler.diagnostics.current_epoch_stats) if is_known(sampler) else {}
 
 
-def batches_given(sampler: Any) -> int:
-    """By any of lhotse's samplers, in this epoch."""
+def batches_given(sampler: CutSampler) -> int:
+    """Return how many batches the sampler has given in this epoch. It may be any of lhotse's samplers."""
     return int(sampler.diagnostics.current_epoch_stats.kept_batches)
 
 
 def digest(index: Any, before: int) -> int:
-    """Of a sampler's choices up to and including `index`. Stored points hold it, so it must stay as it is."""
+    """Return the digest of a sampler's choices up to and including `index`, given the digest of those `before`.
+
+    Stored resume points hold it, so it must stay as it is.
+    """
     if layouts.is_cut_set(index):
         index = [(round(cut.duration, 3), original_id(cut.id)) for cut in itertools.islice(index, 2)]
     elif not isinstance(index, (int, list)):
@@ -93,22 +137,24 @@ def digest(index: Any, before: int) -> int:
     return zlib.crc32(ascii(index).encode(), before)
 
 
-def why_unrepeatable(root: Any) -> str | None:
-    """Why the samplers, manifests and transforms that `root` holds give another pass each time."""
+def why_unrepeatable(root: object) -> str | None:
+    """Say why the samplers, manifests and transforms that `root` holds give another pass each time, if they do."""
     for _, part in private_rng.parts(root, ""):
-        found, name = (
-            vars(part) if private_rng.is_lhotse(part) and hasattr(part, "__dict__") else {},
-            type(part).__name__,
-        )
-        if isinstance(found.get("seed"), str) and found["seed"] == "trng":
+        name = type(part).__name__
+        settings = getattr(part, "__dict__", {}) if private_rng.is_lhotse(part) else {}
+        seed = settings.get("seed")
+        if isinstance(seed, str) and seed == "trng":
             return f'a {name} has seed="trng"'
-        if found.get("concurrent") is True:
+        if settings.get("concurrent") is True:
             return f"a {name} has concurrent=True, so its batches depend on timing"
-        if found.get("shuffle_iters") is True:
+        if settings.get("shuffle_iters") is True:
             return f"a {name} has shuffle_iters=True, and keeps each order that it draws"
-        if name == "LazyShuffler" and found.get("rng") in (None, random):
+        if name == "LazyShuffler" and settings.get("rng") in (None, random):
             return "a lazy CutSet is shuffled with Python's global generator. Give shuffle() a random.Random of its own"
     return None
+
+
+# Choosing for several ranks at once
 
 
 def deals_to_all(sampler: Any, world_size: int) -> bool:
@@ -116,63 +162,38 @@ def deals_to_all(sampler: Any, world_size: int) -> bool:
     if not is_known(sampler) or sampler.world_size != world_size or sampler._transforms:
         return False
     seeds = (getattr(part, "__dict__", {}).get("seed") for _, part in private_rng.parts(sampler, ""))
-    return not any(isinstance(seed, str) for seed in seeds)  # "randomized" depends on the rank
+    return not any(isinstance(seed, str) for seed in seeds)  # the seed "randomized" depends on the rank
 
 
-def deal(sampler: Any, ranks: list[int], first: int) -> Iterator[list[tuple[Any, dict[str, int]]]]:
-    """For each step of a pass, what the sampler of each of those ranks would choose and have counted.
+def deal(sampler: CutSampler, ranks: list[int], first: int) -> Iterator[list[RankChoice]]:
+    """Yield, for each step of a pass, what the sampler of each of those ranks would choose and have counted.
 
-    The choices are None at the end. `first` batches have come before.
+    The sampler makes each step's batches once, and a copy of it for each rank then picks from them. `first` is the
+    number of batches that have come before the pass.
     """
     iter(sampler)
-    views = [_copy(sampler) for _ in ranks]
-    for rank, view in zip(ranks, views, strict=True):
-        view.rank, view._diagnostics = rank, copy.deepcopy(sampler.diagnostics)
-        statistics(view)["kept_batches"] += first
-    before = dict(statistics(sampler))
+    rank_samplers = []
+    for rank in ranks:
+        rank_sampler = _copy(sampler)
+        rank_sampler.rank = rank
+        rank_sampler._diagnostics = copy.deepcopy(sampler.diagnostics)
+        statistics(rank_sampler)["kept_batches"] += first
+        rank_samplers.append(rank_sampler)
+    counts_before = dict(statistics(sampler))
     while True:
         batches = list(itertools.islice(results_of(sampler._next_batch), sampler.world_size))
-        shared = {name: count - before[name] for name, count in statistics(sampler).items()}
+        shared_counts = {name: count - counts_before[name] for name, count in statistics(sampler).items()}
         dealt = []
-        for view in views:
-            view._next_batch = iter(batches).__next__
-            choice = next(view, None)
-            dealt.append((choice, {name: count + shared[name] for name, count in statistics(view).items()}))
+        for rank_sampler in rank_samplers:
+            rank_sampler._next_batch = iter(batches).__next__
+            choice = next(rank_sampler, None)
+            counts = {name: count + shared_counts[name] for name, count in statistics(rank_sampler).items()}
+            dealt.append(RankChoice(choice, counts))
         yield dealt
 
 
-def can_deal_again(sampler: Any, world_size: int) -> bool:
-    """Whether the sampler makes the batches of all ranks, so that each rank can work out what the others have had."""
-    shared = is_known(sampler) and sampler.world_size == world_size and len(manifests_of(sampler)) == 1
-    return shared and getattr(sampler, "constraint", None) is None and why_unrepeatable(sampler) is None
-
-
-def after(stretches: list[Stretch], sampler: Any, heartbeat: Heartbeat, on_change: Callable[[], None]) -> Any:
-    """A copy of the sampler that makes its batches of the cuts which `stretches` have left of the epoch."""
-    if not stretches:
-        return sampler
-    earlier = _copy(sampler)
-    earlier._diagnostics, earlier._transforms = copy.deepcopy(sampler.diagnostics), []
-    earlier.world_size = stretches[-1]["world_size"]
-    limits = getattr(earlier, "time_constraint", earlier)
-    limits.max_duration = limits.max_duration and round(limits.max_duration * stretches[-1]["duration_factor"], 6)
-    earlier = after(stretches[:-1], earlier, heartbeat, on_change)
-    stretch = stretches[-1].copy()
-    if sampler._transforms:  # the digest is of the batches that they made
-        stretch["digest"] = None
-
-    from lhotse import CutSet
-
-    cuts, later = CutSet(_Leftover(earlier, stretch, heartbeat, on_change)), _copy(sampler)
-    later.drop_last = False  # the first stretch has left out its own tail already
-    if hasattr(later, "cuts"):
-        later.cuts = (cuts,)
-    else:
-        later.data_source = type(later.data_source)(cuts)
-    return later
-
-
-def _copy(sampler: Any) -> Any:
+def _copy(sampler: CutSampler) -> CutSampler:
+    """Return a shallow copy that has its own limits on a batch's size."""
     result = object.__new__(type(sampler))
     vars(result).update(vars(sampler))
     if hasattr(sampler, "time_constraint"):
@@ -180,27 +201,94 @@ def _copy(sampler: Any) -> Any:
     return result
 
 
+# Going on with another world size or batch size
+
+
+def can_deal_again(sampler: Any, world_size: int) -> bool:
+    """Whether the sampler makes the batches of all ranks, so that each rank can work out what the others have had."""
+    return (
+        is_known(sampler)
+        and sampler.world_size == world_size
+        and len(manifests_of(sampler)) == 1
+        and getattr(sampler, "constraint", None) is None
+        and why_unrepeatable(sampler) is None
+    )
+
+
+def first_position(partial_epochs: list[PartialEpoch]) -> int:
+    """Return the position at which the epoch goes on after those parts of it."""
+    return partial_epochs[-1]["next_position"] if partial_epochs else 0
+
+
+def after(
+    partial_epochs: list[PartialEpoch], sampler: CutSampler, heartbeat: Heartbeat, on_change: Callable[[], None]
+) -> CutSampler:
+    """Return a sampler like `sampler` that makes its batches of the cuts which `partial_epochs` have left.
+
+    `on_change` is called if the data turns out to differ from the data that they trained on.
+    """
+    if not partial_epochs:
+        return sampler
+    last = partial_epochs[-1].copy()
+    if sampler._transforms:
+        last["digest"] = None  # it covers the batches that the transforms made, and the replay runs without them
+    earlier = after(partial_epochs[:-1], _as_during(last, sampler), heartbeat, on_change)
+
+    from lhotse import CutSet
+
+    cuts = CutSet(_Leftover(earlier, last, heartbeat, on_change))
+    later = _copy(sampler)
+    later.drop_last = False  # the first part of the epoch has left out its own tail already
+    if hasattr(later, "cuts"):
+        later.cuts = (cuts,)
+    else:
+        later.data_source = type(later.data_source)(cuts)
+    return later
+
+
+def _as_during(partial_epoch: PartialEpoch, sampler: CutSampler) -> CutSampler:
+    """Return a copy of the sampler, without transforms, that has the world size and batch size of that time."""
+    earlier = _copy(sampler)
+    earlier._diagnostics = copy.deepcopy(sampler.diagnostics)
+    earlier._transforms = []
+    earlier.world_size = partial_epoch["world_size"]
+    limits = getattr(earlier, "time_constraint", earlier)
+    if limits.max_duration:
+        limits.max_duration = round(limits.max_duration * partial_epoch["duration_factor"], 6)
+    return earlier
+
+
 class _Leftover:
-    """The cuts that a stretch would have gone on to train, on any of its ranks."""
+    """The cuts that a partial epoch would have gone on to train on any rank, and then those that were taken back."""
 
-    def __init__(self, sampler: Any, stretch: Stretch, heartbeat: Heartbeat, on_change: Callable[[], None]) -> None:
-        self._sampler, self._stretch, self._heartbeat, self._on_change = sampler, stretch, heartbeat, on_change
+    def __init__(
+        self, sampler: CutSampler, partial_epoch: PartialEpoch, heartbeat: Heartbeat, on_change: Callable[[], None]
+    ) -> None:
+        self._sampler = sampler
+        self._partial_epoch = partial_epoch
+        self._heartbeat = heartbeat
+        self._on_change = on_change
 
-    def __iter__(self) -> Iterator[Any]:
-        steps, stretch, found = self._steps(), self._stretch, 0
-        again = set(stretch.get("again", ()))
-        taken_back: list[Any] = []
-        for number, batches in enumerate(counted(steps, stretch["batches"], self._heartbeat)):
-            taken_back += batches if number in again else []
-            found = digest(batches[min(stretch["rank"], len(batches) - 1)], found)
-        if stretch["digest"] not in (None, found):
+    def __iter__(self) -> Iterator[Cut]:
+        trained = self._partial_epoch
+        steps = self._steps()
+        again = set(trained.get("again", ()))
+        taken_back: list[CutSet] = []
+        replayed_digest = 0
+        for number, batches in enumerate(with_progress(steps, trained["batches"], self._heartbeat)):
+            if number in again:
+                taken_back += batches
+            rank = min(trained["rank"], len(batches) - 1)
+            replayed_digest = digest(batches[rank], replayed_digest)
+        if trained["digest"] not in (None, replayed_digest):
             self._on_change()
-        for number, batches in enumerate(steps, stretch["batches"]):
-            if number in again or not stretch.get("is_second_pass"):
+        for number, batches in enumerate(steps, trained["batches"]):
+            if number in again or not trained.get("is_second_pass"):
                 yield from itertools.chain.from_iterable(batches)
         yield from itertools.chain.from_iterable(taken_back)
 
-    def _steps(self) -> Iterator[list[Any]]:
+    def _steps(self) -> Iterator[list[CutSet]]:
+        """Yield the batches of all ranks for each step."""
         sampler = self._sampler
         iter(sampler)
         batches = results_of(sampler._next_batch)

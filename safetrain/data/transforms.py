@@ -1,9 +1,11 @@
 """A lhotse dataset's transforms: making a batch without some of them, and seeing what they have made of its cuts."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from safetrain.data import layouts
 from safetrain.data.contents import fingerprint
@@ -11,42 +13,53 @@ from safetrain.data.rules import Rules, Utterance
 from safetrain.patching import Patches
 from safetrain.policy.faults import Culprit, Fault
 
-Place = tuple[str, int]  # a list of the dataset's, and an index in it
+if TYPE_CHECKING:
+    from lhotse import CutSet
+    from lhotse.cut import Cut
 
-_LISTS = ("cut_transforms", "input_transforms", "feature_transforms")
+_GROUPS = ("cut_transforms", "input_transforms", "feature_transforms")
 
 
-def _list(dataset: Any, name: str) -> Any:
-    found = getattr(dataset, name, None)
+class TransformIndex(NamedTuple):
+    """Where a dataset keeps one of its transforms."""
+
+    group: str  # the name of the dataset's list
+    number: int  # the index in that list
+
+
+def _transforms_in(dataset: object, group: str) -> Sequence[Any]:
+    found = getattr(dataset, group, None)
     return found if isinstance(found, (list, tuple)) else ()
 
 
-def names(dataset: Any) -> dict[Place, str]:
-    return {
-        (group, index): getattr(each, "__name__", type(each).__name__)
-        for group in _LISTS
-        for index, each in enumerate(_list(dataset, group))
-    }
+def names(dataset: object) -> dict[TransformIndex, str]:
+    """Return the name of each of the dataset's transforms."""
+    found = {}
+    for group in _GROUPS:
+        for number, transform in enumerate(_transforms_in(dataset, group)):
+            found[TransformIndex(group, number)] = getattr(transform, "__name__", type(transform).__name__)
+    return found
 
 
-def without(dataset: Any, places: Collection[Place]) -> Any:
-    if not places:
+def without(dataset: object, left_out: Collection[TransformIndex]) -> object:
+    """Return a dataset like this one that lacks those transforms. The original is not changed."""
+    if not left_out:
         return dataset
     changed = copy.copy(dataset)
-    for group in {group for group, _ in places}:
-        setattr(
-            changed, group, [each for index, each in enumerate(_list(dataset, group)) if (group, index) not in places]
-        )
+    for group in {index.group for index in left_out}:
+        numbered = enumerate(_transforms_in(dataset, group))
+        kept = [transform for number, transform in numbered if TransformIndex(group, number) not in left_out]
+        setattr(changed, group, kept)
     return changed
 
 
 @contextlib.contextmanager
-def watched(dataset: Any) -> Iterator[list[Any]]:
-    """Yields a list, which gets the cuts as the last cut transform leaves them."""
-    seen: list[Any] = []
-    transforms = _list(dataset, "cut_transforms")
+def watched(dataset: object) -> Iterator[list[CutSet]]:
+    """Yield a list. While the block lasts, it gets each batch's cuts as the last cut transform leaves them."""
+    seen: list[CutSet] = []
+    transforms = _transforms_in(dataset, "cut_transforms")
 
-    def watch(cuts: Any) -> Any:
+    def watch(cuts: CutSet) -> CutSet:
         seen.append(cuts)
         return cuts
 
@@ -57,43 +70,52 @@ def watched(dataset: Any) -> Iterator[list[Any]]:
         yield seen
 
 
-def explain(fault: Fault, dataset: Any, cuts: Any) -> None:
+def explain(fault: Fault, dataset: object, cuts: CutSet) -> None:
     """Say so in `fault` if the transforms have left no `cuts`, or have mixed in noise that is bad."""
-    with contextlib.suppress(Exception):  # the fault stands as it is
+    with contextlib.suppress(Exception):  # if this fails, the fault stands as it is
         fault.emptied = not len(cuts)
-        tracks = [track.cut for cut in cuts for track in getattr(cut, "tracks", ()) if _is_noise(track.cut)]
-        for noise, violation in ((each, Rules().judge(Utterance.stored(each))) for each in tracks):
-            if violation and (source := _source_of(noise, dataset)):
-                cut, name = source
-                culprit = Culprit(
-                    cut.id, f"{violation.reason}. It is noise that {name} mixes in", True, fingerprint(cut)
-                )
-                fault.culprits += [culprit] * (culprit.id not in {each.id for each in fault.culprits})
-                fault.remedy = "The speech is not to blame. Mend that cut, or take it out of the noise manifest."
-                fault.drawn = True
+        pieces = [track.cut for cut in cuts for track in getattr(cut, "tracks", ()) if _is_noise(track.cut)]
+        for piece in pieces:
+            culprit = _blame_noise(piece, dataset)
+            if culprit is None:
+                continue
+            if all(known.id != culprit.id for known in fault.culprits):
+                fault.culprits.append(culprit)
+            fault.remedy = "The speech is not to blame. Mend that cut, or take it out of the noise manifest."
+            fault.drawn = True
 
 
-def leave_out_noise(dataset: Any, kept: Callable[[Any], Any], patches: Patches) -> None:
-    """Have each transform that mixes in cuts from memory take only those that are `kept`."""
-    for transform in _list(dataset, "cut_transforms"):
-        noise: Any = getattr(transform, "__dict__", {}).get("cuts")
-        if layouts.is_cut_set(noise) and not noise.is_lazy and (rest := kept(noise)) is not noise and len(rest):
-            patches.set(transform, "cuts", rest)
-
-
-def _is_noise(cut: Any) -> bool:
+def _is_noise(cut: Cut) -> bool:
     return not cut.supervisions and type(cut).__name__ != "PaddingCut"
 
 
-def _source_of(piece: Any, dataset: Any) -> tuple[Any, str] | None:
-    """The noise cut that `piece` was cut from, and its transform. The piece itself has a random id."""
-
-    def storage(cut: Any) -> Any:
-        features = getattr(cut, "features", None)
-        return (features.storage_path, features.storage_key) if features else getattr(cut, "recording_id", None)
-
-    for transform in _list(dataset, "cut_transforms"):
+def _blame_noise(piece: Cut, dataset: object) -> Culprit | None:
+    """If a piece of noise is bad, return the noise cut that it was cut from. The piece itself has a random id."""
+    violation = Rules().judge(Utterance.stored(piece))
+    if violation is None:
+        return None
+    for transform in _transforms_in(dataset, "cut_transforms"):
         for cut in getattr(transform, "cuts", ()):
-            if storage(cut) == storage(piece) and cut.start - 0.01 <= piece.start < cut.start + cut.duration:
-                return cut, type(transform).__name__
+            if _storage_of(cut) == _storage_of(piece) and cut.start - 0.01 <= piece.start < cut.start + cut.duration:
+                reason = f"{violation.reason}. It is noise that {type(transform).__name__} mixes in"
+                return Culprit(cut.id, reason, in_itself=True, fingerprint=fingerprint(cut))
     return None
+
+
+def _storage_of(cut: Cut) -> object:
+    """Return a value that is equal for two cuts of the same stored features or the same recording."""
+    features = getattr(cut, "features", None)
+    if features:
+        return features.storage_path, features.storage_key
+    return getattr(cut, "recording_id", None)
+
+
+def leave_out_noise(dataset: object, kept: Callable[[CutSet], CutSet], patches: Patches) -> None:
+    """Have each transform that mixes in cuts from memory take only those that are `kept`, unless none is."""
+    for transform in _transforms_in(dataset, "cut_transforms"):
+        noise: Any = getattr(transform, "__dict__", {}).get("cuts")
+        if not layouts.is_cut_set(noise) or noise.is_lazy:
+            continue
+        rest = kept(noise)
+        if rest is not noise and len(rest):
+            patches.set(transform, "cuts", rest)

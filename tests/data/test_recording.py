@@ -17,7 +17,7 @@ from lhotse.dataset import DynamicBucketingSampler, SimpleCutSampler
 
 from safetrain import processes, resources
 from safetrain.backend import groups
-from safetrain.data import filters, fingerprint, loaders, recorder, samplers
+from safetrain.data import filters, fingerprint, progress_bar, recorder, samplers
 from safetrain.data import segments as segment_files
 from safetrain.data.inputs import Unknowable
 from safetrain.policy import hangs
@@ -311,7 +311,7 @@ def test_what_a_second_process_could_disturb_or_not_foresee_is_not_recorded(data
 
 
 def test_a_fork_that_is_killed_while_it_draws_the_progress_bar_blocks_nothing(tmp_path):
-    lock, child = loaders._Progress.get_lock(), processes.SideProcess()
+    lock, child = progress_bar._ProgressBar.get_lock(), processes.SideProcess()
 
     def work():
         with lock:
