@@ -24,6 +24,7 @@ class GaveUp(SafetrainError, RuntimeError):
 
     recorded = False  # in events.jsonl
     cause: str | None = None  # for that event
+    is_on_all_ranks = True  # Otherwise one rank raises it, and the others lose contact with that one.
 
 
 class GpuLost(GaveUp):

@@ -42,7 +42,9 @@ def loader(cuts, *, transforms=(), workers=0, dataset=None, **sampling):
 
 
 def run(exp_dir, train_dl, valid, *, model=None, optimizer=None, sp=None, guard=None, epochs=1, ddp=None, **more):
-    """`valid` is a cut. Returns the events, and the error that ended the run."""
+    """`valid` is a cut or a loader. Returns the events, and the error that ended the run."""
+    if not isinstance(valid, DataLoader):
+        valid = [K2SpeechRecognitionDataset()[CutSet.from_cuts([valid])]]
     rank, world_size = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if ddp is not None else (0, 1)
     params = train.Params(exp_dir=exp_dir, batch_idx_train=0, best_valid_loss=1e9, subsampling_factor=4, device="cpu")
     params.update(log_interval=999, **more)
@@ -50,7 +52,7 @@ def run(exp_dir, train_dl, valid, *, model=None, optimizer=None, sp=None, guard=
     optimizer = optimizer or torch.optim.Adam(model.parameters())
     given = {"params": params, "model": model if ddp is None else DDP(model, **ddp), "optimizer": optimizer}
     given.update(scheduler=torch.optim.lr_scheduler.ExponentialLR(optimizer, 1), sp=sp or train.Tokenizer())
-    given.update(train_dl=train_dl, valid_dl=[K2SpeechRecognitionDataset()[CutSet.from_cuts([valid])]])
+    given.update(train_dl=train_dl, valid_dl=valid)
     error = None
     try:
         for params.cur_epoch in range(1, epochs + 1):
@@ -60,4 +62,6 @@ def run(exp_dir, train_dl, valid, *, model=None, optimizer=None, sp=None, guard=
     happened = events(exp_dir)
     named = {each["id"]: each["reason"] for event in happened for each in event.get("culprits", ())}
     warned = {event["cause"]: event for event in happened if event["kind"] == "warning"}
-    return SimpleNamespace(events=happened, error=error, named=named, warned=warned, steps=params.batch_idx_train)
+    return SimpleNamespace(
+        events=happened, error=error, named=named, warned=warned, steps=params.batch_idx_train, params=params
+    )

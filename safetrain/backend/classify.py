@@ -10,8 +10,8 @@ from safetrain.text import one_line
 
 _RESTART_HINTS = {
     Kind.DEAD_CONTEXT: "the CUDA context is dead",
-    Kind.SHARED_MEMORY: "/dev/shm is full: enlarge it (docker --shm-size) or lower --num-workers",
-    Kind.LOADER_WORKER: "a loader worker died; if it was killed for memory, lower --num-workers",
+    Kind.SHARED_MEMORY: "/dev/shm is full: enlarge it (docker --shm-size) or use fewer loader workers",
+    Kind.LOADER_WORKER: "a loader worker died; if it was killed for memory, use fewer of them",
     Kind.PEER: "the ranks cannot go on together",
     Kind.NETWORK: "NCCL failed; NCCL_DEBUG=INFO says more",
 }

@@ -15,6 +15,11 @@ import psutil
 
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 GLOO_INTERFACE, NCCL_INTERFACE = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+NCCL_REMEDY = (
+    "Try NCCL_P2P_DISABLE=1 and then NCCL_IB_DISABLE=1, and name the network's interface in NCCL_SOCKET_IFNAME. "
+    "NCCL_DEBUG=INFO says more."
+)
+GLOO_REMEDY = "Name the network's interface in GLOO_SOCKET_IFNAME, and check that no firewall lies between the ranks."
 
 _NCCL_PREFERENCES = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")
 _FAMILIES = (socket.AF_INET, socket.AF_INET6)

@@ -69,9 +69,8 @@ class TrainingState:
         source, ours = point.objects.get("bpe_model"), self.facts.tokens
         theirs = point.facts.tokens or (source and tokens.token_set_in(source, loop.arguments))
         if theirs and ours and theirs != ours:
-            raise UsageError(
-                f"{path} {mismatches.differing_tokens(theirs, ours, source, loop)}. {mismatches.SAME_TOKENS}"
-            )
+            difference = mismatches.differing_tokens(theirs, ours, source, loop)
+            raise UsageError(f"{path} {difference}. {mismatches.same_tokens(loop.params)}")
         for part in self.parts:
             part.load_state_dict(point.parts)
         notes = self.load(loop, point, path, rolling_back=rolling_back)
@@ -101,11 +100,12 @@ class TrainingState:
                 elif name in loop.optimizers:
                     notes.append(f"the file has no {name} state, so that starts afresh")
         except (RuntimeError, ValueError, KeyError) as error:
-            if words := mismatches.other_tokens(str(error), loop.params.get("vocab_size")):
+            saved, live = point.facts.args, self.facts.args
+            if words := mismatches.other_tokens(str(error), loop.params) or mismatches.other_flags(saved, live):
                 raise UsageError(f"{path} {words}") from None
             raise UsageError(
                 f"the {name} in {path} does not fit this script's: {one_line(error, 400)} "
-                "Use the flags that it was trained with, or another --exp-dir."
+                "Use the code and the flags that it was trained with, or another experiment folder."
             ) from None
         if own.changed is not None:
             self.lost = self.registry.load(own.changed, rolling_back=rolling_back)

@@ -2,6 +2,7 @@
 
 import collections
 import pickle
+import pickletools
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
@@ -17,6 +18,11 @@ from safetrain.state import health
 from safetrain.text import one_line, some
 
 _MAX_ELEMENTS = 1 << 34  # a tensor with zero strides can claim any size in a few bytes
+_OLDER_PICKLES = 4  # in torch's older format: three of the header, and then the contents
+
+
+class Export(dict[str, torch.Tensor]):
+    """The weights of a TorchScript export."""
 
 
 class Inert:
@@ -66,10 +72,14 @@ def load(path: Path, *, trust: bool = False, own: bool = False) -> Any:
             "Add --trust if you know where it came from, or use torch 2.6 or newer."
         )
     try:
+        if _is_torchscript(path):
+            return _load_torchscript(path, trust=trust)
         if zipfile.is_zipfile(path):
             _check_sums(path)
-        elif not trust:
-            raise UsageError(mismatches.truncated(path) or f"{path} is truncated, or was not written by torch.save")
+        elif words := mismatches.truncated(path):
+            raise UsageError(words)
+        elif not (trust or _is_in_the_older_format(path)):
+            raise UsageError(f"{path} was not written by torch.save")
         value = torch.load(path, "cpu", weights_only=False) if trust or not safe else _load_restricted(path)
         if any(tensor.numel() > _MAX_ELEMENTS for _, tensor in health.float_tensors(value)):
             raise UsageError(f"{path} claims a tensor of more than 2^34 elements")
@@ -86,6 +96,35 @@ def load(path: Path, *, trust: bool = False, own: bool = False) -> Any:
 _TRUST = "If you know where it came from, add --trust, which lets it run code."
 
 
+def _is_torchscript(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+
+
+def _load_torchscript(path: Path, *, trust: bool) -> Export:
+    if not trust:
+        raise UsageError(f"{path} is a TorchScript export, which holds code as well as weights. {_TRUST}")
+    return Export(torch.jit.load(path, "cpu").state_dict())
+
+
+def _is_in_the_older_format(path: Path) -> bool:
+    """torch wrote it before 1.6, and still does on request. It is a row of pickles, the first of a magic number."""
+    with open(path, "rb") as file:
+        return torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in file.read(32)
+
+
+def _globals_in(path: Path) -> list[str]:
+    """The functions and classes that unpickling the file would call, other than torch's own."""
+    if zipfile.is_zipfile(path):
+        return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    with open(path, "rb") as file:
+        operations = (each for _ in range(_OLDER_PICKLES) for each in pickletools.genops(file))
+        names = {str(name).replace(" ", ".") for operation, name, _ in operations if operation.name == "GLOBAL"}
+    return [name for name in names if name in _ALLOWED or name.startswith("lhotse.")]  # torch refuses any other
+
+
 def _check_sums(path: Path) -> None:
     """torch writes a checksum for each tensor, and never reads it. It can be told to write 0 instead."""
     with zipfile.ZipFile(path) as archive:
@@ -96,7 +135,7 @@ def _check_sums(path: Path) -> None:
 
 
 def _load_restricted(path: Path) -> Any:
-    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    names = _globals_in(path)
     allowed: dict[str, Any] = {name: Inert if name.startswith("lhotse.") else _ALLOWED.get(name) for name in names}
     refused = [name for name, stand_in in allowed.items() if stand_in is None]
     if refused:

@@ -26,7 +26,7 @@ class Start:
     resume_from: Path | None = None
     trust: bool = False
     start_flags: dict[str, str] = field(default_factory=dict)  # an explicit --start-epoch or --start-batch
-    flag_names: set[str] = field(default_factory=set)  # the names that the script's parser knows
+    parsed_flags: dict[str, Any] = field(default_factory=dict)  # as the script's parser has given them
     slots: list[str] = field(default_factory=list)  # where the launcher keeps points in memory
     plans: "dict[Path, Plan]" = field(default_factory=dict)  # those made before the loop was first called
 
@@ -61,7 +61,7 @@ def setup_of(params: Mapping[str, Any]) -> dict[str, Any]:
 
 def decide(start: Start, folder: Folder, params: Mapping[str, Any]) -> Plan:
     """Return where the run goes on from. It raises `UsageError` where only the user can tell."""
-    return replace(_Planner(start, folder, params).decide(), flags=changes.flags_of(params, start.flag_names))
+    return replace(_Planner(start, folder, params).decide(), flags=changes.flags_of(params, start.parsed_flags))
 
 
 def decide_without_launcher(start: Start, folder: Folder, params: Mapping[str, Any]) -> Plan:
@@ -120,7 +120,7 @@ class _Planner:
         self._start = start
         self._folder = folder
         self._notes: list[str] = []
-        self._flags = changes.flags_of(params, start.flag_names)
+        self._flags = changes.flags_of(params, start.parsed_flags)
         self._first_epoch = params.get("start_epoch", 0)
         inputs = lineage.not_from_training(params)
         self._epoch_files = {

@@ -9,7 +9,8 @@ import click
 from safetrain.backend import driver
 from safetrain.cli import recipes
 from safetrain.errors import UsageError
-from safetrain.text import count, one_line
+from safetrain.policy.alarms import Alarm
+from safetrain.text import count, one_line, printable
 
 if TYPE_CHECKING:
     from safetrain.diagnose.check.scan import Result
@@ -32,6 +33,9 @@ if TYPE_CHECKING:
     help="Whose length rule applies. By default the recipe's, or ctc.",
 )
 @click.option("--subsampling", type=click.IntRange(1), help="The encoder's factor. By default the recipe's, or 4.")
+@click.option(
+    "--buffer-size", type=click.IntRange(1), help="Cuts that the sampler mixes. By default the recipe's, or 20000."
+)
 @click.option("--keep-outliers", is_flag=True, help="Do not count outliers as bad.")
 @click.option("--examples", type=click.IntRange(1), default=10, show_default=True, help="Cuts shown for each reason.")
 @click.option("--jobs", "-j", type=click.IntRange(1, 256), help="Processes. By default one for each core, up to 16.")
@@ -43,11 +47,12 @@ def command(
     bpe_model: Path | None,
     loss: str | None,
     subsampling: int | None,
+    buffer_size: int | None,
     keep_outliers: bool,
     examples: int,
     jobs: int | None,
 ) -> None:
-    """Find bad cuts before training. Exits 1 if there are any."""
+    """Find bad cuts, and flaws of the whole corpus. Exits 1 if there are any."""
     os.environ.update(driver.only(driver.CPU, {}))
     named, flags = recipes.split(words)
     is_recipe, targets = recipes.is_recipe(named[0]), list(map(Path, named))
@@ -56,7 +61,7 @@ def command(
     from tqdm import tqdm
 
     from safetrain.data.rules import Rules
-    from safetrain.diagnose.check import corpus, scan, shar
+    from safetrain.diagnose.check import corpus, scan, shar, whole
     from safetrain.launch.recipe_file import load_recipe
 
     if output is not None:
@@ -66,6 +71,7 @@ def command(
         [path for each in targets for path in (shar.manifests_in(each) if each.is_dir() else [each])],
         Rules(),
     )
+    roles = None
     if overrides and not is_recipe:
         raise UsageError("--set needs a recipe")
     if is_recipe:
@@ -74,7 +80,7 @@ def command(
         recipe = load_recipe(targets[0], overrides, flags)
         if bpe_model and b"--bpe-model" in recipe.script.read_bytes():  # the script has a flag of that name too
             recipe.extra.extend(["--bpe-model", str(bpe_model)])
-        paths, rules = corpus.of_recipe(recipe, _note)
+        paths, rules, roles = corpus.of_recipe(recipe, _note)
         paths.sort(key=lambda path: not corpus.is_speech(path))
         noise = [path for path in paths if not corpus.is_speech(path)]
         paths = paths if output is None else [path for path in paths if path not in noise]
@@ -90,6 +96,15 @@ def command(
         ctc=rules.ctc if loss is None else loss == "ctc",
         subsampling=subsampling or rules.subsampling,
     )
+    looks_for_files = read or (roles is not None and roles.reads_features)
+    if roles is None:
+        speech = [path for path in paths if path not in noise and not shar.fields_of(path)]
+        roles = whole.by_names(speech, whole.LHOTSES_BUFFER)
+    for stream in roles.training:
+        stream.buffer = buffer_size or stream.buffer
+    if looks_for_files and (moved := list(whole.moved(roles))):
+        _show_flaws(moved)  # No cut is to blame, so none is listed.
+        sys.exit(1)
     size = sum(path.stat().st_size for path in paths)
     interval = 0.2 if sys.stderr.isatty() else 10
     with tqdm(total=size, unit="B", unit_scale=True, delay=1, mininterval=interval, leave=False) as bar:
@@ -105,19 +120,26 @@ def command(
             progress=bar.update,
         )
     _show(result)
+    flaws = list(whole.flaws(roles, rules))
+    _show_flaws(flaws)
     if scan.UNLOADABLE in result.reasons and output is None:
         click.echo("Training would stop at this. --output FILE.jsonl.gz writes a manifest that lhotse loads.")
     if rules.tokenize is None:
         click.echo("No tokenizer is known, so each word counted as one token. Give --bpe-model for the exact rules.")
     if not read:
-        click.echo("No feature or audio file was opened. Add --read to find damaged ones.")
+        click.echo("The feature and audio files were not checked. Add --read to find damaged ones.")
     if output is not None:
         click.echo(f"Wrote {count(scan.write_cleaned(result, output), 'cut')} to {output}")
-    sys.exit(1 if result.reasons else 0)
+    sys.exit(1 if result.reasons or flaws else 0)
 
 
 def _note(text: str) -> None:
     click.echo(f"safetrain: {one_line(text, 600)}", err=True)
+
+
+def _show_flaws(flaws: list[Alarm]) -> None:
+    for flaw in flaws:
+        click.echo(f"{flaw.cause}: {printable(flaw)}\n")
 
 
 def _show(result: "Result") -> None:

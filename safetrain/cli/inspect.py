@@ -28,7 +28,11 @@ def command(file: Path, as_json: bool, trust: bool) -> None:
 
 
 def _checkpoint(facts: dict[str, Any]) -> list[str]:
-    lines = [f"{key.replace('_', ' ')}: {facts[key]}" for key in ("format", "epoch", "step", "grad_scale")]
+    lines = [
+        f"{key.replace('_', ' ')}: {facts[key]}"
+        for key in ("format", "epoch", "step", "grad_scale")
+        if facts[key] is not None
+    ]
     lines.append(f"holds: {', '.join(facts['parts'])}")
     if facts["state"]:
         lines += ["and what training has changed:", *(f" {name}" for name in facts["state"])]

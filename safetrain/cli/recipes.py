@@ -1,5 +1,6 @@
 """The one way to name a recipe: RECIPE.yaml or SCRIPT.py, and after it the script's own flags."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,15 @@ set_option: Callable[[Any], Any] = click.option(
 
 
 def is_recipe(word: str) -> bool:
-    return word.endswith((".yaml", ".yml", ".py"))
+    """A YAML file that begins as a list is one of lhotse's manifests."""
+    if not word.lower().endswith((".yaml", ".yml")):
+        return word.lower().endswith(".py")
+    import yaml
+
+    with contextlib.suppress(OSError, yaml.YAMLError), open(word, "rb") as file:
+        top = next((event for event in yaml.parse(file) if isinstance(event, yaml.NodeEvent)), None)
+        return not isinstance(top, yaml.SequenceStartEvent)
+    return True
 
 
 def split(words: Sequence[str]) -> tuple[list[str], list[str]]:

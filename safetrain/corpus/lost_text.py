@@ -11,6 +11,7 @@ from safetrain.text import one_line
 
 ENOUGH = 2000  # transcripts
 _FEWEST = 3
+_FEWEST_SEEN = 20
 _SHARE_OF_CUTS = 0.1  # A tokenizer may leave out the rarest characters on purpose.
 _SHARE_OF_CHARACTERS = 0.02
 
@@ -49,7 +50,7 @@ class LostText:
         )
 
     def alarm(self) -> Alarm | None:
-        if self.damaged < _FEWEST:
+        if self.damaged < _FEWEST or self.cuts < _FEWEST_SEEN:
             return None
         share = self.lost.total() / self.characters
         if self.damaged < _SHARE_OF_CUTS * self.cuts and share < _SHARE_OF_CHARACTERS:

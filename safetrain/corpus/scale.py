@@ -49,7 +49,7 @@ def other_scale(training: Sequence[Stream], validation: Sequence[Stream]) -> Ala
 
 
 def _scales(given: Sequence[Stream]) -> list[_Scale]:
-    singles = [Stream([manifest]) for stream in given for manifest in stream.manifests]
+    singles = [Stream([manifest], title=stream.title) for stream in given for manifest in stream.manifests]
     return [scale for scale in map(_measure, singles[:_MOST_MANIFESTS]) if scale is not None]
 
 

@@ -10,6 +10,7 @@ import math
 import os
 import random
 import time
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,20 +30,28 @@ class Stream:
 
     manifests: list[Manifest]
     buffer: float = 0  # The most cuts that are shuffled together. It is 0 where the order is kept on purpose.
+    title: str = ""
 
     @property
     def name(self) -> str:
-        return " + ".join(each.name if isinstance(each, Path) else "a CutSet in memory" for each in self.manifests)
+        names = (each.name if isinstance(each, Path) else "a CutSet in memory" for each in self.manifests)
+        return self.title or " + ".join(names)
 
 
 def of_loader(loader: Any) -> list[Stream]:
     """It is empty for a loader that is not built on one of lhotse's usual samplers."""
-    dataset = getattr(loader, "dataset", None)
-    sampler = getattr(dataset, "sampler", None) or getattr(loader, "sampler", None)
+    sampler = samplers.of_loader(loader)
     if not samplers.is_known(sampler):
         return []
     cuts = samplers.manifests_of(sampler)[0]
     return of_cuts(cuts, _buffer_of(sampler, cuts))
+
+
+def reads_features(loader: Any) -> bool:
+    """Whether the loader reads stored features, as opposed to computing its own."""
+    dataset = getattr(loader, "dataset", None)
+    parts = getattr(getattr(dataset, "dataset", dataset), "__dict__", {}).values()
+    return any(type(part).__name__ == "PrecomputedFeatures" for part in parts)
 
 
 def _buffer_of(sampler: Any, cuts: Any) -> float:
@@ -102,5 +111,5 @@ def _entries(manifest: Manifest) -> Iterator[Any]:
     if not isinstance(manifest, Path):
         yield from manifest
         return
-    with contextlib.suppress(OSError, EOFError), open_best(manifest, "rb") as file:
+    with contextlib.suppress(OSError, EOFError, zlib.error), open_best(manifest, "rb") as file:
         yield from file

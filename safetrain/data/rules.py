@@ -18,6 +18,7 @@ Tokenize = Callable[[str], Sequence[Any]]
 
 _EARLY_END = 0.005  # seconds. Rounding stays below half a frame, and a whole one fails the encoders' assertions.
 _LATE_END = 0.002  # lhotse's own tolerance
+_MOST_TOKENS_A_SECOND = 40  # Fast speech has about 20 characters a second, or 20 bytes of Chinese.
 _HUGE = 1e6  # far beyond log-mel features and 16-bit samples
 
 
@@ -40,6 +41,7 @@ class Utterance:
     load_error: str | None = None
     loss: float = 0.0
     row: int | None = None  # in its batch
+    seconds: float | None = None
 
     @classmethod
     def of(cls, cut: Any) -> "Utterance":
@@ -71,6 +73,8 @@ class Rules:
     unknown_token: int | None = None
     feature_size: int | None = None
     sampling_rate: int | None = None  # of cuts whose features are computed in training
+    spell: Callable[[list[int]], str] | None = None  # from token ids back to text
+    blank_token: int | None = None
 
     def judge(self, utterance: Utterance, table: Sequence["Rule"] = ()) -> Violation | None:
         """The first rule that it breaks."""
@@ -170,6 +174,19 @@ def _too_many_tokens(it: Utterance, rules: Rules) -> str | None:
     return f"has {count(len(tokens), 'token')}{blanks} but only {count(frames, 'frame')} after subsampling"
 
 
+def _absurd_length(it: Utterance, rules: Rules) -> str | None:
+    """k2 widens its pruning range for such a transcript, and trains on it without an error."""
+    if it.tokens is None or not it.seconds or len(it.tokens) <= _MOST_TOKENS_A_SECOND * max(1.0, it.seconds):
+        return None
+    return f"has {len(it.tokens)} tokens in {it.seconds:.3g} s"
+
+
+def _no_tokens(it: Utterance, rules: Rules) -> str | None:
+    if it.tokens is None or len(it.tokens) or not it.texts or not it.texts[0].strip():
+        return None
+    return f'has a transcript of which the tokenizer leaves nothing: "{one_line(it.texts[0], 60)}"'
+
+
 def _infinite_loss(it: Utterance, rules: Rules) -> str | None:
     return "has an infinite loss" if math.isinf(it.loss) else None
 
@@ -234,6 +251,8 @@ TABLE = (
     Rule("no frames", _no_frames, "Filter out the shortest cuts.", "cuts.filter(lambda cut: cut.duration >= 0.09)"),
     Rule("bad text", _bad_text, _NORMALIZE, _NORMALIZED, "text"),
     Rule("too many tokens", _too_many_tokens, _FILTER, _FILTERED, "text", warning="unaligned"),
+    Rule("absurd length", _absurd_length, _FILTER, _FILTERED, "text", warning="long_transcripts"),
+    Rule("no tokens", _no_tokens, _NORMALIZE, _NORMALIZED, "text", warning="unknown_tokens"),
     Rule("infinite loss", _infinite_loss, f"Such cuts cannot be aligned. {_FILTER}", _FILTERED, warning="unaligned"),
     Rule("unknown tokens", _unknown_tokens, _NORMALIZE, _NORMALIZED, "text", warning="unknown_tokens"),
 )

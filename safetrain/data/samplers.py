@@ -58,6 +58,14 @@ class RankChoice(NamedTuple):
     statistics: dict[str, int]
 
 
+def of_loader(loader: object) -> Any:
+    """Return the loader's sampler, or None. An IterableDatasetWrapper holds the sampler itself."""
+    for owner in (getattr(loader, "dataset", None), loader):
+        if (sampler := getattr(owner, "sampler", None)) is not None:
+            return sampler
+    return None
+
+
 def is_known(sampler: object) -> bool:
     return private_rng.is_lhotse(sampler) and type(sampler).__name__ in _KNOWN
 

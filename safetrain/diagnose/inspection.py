@@ -30,11 +30,14 @@ def inspect(path: Path, *, trust: bool) -> dict[str, Any]:
             return {"file": str(path), **_checkpoint(dict(value), path)}
         if is_batch(value):
             return {"file": str(path), **_batch(value)}
+        if isinstance(value, Mapping) and any(health.float_tensors(value)):
+            layout = "TorchScript export" if isinstance(value, loading.Export) else "state dict"
+            return {"file": str(path), **_checkpoint({"model": value}, path), "format": layout}
     except UsageError:
         raise
     except Exception as error:  # the file is anybody's, and may have any shape
         raise UsageError(f"{path} is not laid out like a checkpoint or a batch: {describe(error)}") from None
-    raise UsageError(f"{path} is a torch file, but neither a checkpoint nor a batch")
+    raise UsageError(f"{path} is a torch file, but holds neither weights nor a batch")
 
 
 def is_batch(value: Any) -> bool:

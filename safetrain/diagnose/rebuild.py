@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from safetrain.adapt.loop import Loop
+from safetrain.adapt.roles import as_mapping
 from safetrain.backend import devices, driver, placement
 from safetrain.backend.classify import describe
 from safetrain.data import filters
@@ -81,8 +82,9 @@ def _attach(patches: Patches, namespace: script.Namespace, scratch: Path) -> Non
     def in_scratch(get_params: Callable[..., Any]) -> Callable[..., Any]:
         def get_params_in_scratch(*args: Any, **kwargs: Any) -> Any:
             params = get_params(*args, **kwargs)
-            if "exp_dir" in params:  # Some recipes hard-code it.
-                params["exp_dir"] = scratch
+            settings = as_mapping(params)
+            if "exp_dir" in settings:  # Some recipes hard-code it.
+                settings["exp_dir"] = str(scratch) if isinstance(settings["exp_dir"], str) else scratch
             return params
 
         return get_params_in_scratch

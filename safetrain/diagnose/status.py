@@ -190,7 +190,7 @@ def _command_for(record: dict[str, Any], folder: Folder) -> str | None:
 
 def _takes_the_flag(words: list[str], workdir: Path) -> bool:
     """Whether the command's script declares it, or its recipe gives it."""
-    for word in (word for word in words if word.endswith((".py", ".yaml", ".yml"))):
+    for word in (word for word in words if word.lower().endswith((".py", ".yaml", ".yml"))):
         with contextlib.suppress(OSError):
             return bool(re.search(r"--exp-dir|exp[-_]dir\s*:", (workdir / word).read_text(errors="replace")))
     return False

@@ -56,7 +56,7 @@ def load_recipe(target: Path, overrides: Sequence[str] = (), extra: Sequence[str
     """The recipe in a YAML file, or the one that runs the script `target` in the current folder."""
     _check_command_line(target, overrides, extra)
     reader = _Reader()
-    if target.suffix == ".py":
+    if target.suffix.lower() == ".py":
         values, base = {"script": str(target)}, Path.cwd()
     else:
         values, base = reader.read_file(target), target.absolute().parent

@@ -15,6 +15,7 @@ from safetrain.errors import UsageError
 from safetrain.launch import arguments
 from safetrain.launch.arguments import Argument
 from safetrain.patching import Lifetime, Patches
+from safetrain.recipe import libraries
 from safetrain.recipe.names import EPOCH_FUNCTION
 from safetrain.text import one_line, suggest
 
@@ -22,11 +23,6 @@ Namespace = MutableMapping[str, Any]
 
 _HOOK = "__safetrain_attach__"
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
-_INSTALL = {
-    "k2": "Install the k2 that was built for your torch: https://k2-fsa.github.io/k2/installation/",
-    "_k2": "Install the k2 that was built for your torch: https://k2-fsa.github.io/k2/installation/",
-    "icefall": "icefall is not on PyPI. Add its checkout to PYTHONPATH; in a recipe, `env: {PYTHONPATH: ../../..}`.",
-}
 
 
 def run_script(script: Path, attach: Callable[[Namespace], None], name: str = "__main__") -> Namespace:
@@ -97,19 +93,18 @@ def _imported_holders(imported_before: set[str]) -> list[Namespace]:
 
 def _missing_import(error: ImportError) -> UsageError:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
-    package = (error.name or "").partition(".")[0] or ("k2" if Path(frames[-1].filename).parent.name == "k2" else "")
-    remedy = _INSTALL.get(package, f"Install it for {sys.executable}, or add its folder to `env: {{PYTHONPATH: ...}}`.")
-    return UsageError(f"{frames[-1].filename}, line {frames[-1].lineno}: {one_line(error)}. {remedy}")
+    remedy = libraries.remedy_for_import(error, Path(frames[-1].filename))
+    return UsageError(f"{frames[-1].filename}, line {frames[-1].lineno}: {one_line(error)}. {remedy}".rstrip())
 
 
 def supply_arguments(
     patches: Patches, script: Path, args: Sequence[Argument], extra: Sequence[str], forced: dict[str, Any]
-) -> set[str]:
+) -> dict[str, Any]:
     """Hand the recipe's `args` to the script's parser in the form it declares. `forced` overrides what it parsed.
 
-    The set that is returned gets the names of the script's flags, once it has parsed them.
+    The dict that is returned gets the script's flags and their values, once it has parsed them.
     """
-    names: set[str] = set()
+    flags: dict[str, Any] = {}
     patches.set(sys, "argv", [str(script), *arguments.render(args), *extra])
 
     def wrap(parse_args: Callable[..., Any]) -> Callable[..., Any]:
@@ -121,14 +116,16 @@ def supply_arguments(
             with Patches(Lifetime.CALL) as refusing:
                 refusing.set(parser, "error", lambda message: _refuse(message, parser, script, args))
                 parsed = parse_args(parser, None, namespace)
-            vars(parsed).update({key: value for key, value in forced.items() if hasattr(parsed, key)})
-            names.update(vars(parsed))
+            for key, value in forced.items():
+                if hasattr(parsed, key):  # A script may build on a path that it expects as text.
+                    setattr(parsed, key, str(value) if isinstance(getattr(parsed, key), str) else value)
+            flags.update(vars(parsed))
             return parsed
 
         return parse
 
     patches.wrap(argparse.ArgumentParser, "parse_args", wrap)
-    return names
+    return flags
 
 
 def _refuse(message: str, parser: argparse.ArgumentParser, script: Path, args: Sequence[Argument]) -> NoReturn:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from safetrain import files
-from safetrain.backend import driver
+from safetrain.backend import driver, network
 from safetrain.backend.classify import describe
 from safetrain.config import RestartConfig
 from safetrain.errors import GaveUp, Preempted, SafetrainError, UsageError
@@ -42,6 +42,7 @@ class Supervisor:
         self._run: dict[str, Any] = {}  # what a crash is recorded with, so that only the same run takes it for its own
         self._crashes: list[events.Event] = []  # every machine keeps its own, since a shared disk may lag
         self._attempted = False
+        self._has_met = False
 
     def on_signal(self, number: int, frame: Any) -> None:
         if not self._attempted or (self.stop_requested and number == signal.SIGINT):
@@ -93,6 +94,11 @@ class Supervisor:
             if speaks:
                 self._control.start_over(Folder(first.details["exp_dir"]), first.details["inputs"])
             return True
+        # Once the ranks have met under this launcher, a later hang at the start may well pass.
+        self._has_met = self._has_met or any(each.batch_info for each in reports)
+        if not self._has_met and restarts.never_met(reports):
+            self._give_up_on_the_network(reports, speaks)
+            return False
         if result.ending in restarts.CURABLE:
             refusal = self._restarts.refusal(reports, result)
             if speaks and (path := self._keep_stacks(reports, first)):
@@ -112,9 +118,26 @@ class Supervisor:
             self._record("stop", result, speaks)
         return False
 
+    def _give_up_on_the_network(self, reports: list[RankReport], speaks: bool) -> None:
+        result = self.result
+        assert result.first is not None
+        is_on_gpus = any(each.gpu != "none" for each in reports)
+        remedy = network.NCCL_REMEDY if is_on_gpus else network.GLOO_REMEDY
+        lines = [
+            f"gave up before the first step: all {len(reports)} ranks wait in a collective that never ends, so they "
+            "cannot reach each other, or do not make the same calls. No restart cures that",
+            *(f"rank {each.rank} is in {frame}" for each in reports[:2] for frame in restarts.callers(each)[:1]),
+            f"{remedy} `safetrain doctor` tries an all-reduce on this machine.",
+        ]
+        if speaks and (path := self._keep_stacks(reports, result.first)):
+            lines.append(f"stacks and tracebacks are in {path}")
+        result.message = "\n  ".join(lines)
+        result.fields = {"rank": None, "cause": "setup"}
+        self._record("stop", result, speaks)
+
     def _weigh_evidence(self, result: AttemptResult, own_ranks: list[int], *, restarting: bool) -> None:
         """Say what the crashes have in common. If that is this one's GPU, a spare takes its place."""
-        first, crash = result.first, {"kind": "restart", **result.fields}
+        first, crash = result.first, {"kind": "restart", **result.fields, **self._run}
         assert first is not None
         self._crashes.append(crash)
         lines = crashes.findings(self._crashes)
@@ -198,7 +221,7 @@ class Supervisor:
             raise GaveUp(f"{result.message}\nsafetrain: stopped after {summary}")
         details = result.first.details if result.first else {}
         if details.get("resumed") and not details["epochs"] and "restart" not in kinds:
-            say("this experiment is already finished. Raise --num-epochs to go on, or start over with --fresh.")
+            say("this experiment is already finished. Give it more epochs to go on, or start over with --fresh.")
         elif folder is None:
             say("the script ended without calling train_one_epoch, so nothing was guarded")
         else:

@@ -169,7 +169,7 @@ def _run(
     guarding.install()
     forced = {"world_size": world_size} if config.fixed_size else {}
     path = Path(config.script)
-    launch.flag_names = script.supply_arguments(
+    launch.parsed_flags = script.supply_arguments(
         patches, path, [Argument(*arg) for arg in config.args], config.extra, forced
     )
     try:
@@ -179,10 +179,20 @@ def _run(
         if exit.code not in (None, 0):
             raise
     except Exception as error:
-        if not isinstance(error, SafetrainError) and (words := launch.loads.explain(error, traceback.format_exc())):
+        if not isinstance(error, SafetrainError) and (words := _set_up_mistake(error, launch)):
             raise BadSetUp(f"gave up: {words}\n  {classify.describe(error)}") from None
         raise
     return WorkerExit("finished", details={"resumed": launch.resumed, "epochs": launch.epochs_trained})
+
+
+def _set_up_mistake(error: Exception, launch: "Launch") -> str | None:
+    """The cause of an error in the script's own lines, if there is evidence for one."""
+    from safetrain.recipe import libraries
+
+    if mistake := libraries.explain(classify.describe(error)):
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        return f"{mistake.seen}. {mistake.remedy}\n  in {frame.filename}, line {frame.lineno}"
+    return launch.loads.explain(error, launch.parsed_flags)
 
 
 def guard_functions(patches: Patches, namespace: Any, launch: Any) -> None:

@@ -4,10 +4,12 @@ from collections import deque
 
 from safetrain import commands
 from safetrain.config import GuardConfig
+from safetrain.policy.advice import Flags, sentence, smaller_batches
 from safetrain.policy.faults import NUMERIC, Fault
 
 WINDOW = 200
 _FEW = 4  # failed steps, which say nothing of a run
+_PROOF_OF_SET_UP = 3  # batches
 HEALTHY_SECONDS = 3600.0  # of training, after which earlier restarts and rollbacks no longer count
 
 
@@ -19,6 +21,7 @@ class SkipBudget:
         self.streak: list[tuple[int, Fault]] = []
         self.failed_validations = 0  # batches in a row
         self.has_trained = False  # in this process
+        self._first_failures: list[Fault] = []  # of a run that has not trained its first step
         self._epoch_steps = 0
         self._epoch_skips: deque[tuple[int, Fault]] = deque(maxlen=WINDOW)
 
@@ -36,6 +39,20 @@ class SkipBudget:
             self._epoch_skips.append((step, fault))
         self._window.append((step, fault))
         self.streak.append((step, fault))
+
+    def fails_from_the_start(self, fault: Fault) -> int:
+        """Note a failure before the run's first step. Returns the number of batches, once they prove a wrong set-up.
+
+        The proof is that different batches raise the same error at the same line, and no cut is to blame.
+        """
+        is_unexplained = not (fault.culprits or fault.unreadable or fault.storage)
+        if fault.cause not in ("exception", "load") or not is_unexplained:
+            self._first_failures = []
+            return 0
+        alike = [each for each in self._first_failures if each.place == fault.place]
+        is_new_batch = not fault.cut_ids or all(set(each.cut_ids) != set(fault.cut_ids) for each in alike)
+        self._first_failures = [*alike, fault] if is_new_batch else alike
+        return len(self._first_failures) if len(self._first_failures) >= _PROOF_OF_SET_UP else 0
 
     def clear(self) -> None:
         self._window.clear()
@@ -71,7 +88,7 @@ def blames_model(faults: list[Fault]) -> bool:
     return 2 * sum(fault.cause in NUMERIC and not fault.remedy for fault in faults) > len(faults)
 
 
-def advice(faults: list[Fault], config: GuardConfig, invocation: commands.Invocation) -> str:
+def advice(faults: list[Fault], config: GuardConfig, invocation: commands.Invocation, flags: Flags) -> str:
     """The likely cause of a spent budget, and what to type next."""
 
     def most(matches: list[bool]) -> bool:
@@ -83,10 +100,10 @@ def advice(faults: list[Fault], config: GuardConfig, invocation: commands.Invoca
         if most([bool(fault.culprits) for fault in faults]):
             return "Single cuts do not fit in memory. Filter out the longest, or free the GPU of other processes."
         split = ", or set guard.on_oom: split" * (config.on_oom == "skip")
-        return (
-            f"The batches do not fit in memory. Lower --max-duration{split}. For the largest value that fits:\n"
-            f"  {invocation.doctor_memory()}"
+        largest = (
+            f" For the largest value that fits:\n  {invocation.doctor_memory()}" if "max_duration" in flags else ""
         )
+        return f"The batches do not fit in memory. {sentence(smaller_batches(flags))}{split}.{largest}"
     explained = next((fault for fault in faults if fault.remedy and not fault.salvageable), None)
     if explained and most([fault.is_like(explained) and not fault.salvageable for fault in faults]):
         return explained.remedy + f" To list such cuts:\n  {invocation.check()}" * bool(explained.culprits)
@@ -95,4 +112,4 @@ def advice(faults: list[Fault], config: GuardConfig, invocation: commands.Invoca
     if most([bool(fault.culprits) or fault.cause in ("load", "input", "dropped") for fault in faults]):
         salvage = "" if config.on_bad_batch == "salvage" else " Train around it with guard.on_bad_batch: salvage."
         return f"The data is the likely cause.{salvage} Find the bad cuts with:\n  {invocation.check()}"
-    return f"A fault that meets so many batches is likely a bug in the recipe.{replay}"
+    return f"A fault that meets so many batches is likely in the recipe's code, or in a library that it calls.{replay}"

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from safetrain.policy.advice import smaller_batches
 from safetrain.records.events import Event
 
 _ENOUGH = 3  # two crashes on one of two devices are a coin toss
@@ -75,7 +76,7 @@ def findings(events: list[Event]) -> list[str]:
         frames = min(event["batch"]["size"]["frames"] for event in large)
         found.append(
             f"{len(large)} of {len(distinct)} crashes came on the largest batches ({frames} frames or more): "
-            "lower --max-duration, and check that k2 is recent with `safetrain doctor`"
+            f"{smaller_batches(large[-1].get('setup') or {})}. `safetrain doctor` says if a library is known for that"
         )
     if suspect := _suspect(events):
         found.append(f"{suspect[1]}: suspect the hardware. Test it with `safetrain doctor`")

@@ -116,6 +116,21 @@ def judge(reports: list[RankReport]) -> AttemptResult:
     return AttemptResult("hang" if hung else "crash", "\n  ".join(lines), first, fields)
 
 
+def never_met(reports: list[RankReport]) -> bool:
+    """Whether all ranks hang in a collective before the loop's first call. A restart would only repeat that."""
+
+    def is_in_a_collective(each: RankReport) -> bool:
+        return bool(_COLLECTIVE.search("".join(_frames(each.stacks)[:1]))) or each.gpu == "busy"
+
+    is_at_the_start = all(each.ending == "hang" and not each.batch_info and not each.stopped for each in reports)
+    return len(reports) > 1 and is_at_the_start and all(map(is_in_a_collective, reports))
+
+
+def callers(report: RankReport) -> list[str]:
+    """The rank's frames outside torch and safetrain, innermost first."""
+    return [frame for frame in _frames(report.stacks) if not re.search(r"/(torch|safetrain)/", frame)]
+
+
 def _where(each: RankReport) -> str:
     return (
         f"at step {each.batch_info['step']} ({each.phase})"

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from safetrain.policy.advice import Flags, wider_floats
 from safetrain.policy.budget import HEALTHY_SECONDS
 from safetrain.policy.divergence import Divergence
 from safetrain.text import count
@@ -35,19 +36,23 @@ class RollbackHistory:
         last = self.made[-1] if self.any_in(epoch) else None
         return last["to_step"] if last and trouble.last_good - last["to_step"] < _REPEAT_WITHIN else None
 
-    def refusal(self, trouble: Divergence, limit: int, step: int, to_step: int | None, *, earlier_epoch: bool) -> str:
+    def refusal(
+        self, trouble: Divergence, limit: int, step: int, to_step: int | None, *, earlier_epoch: bool, flags: Flags
+    ) -> str:
         """Why not to go back to `to_step`. `earlier_epoch` says whether there are points of one."""
         if trouble.cause == "grad_scale" and trouble.last_good < SET_UP_STEPS:
             return (
                 "The gradients have overflowed since the first steps, so this is a set-up problem and no divergence. "
-                "Check the features and the learning rate, or train with bf16 or fp32."
+                f"Check the features and the learning rate, or {wider_floats(flags)}."
             )
         if not limit:
             return "Rollback is off (rollback.max_rollbacks is 0)."
         if len(self.made) >= limit:
+            is_half = trouble.cause == "grad_scale" or flags.get("use_fp16")
+            precision = f"{wider_floats(flags)}. Then " if is_half else ""
             return (
                 f"{count(limit, 'rollback')} did not cure it (rollback.max_rollbacks). If a lower learning rate made "
-                "no difference, suspect the precision, the data or the hardware, in that order."
+                f"no difference, {precision}suspect the data, and last the hardware."
             )
         if to_step is None and earlier_epoch:
             return (

@@ -31,9 +31,9 @@ class Waits:
         steps, who = self._steps, "the GPUs wait" if on_gpus else "training waits"
         if share := self._share([max(each.loading for each in step) for step in steps], on_gpus, _LOADER_ON_GPUS):
             advice = (
-                f"Each rank has {workers} loader workers. Raise --num-workers if there are cores for them. "
-                "If that does "
-                "not help, the disk is slow, or the sampler and its filters, which run in the training process."
+                f"Each rank has {workers} loader workers. Give it more, as with --num-workers, if there are cores for "
+                "them. If that does not help, the disk is slow, or the sampler and its filters, which run in the "
+                "training process."
             )
             yield Alarm("slow_loader", f"{who} for the loader for {share:.0%} of the time", advice, {"share": share})
         for rank in range(len(ranks)) if len(ranks) > 1 else ():

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from safetrain.data.rules import Rules, Tokenize
@@ -31,7 +31,17 @@ def rules_of(arguments: Mapping[str, Any], params: Mapping[str, Any]) -> Rules:
     pieces = _pieces(arguments)
     unknown = pieces.unk_id() if callable(getattr(pieces, "unk_id", None)) else getattr(pieces, "oov_id", None)
     ctc = bool(params.get("use_ctc", "prune_range" not in params))
-    return Rules(tokenizer_of(arguments), ctc, int(params.get("subsampling_factor", 1)), unknown)
+    subsampling = int(params.get("subsampling_factor", 1))
+    blank = params.get("blank_id") if isinstance(params.get("blank_id"), int) else None
+    return Rules(tokenizer_of(arguments), ctc, subsampling, unknown, spell=_inverse_of(pieces), blank_token=blank)
+
+
+def _inverse_of(pieces: Any) -> Callable[[list[int]], str] | None:
+    """The function from the tokenizer's ids back to text, where it has one."""
+    table = getattr(pieces, "word_table", None) or getattr(pieces, "token_table", None)  # A lexicon gives words' ids.
+    if table is not None:
+        return lambda ids: " ".join(table[each] for each in ids)
+    return pieces.decode if hasattr(pieces, "id_to_piece") else None
 
 
 def spell(ids: Sequence[int], arguments: Mapping[str, Any]) -> str:

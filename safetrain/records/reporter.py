@@ -76,6 +76,11 @@ class Reporter:
         self.report("stop", str(error), step, quiet=True, cause=error.cause)
         error.recorded = True
 
+    def stopped_alone(self, error: GaveUp, step: int) -> None:
+        """The other ranks do not know the cause, so this one speaks, whatever its rank."""
+        self._speaks = True
+        self.stopped(error, step)
+
     def summary(self, steps: int, page: Page) -> None:
         words = events.summarize(self.tally)
         where = f"; see `safetrain report {shlex.quote(str(self._folder.exp_dir))}`" if self.tally else ""

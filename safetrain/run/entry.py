@@ -72,7 +72,8 @@ def guarded_epoch(session: Session, training: Training, settings: Settings) -> I
             if not session.progress.epochs:
                 resume.prepare_first_step(session, training, number)
             epoch.begin()
-            yield epoch
+            with epoch.explaining_empty_validation():
+                yield epoch
         session.progress.epochs += 1
         session.publisher.epoch_ended(training, epoch.step.index)
         if session.launch is not None:
@@ -95,7 +96,9 @@ def _reporting_errors(session: Session, training: Training) -> Iterator[None]:
     except BaseException as error:
         if isinstance(error, GeneratorExit):
             raise
-        if isinstance(error, GaveUp):
+        if isinstance(error, GaveUp) and not error.is_on_all_ranks:
+            session.reporter.stopped_alone(error, training.step)
+        elif isinstance(error, GaveUp):
             session.reporter.stopped(error, training.step)
             session.publisher.failed(error, training)
             session.votes.linger()  # the first rank to exit gets the others killed, and rank 0 has to write that

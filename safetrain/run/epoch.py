@@ -1,15 +1,17 @@
 """One guarded pass of the loop: what happens before it, between its steps and after it."""
 
+import contextlib
 import logging
 import math
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from safetrain.backend import devices
+from safetrain.backend.classify import describe
 from safetrain.checkpoint import saving
 from safetrain.checkpoint.point import Point, Position, RankState
 from safetrain.config import Settings
@@ -25,7 +27,7 @@ from safetrain.policy.splits import Split
 from safetrain.protocol.ballots import Ballot
 from safetrain.recipe import rates
 from safetrain.records import ledger
-from safetrain.run import first_format, protections, setup
+from safetrain.run import empty_loaders, first_format, protections
 from safetrain.run.rollback import Rollback
 from safetrain.run.session import Session
 from safetrain.run.wiring import Wiring
@@ -35,7 +37,7 @@ from safetrain.step.hooks import Failure, Hooks, Measures, Remedy, Unwind
 from safetrain.step.passes import Call
 from safetrain.step.step import Body
 from safetrain.text import count, some
-from safetrain.watch import health_check
+from safetrain.watch import corpus, health_check
 
 _COUNTED = 2000  # batches that a rank goes on counting when another has run out, or a tenth of the epoch
 _LOOK_AHEAD_EVERY = 50  # steps
@@ -94,7 +96,32 @@ class Epoch(Hooks):
     def begin(self) -> None:
         rates.set_factor(self._loop, rates.factor(self._loop))
         self._session.health_check.begin(self._loop, self.feeds.values())
+        self._survey_corpus()
         self._session.feeds.share_recordings(self.feeds.values(), self._session.votes.gather)
+
+    def _survey_corpus(self) -> None:
+        """Once, when a line of training begins."""
+        session = self._session
+        if session.progress.epochs or session.plan.continues or self._loop.is_diagnostic:
+            return
+        with session.heartbeat.during("sampling"):
+            own = corpus.survey(self._loop) if session.votes.rank == 0 else []
+        self._alarms += session.votes.gather(own)[0]
+
+    @contextlib.contextmanager
+    def explaining_empty_validation(self) -> Iterator[None]:
+        """Many scripts fail, with an error that says nothing of it, when a rank gets no validation batch."""
+        try:
+            yield
+        except empty_loaders.ERRORS_OF_AN_EMPTY_LOOP as error:
+            name, step = self.wiring.validation.empty_loader or ("", None)
+            if step != self._loop.step:
+                raise
+            votes = self._session.votes
+            loader = self._loop.valid_loaders[name]
+            raise empty_loaders.without_validation(
+                name, loader, votes.rank, votes.world_size, describe(error)
+            ) from error
 
     def enter_loop(self, variables: MutableMapping[str, Any], body: Body) -> bool:
         """A step loop begins. False if an earlier process has finished it."""
@@ -305,7 +332,7 @@ class Epoch(Hooks):
         if (fault := self.wiring.failures.last) is not None:
             return GaveUp(f"gave up: no batch of epoch {self.number} could be trained\n{account(fault)}")
         feed, votes = next((feed for feed in self.feeds.values() if feed.exhausted), None), self._session.votes
-        reasons = votes.gather(feed and setup.why_no_batch(feed, votes.world_size))
+        reasons = votes.gather(feed and empty_loaders.why_no_batch(feed.loader, votes.world_size))
         if not any(reasons):
             return GaveUp(f"gave up: the loop returned in epoch {self.number} before it had trained a step")
         empty = some(str(rank) for rank, reason in enumerate(reasons) if reason)

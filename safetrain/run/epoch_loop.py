@@ -97,7 +97,7 @@ class EpochLoop:
         if not self.is_last:
             return self._load_weights([last], point)
         asked = f"the script's last is epoch {self._number}" if self.count else "the script's loop has no epoch"
-        text = f"{self.plan.path} is from epoch {point.position.epoch}, and {asked}. Raise --num-epochs to go on."
+        text = f"{self.plan.path} is from epoch {point.position.epoch}, and {asked}. Give it more epochs to go on."
         if self.count and last.exists():
             text += f" Or end with the weights of that epoch:\n  {self.start.invocation.resume_from(last)}"
         raise UsageError(text)

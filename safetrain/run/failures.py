@@ -12,6 +12,7 @@ from safetrain.config import GuardConfig
 from safetrain.data import quarantine
 from safetrain.errors import BadSetUp, GaveUp
 from safetrain.policy import budget
+from safetrain.policy.advice import smaller_batches
 from safetrain.policy.divergence import Divergence
 from safetrain.policy.faults import NUMERIC, Culprit, Fault, account, fault_fields, fault_lines
 from safetrain.policy.leaks import Growth
@@ -170,6 +171,13 @@ class FailureHandler:
         if mistake := next((fault for fault in faults if fault.set_up), None):
             where = f"at step {failure.number}" if failure.number > 1 else "before the first step"
             raise Unwind(BadSetUp(f"gave up {where}: {mistake.message}\n  {mistake.remedy}"))
+        if failure.number <= 1 and (batches := self.budget.fails_from_the_start(faults[0])):
+            raise Unwind(
+                BadSetUp(
+                    f"gave up before the first step: the first {batches} batches all fail in the same way, and no cut "
+                    f"is to blame. So the set-up is wrong: the flags, the code or a library.\n{account(faults[0])}"
+                )
+            )
 
     def _record(self, step: int, faults: list[Fault], cuts_met: int, position: int | None, *, salvage: bool) -> None:
         """Report a step that has lost its batches, or just their culprits. The OOM scan has no `position`."""
@@ -204,7 +212,9 @@ class FailureHandler:
         text += f"\n  {count(banned, 'cut')} added to {self.quarantine.path}" if banned else ""
         if faults[0].cause == "oom" and faults[0].phase != "fetch":
             if self.config.on_oom == "skip":
-                text += "\n  to keep such batches, set guard.on_oom: split, or lower --max-duration"
+                text += (
+                    f"\n  to keep such batches, set guard.on_oom: split, or {smaller_batches(self.triage.loop.params)}"
+                )
             elif scanning:
                 text += "\n  training will split such batches"
         kind = ("salvage" if dropped else "reload") if salvage else "scan_skip" if scanning else "skip"
@@ -231,7 +241,8 @@ class FailureHandler:
         if advice := self.splits.add(step, splits, self.triage.loop.params.get("max_duration")):
             fits = f"--max-duration {advice[1]} would have fitted them all" if advice[1] else "Make the batches smaller"
             text += f"\n  {advice[0]} of the last 200 steps were split, which is slow. {fits}"
-            text += f". For the largest value that fits:\n  {self.invocation.doctor_memory()}"
+            if advice[1]:
+                text += f". For the largest value that fits:\n  {self.invocation.doctor_memory()}"
             fields["max_duration"] = advice[1]
         self.reporter.report("split", text, step, **fields, parts=max(split.parts for split in splits))
         if left_out:
@@ -265,7 +276,7 @@ class FailureHandler:
         faults = [fault for _, fault in failures]
         usual = Counter(fault.cause for fault in faults).most_common(1)[0][0]
         example = max((fault for fault in faults if fault.cause == usual), key=lambda fault: bool(fault.remedy))
-        advice = budget.advice(faults, self.config, self.invocation)
+        advice = budget.advice(faults, self.config, self.invocation, self.triage.loop.params)
         message = f"too many bad steps: {words}\n{account(example)}\n{advice}"
         if budget.blames_model(faults):
             return Divergence("skips", message, self.monitor.watch.last_good(failures[0][0] - 2))

@@ -14,6 +14,7 @@ from safetrain.checkpoint.lineage import Line
 from safetrain.checkpoint.point import Point, Position
 from safetrain.checkpoint.points import Entry
 from safetrain.errors import GaveUp
+from safetrain.policy.advice import wider_floats
 from safetrain.policy.divergence import MARGIN, Divergence
 from safetrain.policy.rollbacks import SET_UP_STEPS, RollbackHistory
 from safetrain.recipe import rates
@@ -54,7 +55,7 @@ class Rollback:
             target, point = further if further[0] else (target, point)
         earlier_epoch = any(entry.epoch < self.epoch for entry in entries)
         if refusal := history.refusal(
-            trouble, limit, step, target.step if target else None, earlier_epoch=earlier_epoch
+            trouble, limit, step, target.step if target else None, earlier_epoch=earlier_epoch, flags=loop.params
         ):
             lines = [f"gave up at step {step}: {trouble.message}", *notes, refusal]
             raise GaveUp("\n".join(lines) + self._way_back(entries, trouble))
@@ -78,6 +79,8 @@ class Rollback:
             lines.append(f"this is a repeat, so the learning rate is now {factor:g} times the recipe's")
         lines += [f"set aside {count(len(moved), 'checkpoint')} in {moved[0].parent}"] if moved else []
         fields: dict[str, Any] = {"cause": trouble.cause, "to_step": target.step, "lr_factor": factor}
+        if trouble.cause == "grad_scale":
+            fields["precision"] = wider_floats(loop.params)
         self.reporter.report("rollback", "\n  ".join(lines), step, **fields, set_aside=moved)
         return point
 

@@ -78,7 +78,7 @@ class Triage:
                 fault.size["tokens"] = sum(len(tokenize(text)) for text in layouts.texts(fetched.batch))
         if fault.phase != "fetch" and fault.cause not in ("oom", "dropped"):
             fault.poisoned = self.poisoned()
-        if not fault.poisoned and not fault.culprits:
+        if not fault.poisoned:
             setup.examine(loop, failure, fault, has_trained=has_trained)
         is_explained = fault.poisoned or fault.shared or fault.remedy or fault.cause == "oom"
         if not is_explained and failure.feed and not self._fails_on_good_data(failure, failure.feed, fault):

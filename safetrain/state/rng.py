@@ -1,6 +1,7 @@
 """Every random number generator that a step draws from."""
 
 import ctypes
+import json
 import random
 import sys
 from typing import Any, NamedTuple
@@ -71,7 +72,7 @@ class Generators:
         """
         bit_generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
         if type(bit_generator) is not np.random.MT19937:
-            return np.random.get_state()
+            return json.dumps(np.random.get_state(legacy=False), default=np.ndarray.tolist)
         memory = ctypes.string_at(bit_generator.ctypes.state_address, _MT19937_BYTES)
         if self._numpy_cache is None or not self._numpy_cache.is_valid_for(memory):
             self._numpy_cache = _NumpyCache(memory, np.random.get_state())
@@ -98,7 +99,10 @@ def _restore_python(state: tuple[Any, ...]) -> None:
     random.setstate((version, words, gauss))
 
 
-def _restore_numpy(state: tuple[Any, ...]) -> None:
+def _restore_numpy(state: tuple[Any, ...] | str) -> None:
+    if isinstance(state, str):  # The script has chosen another bit generator than MT19937.
+        np.random.set_state(json.loads(state))
+        return
     algorithm, words, position, has_gauss, gauss = state
     if torch.is_tensor(words):
         words = words.numpy()
@@ -118,11 +122,14 @@ def portable(state: RngState) -> RngState:
     version, python_words, gauss = state["python"]
     if torch.is_tensor(python_words):  # It is portable already.
         return state
-    algorithm, numpy_words, *numpy_rest = state["numpy"]
+    numpy = state["numpy"]
+    if not isinstance(numpy, str):
+        algorithm, numpy_words, *numpy_rest = numpy
+        numpy = algorithm, torch.from_numpy(numpy_words.astype(np.int64)), *numpy_rest
     return {
         **state,
         "python": (version, torch.from_numpy(np.array(python_words, np.int64)), gauss),
-        "numpy": (algorithm, torch.from_numpy(numpy_words.astype(np.int64)), *numpy_rest),
+        "numpy": numpy,
         "torch": torch.as_tensor(state["torch"], device="cpu"),
     }
 
@@ -138,8 +145,10 @@ def same(first: Any, second: Any) -> bool:
 
 
 def _comparable(state: RngState) -> list[object]:
-    _, numpy_words, *numpy_rest = state["numpy"]
-    values = [state["python"], state["private"], numpy_rest, numpy_words.tobytes()]
+    numpy = state["numpy"]
+    if not isinstance(numpy, str):
+        numpy = numpy[1].tobytes(), numpy[2:]
+    values = [state["python"], state["private"], numpy]
     for name in ("torch", "cuda"):
         if state[name] is not None:
             values.append(state[name].numpy().tobytes())

@@ -28,11 +28,6 @@ def _survey(training: Training) -> list[Alarm]:
 
 
 def _stored(loaders: dict[str, Any]) -> list[Stream]:
-    """The streams of those loaders that read stored features, as opposed to computing their own."""
-    found = []
-    for loader in loaders.values():
-        dataset = getattr(loader, "dataset", None)
-        parts = getattr(getattr(dataset, "dataset", dataset), "__dict__", {}).values()
-        if any(type(part).__name__ == "PrecomputedFeatures" for part in parts):
-            found += streams.of_loader(loader)
-    return found
+    return [
+        stream for loader in filter(streams.reads_features, loaders.values()) for stream in streams.of_loader(loader)
+    ]

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from safetrain.backend import devices
 from safetrain.backend.ddp import Replica
 from safetrain.backend.votes import VoteGroup
+from safetrain.corpus import lost_text
+from safetrain.corpus.lost_text import LostText
 from safetrain.data import identity, layouts
 from safetrain.data.feed import Feed, Fetched
 from safetrain.data.rules import BY_NAME, SILENT, Rules, Utterance, Violation
@@ -27,7 +29,8 @@ _DIGESTS_FROM = 16
 # For each warning about cuts: what it means, and the share of all cuts, or else the number, that it takes.
 _ABOUT_CUTS = {
     "unaligned": ("cannot be aligned, and the recipe masks their loss, so they teach nothing", 0.01, 3),
-    "unknown_tokens": ("do not fit the tokenizer, so the model learns <unk> from them", 0.02, None),
+    "unknown_tokens": ("do not fit the tokenizer, so the model cannot learn their words", 0.02, None),
+    "long_transcripts": ("have transcripts far too long for their audio, and are trained all the same", 0.01, 1),
 }
 _MOST_LOST = 0.01  # of an epoch's good data
 
@@ -40,6 +43,7 @@ class _Notes:
     times: list[Times] = field(default_factory=list)
     cuts: Counter[str] = field(default_factory=Counter)  # by their warning, and all of them under ""
     examples: dict[str, tuple[str, Violation]] = field(default_factory=dict)
+    lost_text: LostText = field(default_factory=LostText)
     steps: int = 0
     digests: Digests = field(default_factory=dict)
     alarms: list[Alarm] = field(default_factory=list)
@@ -52,6 +56,7 @@ class HealthCheck:
         self._votes, self._notes, self._steps = votes, _Notes(), 0
         self._repeats, self._waits, self._cuts = Repeats(), Waits(), Counter[str]()
         self._examples: dict[str, tuple[str, Violation]] = {}
+        self._lost_text = LostText()
         self._sources: dict[str, LoaderInfo] = {}
         self._rules, self._workers = Rules(), 0
         self._fuse = Fuse("the watch for training that is wrong but finite")
@@ -91,7 +96,10 @@ class HealthCheck:
         notes.drawn.append(identity.drawn(feed, fetched, self._sources[feed.name], self._repeats.follows))
         notes.times.append(Times(seconds, measures.loading, seconds - measures.loading - measures.waiting))
         notes.cuts[""] += layouts.count_rows(fetched.batch)
+        seconds_of = _seconds_by_text(fetched) if measures.seen else {}
         for utterance in measures.seen:
+            if utterance.texts:
+                utterance.seconds = seconds_of.get(utterance.texts[0])
             self._judge(utterance, fetched)
         if weights.steps == 1:
             weights.read_digests()
@@ -106,6 +114,9 @@ class HealthCheck:
             self._notes.cuts[warning] += 1
             if warning not in self._notes.examples:
                 self._notes.examples[warning] = _name(utterance, fetched), violation
+        elif utterance.texts and self._lost_text.cuts < lost_text.ENOUGH:
+            with contextlib.suppress(Exception):  # The tokenizer may have given pieces, and no ids.
+                self._notes.lost_text.add(utterance.texts[0], utterance.tokens or (), self._rules)
 
     def compare(
         self, loop: Training, replica: Replica, *, ended: bool = False, whole_epoch: bool = False
@@ -146,7 +157,10 @@ class HealthCheck:
     def _about_cuts(self, ranks: Sequence[_Notes]) -> Iterator[Alarm]:
         for own in ranks:
             self._cuts += own.cuts
+            self._lost_text += own.lost_text
             self._examples = own.examples | self._examples
+        if alarm := self._lost_text.alarm():
+            yield alarm
         for warning, (name, violation) in self._examples.items():
             meaning, share, enough = _ABOUT_CUTS.get(warning, (f"break the rule `{violation.rule}`", 0.01, None))
             bad, total = self._cuts[warning], max(self._cuts[""], self._cuts[warning])
@@ -157,6 +171,16 @@ class HealthCheck:
 
 def _compares_after(step: int) -> bool:
     return step in _EARLY or step % _EVERY == 0
+
+
+def _seconds_by_text(fetched: Fetched) -> dict[str, float]:
+    """The longest audio that each of the batch's transcripts goes with."""
+    cuts = fetched.cuts if fetched.cuts is not None else layouts.row_cuts(fetched.batch)
+    seconds: dict[str, float] = {}
+    for cut in cuts:
+        for supervision in getattr(cut, "supervisions", ()):
+            seconds[supervision.text] = max(supervision.duration, seconds.get(supervision.text, 0.0))
+    return seconds
 
 
 def _name(utterance: Utterance, fetched: Fetched) -> str:

@@ -6,12 +6,13 @@ import json
 
 import pytest
 from click.testing import CliRunner
-from lhotse import load_manifest, load_manifest_lazy
+from lhotse import RecordingSet, load_manifest, load_manifest_lazy
 from lhotse.testing.dummies import dummy_recording
 
 from safetrain.cli import main
-from safetrain.demo import corpus
+from safetrain.demo import corpus, train
 from safetrain.diagnose.check import manifests
+from tests.helpers import cli
 
 
 @pytest.fixture(autouse=True)
@@ -114,3 +115,24 @@ def test_bad_usage_is_exit_2_and_overwrites_nothing(tmp_path, lines):
         code, output = check(*arguments)
         assert code == 2 and words in output
     assert manifest.read_text(encoding="utf-8") == "\n".join(lines)
+
+
+@pytest.mark.parametrize("name", ["cuts.json", "cuts.json.gz", "cuts.yaml", "cuts.yaml.gz"])
+def test_each_format_that_lhotse_reads_gives_the_same_result(tmp_path, lines, name):
+    (tmp_path / "cuts.jsonl").write_text("\n".join([*lines[:8], changed(lines[8], text=" ")]), encoding="utf-8")
+    load_manifest(tmp_path / "cuts.jsonl").to_file(tmp_path / name)
+    code, output = check("--read", tmp_path / name, "-o", tmp_path / "clean.jsonl")
+    assert code == 1 and output.startswith("9 cuts") and ": 1 bad" in output and "line 9: cut cut-00008" in output
+    assert len(load_manifest(tmp_path / "clean.jsonl")) == 8
+
+
+def test_a_manifest_of_recordings_is_named_for_what_it_is(tmp_path):
+    RecordingSet.from_recordings([dummy_recording(0)]).to_file(tmp_path / "audio.json")
+    code, output = check(tmp_path / "audio.json")
+    assert code == 2 and "it holds a Recording, not a cut" in output
+
+
+def test_a_recipe_is_known_in_any_letter_case(tmp_path):
+    corpus.prepare(tmp_path, size=12)
+    (tmp_path / "recipe.YAML").write_text(f"script: {train.__file__}\nargs: {{manifest-dir: ., exp-dir: exp}}")
+    assert "15 cuts" in cli("check", tmp_path / "recipe.YAML").output

@@ -127,3 +127,27 @@ def test_an_old_torch_needs_trust(tmp_path, monkeypatch):
     code, output = inspect(tmp_path / "a.pt")
     assert code == 2 and "--trust" in output
     assert inspect(tmp_path / "a.pt", "--trust")[0] == 0
+
+
+@needs_safe_torch
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_every_kind_of_file_that_torch_loads(tmp_path):
+    model = torch.nn.Linear(3, 2)
+    model.bias.data[0] = float("nan")
+    older = {"_use_new_zipfile_serialization": False}
+    torch.save({"model": model.state_dict(), "exp_dir": tmp_path, "cur_epoch": 3}, tmp_path / "older.pt", **older)
+    torch.save(model.state_dict(), tmp_path / "bare.pt")
+    for name, layout in (("older.pt", "icefall"), ("bare.pt", "state dict")):
+        assert (facts(tmp_path / name)["format"], facts(tmp_path / name)["non_finite"]) == (layout, ["model.bias"])
+
+    torch.jit.script(model).save(tmp_path / "export.pt")
+    code, output = inspect(tmp_path / "export.pt")
+    assert code == 2 and "is a TorchScript export" in output and "--trust" in output
+    assert "NaN or inf in: model.bias" in inspect(tmp_path / "export.pt", "--trust")[1]
+
+    class Runs:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"model": {}, "code": Runs()}, tmp_path / "code.pt", **older)
+    assert inspect(tmp_path / "code.pt")[0] == 2 and not (tmp_path / "ran").exists()

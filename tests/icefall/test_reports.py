@@ -134,7 +134,7 @@ def test_icefall_2034_fine_tuning_with_another_number_of_tokens_and_its_healthy_
     assert "it has 15 tokens, and this run has 12" in train(data, 3, name="other", do_finetune=1, **tuning)[0]
 
 
-def test_a_long_transcript_that_k2_still_aligns_raises_no_warning(data, tmp_path):
+def test_an_absurdly_long_transcript_that_k2_still_trains_on(data, tmp_path):
     """This recipe masks an infinite loss. It meets none, since k2 widens its pruning range."""
 
     def lengthen(cuts):
@@ -148,7 +148,9 @@ def test_a_long_transcript_that_k2_still_aligns_raises_no_warning(data, tmp_path
     shutil.copy(data / "librispeech_cuts_dev-clean.jsonl.gz", data / "cuts_dev.jsonl.gz")
     shutil.copy(data / TRAIN, data / "cuts_train_shuf.jsonl.gz")
     output = kit.guarded(script, tmp_path / "exp", **{**given, "max_duration": 10, "use_fp16": 0})
-    assert "get_rnnt_prune_ranges" in output and not events(tmp_path / "exp")
+    (warning,) = events(tmp_path / "exp")
+    assert "get_rnnt_prune_ranges" in output and warning["cause"] == "long_transcripts"
+    assert "has 100 tokens in" in warning["message"]
 
 
 def test_an_infinite_loss_of_k2s_that_the_recipe_masks(tmp_path, monkeypatch):

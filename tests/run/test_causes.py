@@ -239,7 +239,7 @@ def test_checkpoints_with_other_tokens_or_without_their_end(tmp_path):
 def test_other_sizes_are_not_put_down_to_the_tokens():
     with pytest.raises(RuntimeError) as caught:
         train.Model(8).load_state_dict(train.Model(16).state_dict())
-    assert mismatches.other_tokens(str(caught.value), 11) is None
+    assert mismatches.other_tokens(str(caught.value), {"vocab_size": 11}) is None
 
 
 def test_check_and_replay_agree_with_the_run(tmp_path):

@@ -15,3 +15,17 @@ def test_a_captured_numpy_state_is_never_stale(actions):
         generators.restore(states[-2:][0]) if action == "rewind" else action()
         states.append(generators.capture())
         assert rng.same(states[-1], {**states[-1], "numpy": np.random.get_state()})
+
+
+def test_another_bit_generator_of_numpy_is_restored_too():
+    usual = np.random.get_bit_generator()
+    generators = rng.Generators(torch.device("cpu"))
+    try:
+        for kind in (np.random.PCG64, np.random.Philox):
+            np.random.set_bit_generator(kind(0))
+            state = rng.portable(generators.capture())
+            drawn = np.random.normal(size=3).tolist()
+            generators.restore(state)
+            assert np.random.normal(size=3).tolist() == drawn
+    finally:
+        np.random.set_bit_generator(usual)

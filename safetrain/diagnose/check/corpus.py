@@ -3,21 +3,24 @@
 import contextlib
 import itertools
 import os
-import warnings
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import lhotse
 import torch
 
 from safetrain.adapt.loop import Loop
+from safetrain.corpus import streams
+from safetrain.corpus.streams import Stream
 from safetrain.data import layouts
 from safetrain.data.rules import Rules, Utterance
 from safetrain.diagnose import rebuild
 from safetrain.diagnose.check import manifests, shar
+from safetrain.diagnose.check.whole import Roles
 from safetrain.errors import UsageError
 from safetrain.launch.recipe_file import Recipe
 from safetrain.patching import Lifetime, Patches
@@ -37,7 +40,7 @@ def with_bpe_model(rules: Rules, path: Path) -> Rules:
         raise UsageError("a BPE model needs sentencepiece: pip install sentencepiece") from None
     except (OSError, RuntimeError) as error:
         raise UsageError(f"{path} is not a SentencePiece model: {error}") from None
-    return replace(rules, tokenize=model.encode, unknown_token=model.unk_id())
+    return replace(rules, tokenize=model.encode, unknown_token=model.unk_id(), spell=model.decode)
 
 
 def with_usual_sizes(rules: Rules, path: Path) -> Rules:
@@ -49,13 +52,21 @@ def with_usual_sizes(rules: Rules, path: Path) -> Rules:
     return replace(rules, feature_size=rules.feature_size or size, sampling_rate=rate)
 
 
-def of_recipe(recipe: Recipe, note: Callable[[str], None]) -> tuple[list[Path], Rules]:
+class Corpus(NamedTuple):
+    paths: list[Path]
+    rules: Rules
+    roles: Roles | None = None  # where the recipe's loaders have shown them
+
+
+def of_recipe(recipe: Recipe, note: Callable[[str], None]) -> Corpus:
     """Run the script up to its first epoch, and see what it opens. Failing that, go by its flags."""
     opened: list[Path] = []
+    roles = None
     try:
         with Patches(Lifetime.SCRIPT) as patches:
-            _record_manifests(patches, opened)
+            originals = _record_manifests(patches, opened)
             with rebuild.rebuilt(recipe) as loop:
+                roles = _roles_of(loop, originals)
                 rules = _rules_of(loop, opened, note)
     except UsageError as error:
         note(f"going by the recipe's flags, because {error}")
@@ -67,7 +78,20 @@ def of_recipe(recipe: Recipe, note: Callable[[str], None]) -> tuple[list[Path], 
         opened = [path for path in sorted(folder.glob("*cuts*.jsonl*")) if is_speech(path)]
         if not opened:
             raise UsageError(f"found no cut manifest for this recipe, in {folder} either. Name the manifests instead.")
-    return list(dict.fromkeys(opened)), rules
+    return Corpus(list(dict.fromkeys(opened)), rules, roles)
+
+
+def _roles_of(loop: Loop, originals: dict[Path, Path]) -> Roles | None:
+    def streams_of(loaders: dict[str, Any]) -> list[Stream]:
+        found = [stream for loader in loaders.values() for stream in streams.of_loader(loader)]
+        for stream in found:
+            stream.manifests = [
+                originals.get(each, each) if isinstance(each, Path) else each for each in stream.manifests
+            ]
+        return found
+
+    training = streams_of(loop.train_loaders)
+    return Roles(training, streams_of(loop.valid_loaders), streams.reads_features(loop.train_dl)) if training else None
 
 
 class _Enough(BaseException):
@@ -97,25 +121,41 @@ def _rules_of(loop: Loop, opened: list[Path], note: Callable[[str], None]) -> Ru
     written = {cut.supervisions[0].text for path in opened for cut in itertools.islice(_sound_cuts(path), _SAMPLE)}
     if any(each.texts and each.texts[0] not in written and not rules.judge(each) for each in given):
         note("the recipe changes its transcripts, so those in the manifests are not checked for unknown tokens")
-        rules = replace(rules, unknown_token=None)
+        rules = replace(rules, unknown_token=None, spell=None)
     return replace(rules, feature_size=size if isinstance(size, int) else None)
 
 
 def is_speech(path: Path) -> bool:
     words = path.name.lower().replace("-", "_").replace(".", "_").split("_")
-    return "jsonl" in words and not any(word.rstrip("s") in _NOT_SPEECH for word in words)
+    return bool({"jsonl", "json", "yaml"} & set(words)) and not any(word.rstrip("s") in _NOT_SPEECH for word in words)
 
 
-def _record_manifests(patches: Patches, opened: list[Path]) -> None:
-    """The script gets a few sound cuts of each manifest, so that what is broken there cannot stop it."""
+def _record_manifests(patches: Patches, opened: list[Path]) -> dict[Path, Path]:
+    """The script gets a few sound cuts of each manifest, so that what is broken there cannot stop it.
+
+    They are in a file of their own. The dict that is returned gets the manifest that each such file stands for.
+    """
+    scratch = Path(patches.enter_context(tempfile.TemporaryDirectory(prefix="safetrain-")))
+    originals: dict[Path, Path] = {}
+
+    def sample_of(path: Path) -> Path:
+        cuts = list(itertools.islice(_cuts(path), 2 * _SAMPLE))
+        if cuts:
+            opened.append(path.absolute())
+        sound = [cut for cut in cuts if _is_sound(cut)][:_SAMPLE]
+        if not sound or not is_speech(path):
+            return path
+        sample = scratch / f"{len(originals)}.jsonl"
+        lhotse.CutSet.from_cuts(sound).to_file(sample)
+        originals[sample] = path.absolute()
+        return sample
 
     def recording(load: Callable[..., Any]) -> Callable[..., Any]:
         def load_sample(path: Any, *args: Any, **kwargs: Any) -> Any:
-            is_file = isinstance(path, (str, os.PathLike)) and os.path.isfile(path) and ".jsonl" in Path(path).name
-            cuts = list(itertools.islice(_cuts(Path(path)), 2 * _SAMPLE)) if is_file else []
-            opened.extend([Path(path).absolute()] if cuts else [])
-            sound = [cut for cut in cuts if _is_sound(cut)][:_SAMPLE] if cuts and is_speech(Path(path)) else []
-            return lhotse.CutSet.from_cuts(sound) if sound else load(path, *args, **kwargs)
+            is_file = isinstance(path, (str, os.PathLike)) and os.path.isfile(path) and Path(path) not in originals
+            if is_file and {".jsonl", ".json", ".yaml"} & set(Path(path).suffixes):
+                path = sample_of(Path(path))
+            return load(path, *args, **kwargs)
 
         return load_sample
 
@@ -127,13 +167,12 @@ def _record_manifests(patches: Patches, opened: list[Path]) -> None:
 
         return load_shar
 
-    patches.enter_context(warnings.catch_warnings())
-    warnings.filterwarnings("ignore", ".* with an eagerly read CutSet")  # it is this sample, and not the user's
     patches.wrap(lhotse.CutSet, "from_shar", lambda load: staticmethod(recording_shar(load)))
     for name in ("load_manifest", "load_manifest_lazy"):
         patches.wrap(lhotse, name, recording)
     for name in ("from_file", "from_jsonl_lazy"):
         patches.wrap(lhotse.CutSet, name, lambda load: staticmethod(recording(load)))
+    return originals
 
 
 def _cuts(path: Path) -> Iterator[Any]:

@@ -1,18 +1,23 @@
 """Reading cut manifests line by line, so that a broken line has a number and does not end the scan."""
 
+import contextlib
+import functools
 import gzip
+import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from lhotse.cut import Cut
-from lhotse.serialization import decode_json_line, deserialize_item
+from lhotse.serialization import decode_json_line, deserialize_item, load_json, load_yaml
 
+from safetrain.backend.classify import describe
 from safetrain.errors import UsageError
 
 MAX_LINE = 64 << 20
 _BLOCK = 1 << 20
+_ENTRIES = 100  # of a document, in one chunk
 _BOM, _GZIP = b"\xef\xbb\xbf", b"\x1f\x8b"
 
 
@@ -38,8 +43,41 @@ class Chunk(NamedTuple):
                 yield number, "is blank"
 
 
+def is_document(path: Path) -> bool:
+    """Whether lhotse reads the file as one JSON or YAML list, and not line by line."""
+    return _document_lines(path) is not None
+
+
+@functools.lru_cache(maxsize=4)
+def _document_lines(path: Path) -> tuple[bytes, ...] | None:
+    """Each of its entries as a line of JSON, or None for a file that is no such document."""
+    suffixes = {each.lower() for each in path.suffixes}
+    if ".jsonl" in suffixes or not suffixes & {".json", ".yaml", ".yml"}:
+        return None
+    try:
+        entries = load_json(path) if ".json" in suffixes else load_yaml(path)
+    except Exception as error:
+        if getattr(error, "msg", None) == "Extra data":  # It has one entry a line, under the wrong name.
+            return None
+        raise UsageError(f"lhotse cannot load {path}: {describe(error)}") from None
+    if not isinstance(entries, list):
+        return None
+    return tuple(json.dumps(each, ensure_ascii=False, default=str).encode() + b"\n" for each in entries)
+
+
+def cuts_in_document(path: Path) -> list[Cut]:
+    cuts = []
+    for line in _document_lines(path) or ():
+        with contextlib.suppress(Exception):  # The scan reports it.
+            cuts.append(parse(line))
+    return cuts
+
+
 def misnaming(path: Path) -> str | None:
     """lhotse goes by a file's name, and not by its contents."""
+    if is_document(path):
+        is_known = {".json", ".yaml"} & set(path.suffixes)
+        return None if is_known else "is not named *.json or *.yaml, in lower case"
     with open(path, "rb") as file:
         gzipped = file.read(2) == _GZIP
     ending = ".jsonl.gz" if gzipped else ".jsonl"
@@ -51,7 +89,12 @@ def misnaming(path: Path) -> str | None:
 
 
 def chunks(path: Path, size: int = _BLOCK) -> Iterator[Chunk]:
-    """A file is gzipped if it starts like one, whatever its name."""
+    """A file is gzipped if it starts like one, whatever its name. A document's entries are numbered as its lines."""
+    if (lines := _document_lines(path)) is not None:
+        for first in range(0, len(lines), _ENTRIES):
+            done = min(1.0, (first + _ENTRIES) / len(lines))
+            yield Chunk(first + 1, b"".join(lines[first : first + _ENTRIES]), int(done * path.stat().st_size))
+        return
     try:
         raw = open(path, "rb")  # noqa: SIM115
     except OSError as error:

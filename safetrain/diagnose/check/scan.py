@@ -152,7 +152,7 @@ def scan(
     if not result.cuts:
         first = next((reason.examples[0] for rule, reason in result.reasons.items() if rule != UNLOADABLE), None)
         detail = f" Line {first.line} {first.reason}" if first else ""
-        raise UsageError(f"there is no cut in {', '.join(map(str, paths))}: give a lhotse CutSet in JSONL.{detail}")
+        raise UsageError(f"there is no cut in {', '.join(map(str, paths))}: give a manifest of lhotse cuts.{detail}")
     for file, path in enumerate(paths):
         if reason := manifests.misnaming(path):
             result.add(Bad(file, 0, None, 0.0, UNLOADABLE, reason))

@@ -67,7 +67,10 @@ def _fit(found: dict[str, Any], recipe: Recipe | None) -> Iterator[Finding]:
         needed = name == "lhotse" or f"import {name}" in source or f"from {name}" in source
         harmless = not needed and (failure["absent"] or (name == "icefall" and "k2" in found["failures"]))
         text = f"{name} is not installed." if failure["absent"] else f"{name} does not import: {failure['error']}"
-        yield Finding("versions", "note" if harmless else "problem", text, _INSTALL[name])
+        remedy = (
+            _INSTALL[name] if failure["absent"] or name == "k2" else "It is installed. The error names what it lacks."
+        )
+        yield Finding("versions", "note" if harmless else "problem", text, remedy)
     if found["gpus"] and found["k2_on_gpu"] is False:
         yield Finding("versions", "problem", "k2 was built without CUDA.", _INSTALL["k2"])
     yield from environment.check_versions(known)
@@ -138,8 +141,10 @@ def _other_cause(answer: Answer, *, twin_passed: bool) -> str | None:
 
 
 def _judge_link(answer: Answer) -> Finding:
-    remedy = "Try NCCL_P2P_DISABLE=1, and set NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO says more."
+    remedy = network.NCCL_REMEDY
     link = {"backend": answer.value, "error": answer.failure} if answer.failure else answer.value
+    if link["backend"] != "nccl":
+        remedy = "Check that the loopback interface is up, and that no firewall blocks it."
     if "error" in link:
         return Finding("all-reduce", "problem", f"An all-reduce over {link['backend']} failed: {link['error']}", remedy)
     text = "{megabytes:.0f} MB between {ranks} ranks over {backend} took {ms:.0f} ms.".format(

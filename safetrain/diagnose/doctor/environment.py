@@ -94,7 +94,7 @@ def check_space(recipe: Recipe | None) -> list[Finding]:
     place = next(path for path in (place, *place.absolute().parents) if os.path.exists(path))
     places = [("disk", place, _LOW_DISK, "Checkpoints may not fit: free some space, or use another --exp-dir.")]
     if os.path.isdir("/dev/shm"):
-        remedy = "Loader workers pass batches through it: enlarge it (docker --shm-size), or use --num-workers 0."
+        remedy = "Loader workers pass batches through it: enlarge it (docker --shm-size), or use no loader workers."
         places.append(("/dev/shm", Path("/dev/shm"), _LOW_SHM, remedy))
     found = []
     for check, path, low, remedy in places:

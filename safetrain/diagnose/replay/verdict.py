@@ -12,9 +12,9 @@ Kind = Literal["data", "precision", "model", "memory", "code", "transient", "unk
 
 _NEXT: dict[Kind, str] = {
     "data": "Find the others with `safetrain check --read`. Salvage trains around them, unless it is turned off.",
-    "precision": "Train with bf16 or fp32, or run that module with autocast off, or name it in guard.sanitize.",
+    "precision": "Train in fp32, or run that module with autocast off, or name it in guard.sanitize.",
     "model": "Go back to a healthy checkpoint with --resume-from, with a lower learning rate.",
-    "memory": "Lower --max-duration, or filter out the longest cuts and transcripts.",
+    "memory": "Make the batches smaller, or filter out the longest cuts and transcripts.",
     "code": "The fault is in the recipe or in a library. Start from the traceback or the module.",
     "transient": "Suspect the hardware: run `safetrain doctor`, and see if faults follow a device in the report.",
     "unknown": (

@@ -46,6 +46,7 @@ class History:
         self.examples: dict[str, str] = {}  # for a remedy, a cut that needs it
         self.ooms = self.without_culprit = 0
         self.fitting: float | None = None  # the smallest --max-duration that splits have advised
+        self.precision: str | None = None  # the remedy of a rollback whose grad scale had collapsed
         self._widths = dict.fromkeys(MARKED, 1)
         for event in events:
             self._add(event)
@@ -69,6 +70,8 @@ class History:
             self.rare.append(brief)
         if kind == "warning" and len(self.warnings) < LISTED:
             self.warnings[str(event.get("cause")), str(event.get("resource"))] = brief
+        if kind == "rollback" and event.get("precision"):
+            self.precision = str(event["precision"])[:_TEXT]
         if kind == "stop":
             self.landmarks["Stop"] = brief
         if kind in ("stop", "restart"):

@@ -140,7 +140,7 @@ def _advice(folder: Folder, history: History) -> list[str]:
         cuts = f", on cuts like {history.examples[remedy]}" if remedy in history.examples else ""
         advice.append(f"{count(times, 'step')} failed{cuts}. {remedy}")
     if history.ooms:
-        remedy = "Lower --max-duration to keep those batches, unless guard.on_oom is set to skip them."
+        remedy = "Make the batches smaller to keep them, unless guard.on_oom is set to skip them."
         advice.append(f"Memory ran out {count(history.ooms, 'time')}. {remedy}")
     if history.fitting:
         advice.append(
@@ -149,7 +149,8 @@ def _advice(folder: Folder, history: History) -> list[str]:
     for event in (each for each in history.crashes if each.get("spare")):
         advice.append(f"GPU {event.get('gpu')} kept failing, and {event['spare']} took its place. Have it checked.")
     if history.kinds["rollback"]:
-        advice.append("The run diverged and was rolled back. Next time, start with a lower learning rate or with bf16.")
+        other = f", or {history.precision}" if history.precision else ""
+        advice.append(f"The run diverged and was rolled back. Next time, start with a lower learning rate{other}.")
     if kept := [folder.incidents / name for name in history.unexplained if (folder.incidents / name).is_dir()]:
         steps = count(history.without_culprit, "step")
         advice.append(f"{steps} failed with no cut to blame. Examine the last: {commands.replay(kept[-1])}")

@@ -1,0 +1,23 @@
+"""Remedies in the words of the user's own script. They name a flag only if its settings have that flag."""
+
+from collections.abc import Mapping
+
+Flags = Mapping[str, object]
+
+
+def smaller_batches(flags: Flags) -> str:
+    for name in ("max_duration", "batch_size", "max_tokens"):
+        if flags.get(name):
+            return f"lower --{name.replace('_', '-')}"
+    return "make the batches smaller"
+
+
+def wider_floats(flags: Flags) -> str:
+    """For a run that overflows in fp16. Few scripts offer bf16."""
+    if "use_bf16" in flags:
+        return "use --use-bf16 1 in place of --use-fp16"
+    return "train in fp32, with --use-fp16 0" if "use_fp16" in flags else "train in fp32"
+
+
+def sentence(clause: str) -> str:
+    return clause[:1].upper() + clause[1:]

@@ -1,0 +1,147 @@
+"""Flaws of a whole corpus, in `check` and at a run's start. Each has a healthy twin."""
+
+import io
+import random
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import sentencepiece
+from lhotse import CutSet, load_manifest_lazy
+from lhotse.dataset import DynamicBucketingSampler, K2SpeechRecognitionDataset
+from torch.utils.data import DataLoader
+
+from safetrain.demo import corpus, train
+from tests.diagnose.test_check import check, own_environment  # noqa: F401
+from tests.helpers import cli, flags
+from tests.speech_run import loader, run
+
+
+@pytest.fixture
+def cuts(tmp_path):
+    return corpus.make_cuts(tmp_path, "cut", 120, corpus.synthetic)
+
+
+def lazy(path, cuts):
+    CutSet.from_cuts(cuts).to_file(path)
+    return load_manifest_lazy(path)
+
+
+def bucketed(cuts, buffer_size=20, **options):
+    sampler = DynamicBucketingSampler(cuts, max_cuts=8, num_buckets=2, buffer_size=buffer_size, **options)
+    return DataLoader(K2SpeechRecognitionDataset(), None, sampler=sampler)
+
+
+def change_features(cuts, change):
+    for cut in cuts:
+        np.save(Path(cut.features.storage_path, cut.features.storage_key), change(cut.load_features()))
+
+
+@pytest.mark.parametrize(
+    ("change", "differs"),
+    [(lambda x: x + 20.8, True), (lambda x: (x - x.mean()) / x.std(), True), (lambda x: x + 4.6, False)],
+    ids=["as Kaldi's", "normalized", "20 dB louder"],
+)
+def test_features_on_another_scale(tmp_path, cuts, change, differs):
+    change_features(cuts[:20], change)
+    train_cuts = lazy(tmp_path / "cuts_train.jsonl.gz", cuts[:20])
+    dev_cuts = lazy(tmp_path / "cuts_dev.jsonl.gz", cuts[20:30])
+    result = run(tmp_path, loader(train_cuts), loader(dev_cuts))
+    code, output = check(tmp_path / "cuts_train.jsonl.gz", tmp_path / "cuts_dev.jsonl.gz")
+    assert (list(result.warned), code) == ((["other_scale"], 1) if differs else ([], 0))
+    assert not differs or (result.warned["other_scale"]["step"] <= 1 and "cuts_dev.jsonl.gz has a mean of" in output)
+
+
+def test_blocks_of_one_speaker_and_the_command_that_shuffles_them(tmp_path, cuts):
+    for number, cut in enumerate(cuts):
+        cut.supervisions[0].speaker = f"speaker {number // 40}"
+    path = tmp_path / "it's sorted.jsonl.gz"
+    in_blocks = lazy(path, cuts)
+    message = run(tmp_path / "blocks", bucketed(in_blocks, shuffle=True), cuts[0]).warned["unshuffled"]["message"]
+    assert "one speaker, such as about 40 cuts in a row" in message and "mixes only 20" in message
+    code, output = check("--buffer-size", 20, path)
+    assert code == 1 and message in output
+
+    subprocess.run(message.splitlines()[-1], shell=True, check=True)
+    shuffled = load_manifest_lazy(tmp_path / "it's sorted_shuf.jsonl.gz")
+    assert sorted(cut.id for cut in shuffled) == [cut.id for cut in cuts]
+    twins = [
+        bucketed(shuffled, shuffle=True),
+        bucketed(in_blocks, buffer_size=200, shuffle=True),
+        bucketed(in_blocks.shuffle(random.Random(0), buffer_size=200), shuffle=True),
+        bucketed(in_blocks, shuffle=False),  # The order is kept on purpose.
+    ]
+    for number, twin in enumerate(twins):
+        assert not run(tmp_path / str(number), twin, cuts[0]).events
+    assert check(path)[0] == 0
+
+
+def test_two_corpora_one_after_the_other_and_mixed(tmp_path, cuts):
+    others = corpus.make_cuts(tmp_path, "other", 60, corpus.synthetic)
+    first, second = lazy(tmp_path / "a.jsonl", cuts[:60]), lazy(tmp_path / "b.jsonl.gz", others)
+    message = run(tmp_path / "chain", bucketed(first + second, shuffle=True), cuts[0]).warned["unshuffled"]["message"]
+    subprocess.run(message.splitlines()[-1], shell=True, check=True)
+    assert "a.jsonl + b.jsonl.gz" in message and len(load_manifest_lazy(tmp_path / "a_all_shuf.jsonl.gz")) == 120
+    assert not run(tmp_path / "mux", bucketed(CutSet.mux(first, second), shuffle=True), cuts[0]).events
+
+
+def test_check_takes_the_roles_and_the_buffer_from_a_recipe(tmp_path, cuts):
+    for number, cut in enumerate(cuts):
+        cut.supervisions[0].language = "en" if number < 50 else "de"
+    change_features(cuts[100:], lambda x: x + 20.8)
+    lazy(tmp_path / "cuts_train.jsonl.gz", cuts[:100])
+    lazy(tmp_path / "cuts_test.jsonl.gz", cuts[100:])
+    source = Path(train.__file__).read_text().replace("num_buckets=3,", "num_buckets=3, buffer_size=30,")
+    (tmp_path / "train.py").write_text(source)
+    output = cli("check", tmp_path / "train.py", *flags(manifest_dir=tmp_path, exp_dir=tmp_path), expect=1).output
+    assert "unshuffled: cuts_train.jsonl.gz" in output and "one language" in output and "mixes only 30" in output
+    assert "other_scale" in output and "cuts_test.jsonl.gz has a mean" in output
+
+
+def letters_model(path, **options):
+    """Its first token is the blank, as in icefall's."""
+    file = io.BytesIO()
+    settings = {"model_type": "char", "user_defined_symbols": ["<blk>"], "unk_id": 1, "bos_id": -1, "eos_id": -1}
+    text = iter([" ".join(corpus.WORDS)])
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=text, model_writer=file, minloglevel=2, **settings, **options
+    )
+    path.write_bytes(file.getvalue())
+    return sentencepiece.SentencePieceProcessor(model_file=str(path))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause", "words"),
+    [
+        (lambda text: text, None, ""),
+        (lambda text: f"  {text.replace('O', 'Ｏ')}", None, ""),  # A wide O is normalized, and not lost.
+        (lambda text: f"{text}.", "lost_text", "most often ."),
+        (lambda text: text.replace("E", "É", 1), "lost_text", "most often é"),
+        (lambda text: text.replace("E", "#"), "lost_text", "most often #"),  # This tokenizer deletes it.
+        (lambda text: "###", "unknown_tokens", "the tokenizer leaves nothing"),
+    ],
+)
+def test_text_that_does_not_survive_the_tokenizer(tmp_path, cuts, change, cause, words):
+    (tmp_path / "rules.tsv").write_text("23\t\nFF2F\t4F\n")
+    sp = letters_model(tmp_path / "bpe.model", normalization_rule_tsv=str(tmp_path / "rules.tsv"))
+    for cut in cuts:
+        cut.supervisions[0].text = change(cut.supervisions[0].text.split()[0] + " THREE")
+    model = train.Model(8)
+    model.output = type(model.output)(8, sp.get_piece_size())
+    result = run(tmp_path, loader(lazy(tmp_path / "cuts.jsonl", cuts[:40])), cuts[0], model=model, sp=sp)
+    code, output = check("--bpe-model", tmp_path / "bpe.model", tmp_path / "cuts.jsonl")
+    assert (list(result.warned), code) == (([cause], 1) if cause else ([], 0))
+    assert cause is None or (words in result.warned[cause]["message"] and words in output)
+
+
+@pytest.mark.parametrize("words", [5, 300])
+def test_an_absurdly_long_transcript_that_the_loss_accepts(tmp_path, cuts, monkeypatch, words):
+    def any_length(scores, targets, *_, **__):
+        return -scores[..., 0].sum()
+
+    monkeypatch.setattr(train.nn.functional, "ctc_loss", any_length)
+    cuts[5].supervisions[0].text = " ".join(["ONE"] * words)
+    warned = run(tmp_path, loader(cuts[:20]), cuts[0]).warned
+    assert list(warned) == (["long_transcripts"] if words == 300 else [])
+    assert not warned or f"Cut {cuts[5].id} has 300 tokens in" in warned["long_transcripts"]["message"]
