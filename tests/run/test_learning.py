@@ -12,11 +12,11 @@ from safetrain.demo import corpus, train
 from tests.helpers import cli, events, flags, printed_commands
 from tests.speech_run import loader, run
 
-# The demo's script, whose transcripts can be made to stop fitting the audio.
+# The demo's script, whose transcripts can be made to get lost.
 EDIT = """
 def compute_loss(params, model, sp, batch, is_training, real=compute_loss):
     if is_training and params.get("cur_epoch", 0) >= int(os.environ.get("WRONG_FROM", 99)):
-        batch["supervisions"]["text"] = ["ONE TWO ONE" for _ in batch["supervisions"]["text"]]
+        batch["supervisions"]["text"] = ["" for _ in batch["supervisions"]["text"]]
     return real(params, model, sp, batch, is_training)
 
 
@@ -56,6 +56,7 @@ def test_status_report_and_tensorboard_show_the_numbers_that_the_script_computes
 
 
 def test_a_model_that_is_worse_than_before_a_resume_and_the_way_back(data, tmp_path):
+    """The training loss does not show it."""
     cli(*command(data, tmp_path, num_epochs=2))
     output = cli(*command(data, tmp_path, num_epochs=4), env={"WRONG_FROM": "3"}).output
     (warning,) = events(tmp_path, "warning")
@@ -89,3 +90,10 @@ def test_a_run_that_ends_too_early_for_a_warning_is_not_called_fine(data, tmp_pa
     report = cli("report", tmp_path).output
     assert "had not learned to recognise anything" in report and "Nothing needs" not in report
     assert not events(tmp_path)
+
+
+@pytest.mark.parametrize(("seed", "rate"), [(1, 0.0003), (2, 0.001), (3, 0.003), (4, 0.01), (5, 0.02), (6, 0.05)])
+def test_a_healthy_run_raises_no_alarm(data, tmp_path, seed, rate):
+    cli(*command(data, tmp_path, num_epochs=16, seed=seed, lr=rate, lr_half_life=500))
+    (last,) = json.loads(cli("status", "--json", tmp_path).output)["validations"]
+    assert last["step"] > 800 and last["error_rate"] < 0.2 and not events(tmp_path)

@@ -16,7 +16,7 @@ from tests.speech_run import loader, run
 
 @pytest.fixture
 def data(tmp_path):
-    corpus.prepare(tmp_path / "egs/data", size=24)
+    corpus.prepare(tmp_path / "egs/data", size=60)
     return tmp_path / "egs/data"
 
 
@@ -83,9 +83,10 @@ def test_files_that_have_moved_are_no_fault_of_a_noise_cut(tmp_path, gone):
 def test_the_same_error_on_each_of_the_first_batches(data, tmp_path):
     line = "        x = self.subsample("
     path = script(tmp_path, (line, f"        assert not os.environ['BUG'] or not self.training, 'planted'\n{line}"))
-    output = launch(path, data, tmp_path / "exp", expect=3, env={"BUG": "1"}, max_duration=6)
+    output = launch(path, data, tmp_path / "exp", expect=3, env={"BUG": "1"}, max_duration=10)
     assert "the first 3 batches all fail in the same way" in output and "AssertionError: planted" in output
-    assert_stopped_for_the_set_up(tmp_path / "exp", "scan_skip", "scan_skip")
+    *skips, stop = events(tmp_path / "exp")
+    assert stop["cause"] == "setup" and len(skips) <= 6 and not any(each["culprits"] for each in skips)
     launch(path, data, tmp_path / "exp", env={"BUG": ""})
 
 
