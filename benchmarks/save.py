@@ -59,7 +59,7 @@ def measure(rank, ranks, folder, rounds):
         def point(name="disk", keep=keep):
             times[name].append(seconds(checkpointer.save, *arguments, keep, wait=False))
             times[f"{name} thread"].append(lost_to_the_thread(checkpointer))
-            assert bool(checkpointer.settle().path) == bool(keep) and checkpointer.memory.lasts
+            assert bool(checkpointer.settle().path) == bool(keep) and checkpointer.memory.outlives_process
 
         def in_memory():
             point("memory", None)

@@ -179,7 +179,7 @@ class Loop(Training):
         return None if number is None else int(number)
 
     @property
-    def alone(self) -> bool:
+    def is_alone(self) -> bool:
         declared = self.arguments.get("world_size", self.params.get("world_size"))
         return declared == 1 and self.model is self.module and not self.has_engine
 

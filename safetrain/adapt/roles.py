@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from safetrain.backend import internals
 from safetrain.backend.ddp import unwrap
-from safetrain.state.reach import SCALAR_TYPES
+from safetrain.state.reach import VALUE_TYPES
 from safetrain.state.training import is_optimizer
 
 _NO_LOADERS = (str, bytes, Mapping, range, torch.nn.Module, torch.Tensor, np.ndarray, itertools.count, itertools.repeat)
@@ -50,7 +50,7 @@ def could_be_loader(value: object) -> bool:
     if isinstance(value, (list, tuple)):
         if not value:
             return True
-        return type(value[0]) not in SCALAR_TYPES and not callable(value[0])
+        return type(value[0]) not in VALUE_TYPES and not callable(value[0])
     return isinstance(value, Iterable) and not isinstance(value, _NO_LOADERS)
 
 

@@ -230,7 +230,7 @@ def finds_unused(model: torch.nn.Module) -> bool:
     return bool(getattr(model, "find_unused_parameters", False))
 
 
-def unreduced(model: torch.nn.Module, trace: str) -> list[str] | None:
+def unused_parameters(model: torch.nn.Module, trace: str) -> list[str] | None:
     """If `trace` is that of DDP's error for parameters without a gradient, return their names."""
     if "RuntimeError: Expected to have finished reduction" not in trace:
         return None

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree
 from torch.utils.data import IterableDataset, _DatasetKind, dataloader
 
 TORCH = tuple(int(part) for part in torch.__version__.split("+")[0].split(".")[:2])
@@ -78,11 +77,6 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -
     """Copy the tensors in one call, so that threads which copy side by side do not queue for the interpreter."""
     with torch.no_grad():
         torch._foreach_copy_(list(targets), list(sources))
-
-
-def on_cpu(value: Any) -> Any:
-    """Return nested dicts, lists and tuples with all their tensors on the CPU."""
-    return _pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, value)
 
 
 def scale_tensor(scaler: Any) -> torch.Tensor | None:

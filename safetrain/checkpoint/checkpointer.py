@@ -89,7 +89,7 @@ class Checkpointer:
         return step // config.every_steps > self._saved_step // config.every_steps
 
     def is_due_in_memory(self) -> bool:
-        possible = self.votes.rank == 0 and self.memory.lasts and self.points_are_ours and self._job is None
+        possible = self.votes.rank == 0 and self.memory.outlives_process and self.points_are_ours and self._job is None
         return possible and self.pace.is_due()
 
     def save(

@@ -27,7 +27,7 @@ class Memory:
     """
 
     def __init__(self, folder: Folder, paths: Sequence[str] = ()) -> None:
-        self.lasts = bool(paths)  # the slots are the launcher's, and outlive this process
+        self.outlives_process = bool(paths)  # the slots are the launcher's, and outlive this process
         self.why_given_up: str | None = None
         self.was_warm = False  # the last copy went to pages that had been written before
         self.size = 0  # the bytes of the last point
@@ -52,10 +52,10 @@ class Memory:
             except OSError as error:
                 for each in self._slots:
                     each.free()
-                if not self.lasts:
+                if not self.outlives_process:
                     return None
                 self._slots = [Slot()]
-                self.lasts = False
+                self.outlives_process = False
                 self.why_given_up = error.strerror or str(error)
 
     def _require_room(self) -> None:
@@ -72,7 +72,7 @@ class Memory:
 
     def seal(self, slot: Slot, epoch: int, step: int) -> None:
         """Make the slot's copy visible to later processes. Call it once the copy is known to be healthy."""
-        if self.lasts:
+        if self.outlives_process:
             sequence = max((label.sequence for each in self._slots if (label := each.label())), default=0) + 1
             slot.seal(Label(sequence, self._experiment, epoch, step))
 

@@ -49,9 +49,9 @@ def other_flags(saved: Mapping[str, object], live: Mapping[str, object]) -> str 
         name
         for name, value in live.items()
         if isinstance(value, plain) and isinstance(saved.get(name), plain) and saved[name] != value
-        if not _ABOUT_THE_RUN.search(name) and not COUNTERS.fullmatch(name)
     ]
-    of_the_model = [name for name in differing if _SHAPES_THE_MODEL.search(name)]
+    of_the_model = [name for name in differing if _SHAPES_THE_MODEL.search(name) and not name.endswith("_scale")]
+    others = [name for name in differing if not _ABOUT_THE_RUN.search(name) and not COUNTERS.fullmatch(name)]
 
     def spelled(names: list[str], values: Mapping[str, object]) -> str:
         return shlex.join(word for name in names for word in (f"--{name.replace('_', '-')}", str(values[name])))
@@ -61,10 +61,8 @@ def other_flags(saved: Mapping[str, object], live: Mapping[str, object]) -> str 
             f"was trained with other model flags: {spelled(of_the_model, saved)}. This run has "
             f"{spelled(of_the_model, live)}. {_SAME_FLAGS}."
         )
-    if differing:
-        return (
-            f"does not fit this model. It was trained with other flags, which may be why: {spelled(differing, saved)}"
-        )
+    if others:
+        return f"does not fit this model. It was trained with other flags, which may be why: {spelled(others, saved)}"
     return None
 
 

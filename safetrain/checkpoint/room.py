@@ -13,7 +13,7 @@ from safetrain.text import in_bytes
 HEADROOM = 4
 
 
-def is_lacking(error: OSError) -> bool:
+def is_disk_full(error: OSError) -> bool:
     """Whether the error says that the disk or the quota is full."""
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
@@ -29,7 +29,7 @@ def expendable(folder: Folder) -> list[Path]:
     return [*folder.cache.glob("*/*"), *incidents, *points]
 
 
-def give_up(paths: Sequence[Path], needed: int, name: str) -> bool:
+def delete_until_free(paths: Sequence[Path], needed: int, name: str) -> bool:
     """Delete `paths` in their order until `needed` bytes are free for the recipe's file `name`.
 
     If all of them would not be enough, it deletes none and returns False.

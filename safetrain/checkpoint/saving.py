@@ -141,7 +141,7 @@ class SafeSaves:
                         written = os.fstat(file.fileno()).st_size
                 return
             except OSError as error:
-                if tries == _WRITE_TRIES or not room.is_lacking(error):
+                if tries == _WRITE_TRIES or not room.is_disk_full(error):
                     raise
                 if not self._make_room(path, _size_of(write) - written):
                     raise
@@ -157,7 +157,7 @@ class SafeSaves:
                 # The plain script would overwrite this file in place, and an epoch's file has its old contents too.
                 # So it goes before the newest resume point does.
                 paths.insert(-1, path)
-            return room.give_up([each for each in paths if each.resolve() != line.source], needed, path.name)
+            return room.delete_until_free([each for each in paths if each.resolve() != line.source], needed, path.name)
         return True
 
     @contextlib.contextmanager

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from safetrain.backend import internals
+from safetrain.backend import pytree
 from safetrain.backend.votes import VoteGroup
 from safetrain.checkpoint.point import RankState
 from safetrain.state import entries
@@ -29,7 +29,7 @@ def gather(own: RankState, votes: VoteGroup) -> list[RankState]:
         shared = {path for path in fingerprints if of_rank_0.get(path) == fingerprints[path]}
         lean = _with_entries(own, lambda path, entry: _AS_RANK_0 if path in shared else entry)
         # A tensor that was pickled on a GPU would be loaded onto that GPU by every rank.
-        sent = internals.on_cpu(vars(lean))
+        sent = pytree.to_cpu(vars(lean))
     others = [RankState(**fields) for fields in votes.gather(sent)[1:]]
     return [own, *others]
 

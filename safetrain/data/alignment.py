@@ -9,7 +9,7 @@ _SHIFTED = "one cut has no supervision and another has several, so transcripts w
 
 def is_doubtful(batch: object) -> bool:
     """Whether the batch has as many supervisions as rows, but not one for each."""
-    owners = layouts.owners(batch)
+    owners = layouts.supervision_rows(batch)
     has_shared_row = len(set(owners)) < len(owners)
     return has_shared_row and len(owners) == layouts.count_rows(batch)
 
@@ -24,7 +24,7 @@ def check(batch: object, trial: Trial | None) -> Fault | None:
     if not is_doubtful(batch):
         return None
     if trial is not None:
-        supervised_rows = sorted(set(layouts.owners(batch)))
+        supervised_rows = sorted(set(layouts.supervision_rows(batch)))
         if trial(layouts.select_rows(batch, supervised_rows)).fault is None:
             return None
     return Fault("input", "forward", _SHIFTED)

@@ -5,12 +5,16 @@ from __future__ import annotations
 import functools
 import logging
 import sys
+import weakref
+from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch.utils.data import get_worker_info
 
+from safetrain.backend.classify import describe
 from safetrain.data.rules import Rules, Utterance
+from safetrain.errors import BadSetUp
 from safetrain.patching import Lifetime, Patches
 from safetrain.policy.faults import Culprit
 from safetrain.text import one_line
@@ -20,9 +24,21 @@ if TYPE_CHECKING:
     from lhotse.cut import Cut
 
 _MARK = "_safetrain_tolerant"
+_NO_FRAMES = (
+    "gave up: the recipe's filter fails on cut {}, which has no stored features, and so no `num_frames`. That led to "
+    "{}\n  Compute the features first, or have the filter go by the cut's duration."
+)
 
 _left_out_ids: set[str] = set()  # the cuts that this process has left out
 _untold: list[Culprit] = []  # those of them that `take_reports` has not returned yet
+_durations: weakref.WeakKeyDictionary[Tolerant, Durations] = weakref.WeakKeyDictionary()
+
+
+class Durations(NamedTuple):
+    """The number of cuts of each duration, to a tenth of a second."""
+
+    kept: Counter[float]
+    rejected: Counter[float]
 
 
 def install() -> None:
@@ -51,14 +67,25 @@ class Tolerant:
 
     def __call__(self, cut: Cut) -> bool:
         try:
-            return self.predicate(cut)
+            is_kept = self.predicate(cut)
         except Exception as error:
             violation = None if isinstance(error, OSError) else Rules().judge(Utterance.of(cut))
+            if violation is None and isinstance(error, TypeError) and "NoneType" in str(error) and not cut.has_features:
+                raise BadSetUp(_NO_FRAMES.format(one_line(cut.id), describe(error))) from error
             if violation is None:
                 logging.getLogger("safetrain").error("safetrain: the recipe's filter fails on cut %s", one_line(cut.id))
                 raise
             _report_once(cut.id, f"{violation.reason}, and the recipe's filter raises {type(error).__name__} on it")
             return False
+        seen = self.durations()
+        (seen.kept if is_kept else seen.rejected)[round(getattr(cut, "duration", 0), 1)] += 1
+        return is_kept
+
+    def durations(self) -> Durations:
+        """Return what this filter has seen in this process. A recording's key must not depend on it."""
+        if self not in _durations:
+            _durations[self] = Durations(Counter(), Counter())
+        return _durations[self]
 
 
 def _report_once(cut_id: str, reason: str) -> None:

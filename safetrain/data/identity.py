@@ -17,7 +17,7 @@ _REPEATERS = ("Repeater", "Multiplexer", "Weighted", "Stateless", "RoundRobin", 
 _SAMPLED_VALUES = 499  # a batch without ids is known by at most so many of its values
 
 
-def source_of(feed: Feed) -> LoaderInfo:
+def loader_info(feed: Feed) -> LoaderInfo:
     """Describe the feed's loader, from the samplers and manifests that it holds."""
     loader = feed.loader
     # Noise may be repeated or mixed from several sets, which says nothing of the speech.

@@ -60,7 +60,7 @@ def features_key(batch: object) -> str | None:
     return None
 
 
-def owners(batch: object) -> list[int]:
+def supervision_rows(batch: object) -> list[int]:
     """Return the row of each supervision."""
     index = _supervisions(batch).get("sequence_idx")
     if index is None:
@@ -75,7 +75,7 @@ def _by_row(batch: object, supervision_key: str, *batch_keys: str) -> list[list[
     """
     rows: list[list[Any]] = [[] for _ in range(count_rows(batch))]
     values: Any = _supervisions(batch).get(supervision_key)
-    row_of_value = owners(batch)
+    row_of_value = supervision_rows(batch)
     if values is None and isinstance(batch, Mapping):
         values = next((batch[key] for key in batch_keys if key in batch), None)
         row_of_value = list(range(len(rows)))
@@ -162,7 +162,7 @@ def select_rows(batch: Any, rows: Sequence[int]) -> Any:
 def _select_supervisions(batch: object, rows: Sequence[int]) -> dict[str, Any]:
     """Return the supervisions of those rows, renumbered for a batch that has just those rows."""
     supervisions = _supervisions(batch)
-    old_rows = owners(batch)
+    old_rows = supervision_rows(batch)
     chosen = []
     new_rows = []
     for new_row, row in enumerate(rows):

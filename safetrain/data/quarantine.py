@@ -23,7 +23,7 @@ _FILLER = re.compile(r"(_dup\d+)+$")
 _COPY = re.compile(r"(_dup\d+|_repeat\d+)+$")
 
 
-class Since(NamedTuple):
+class BanStart(NamedTuple):
     """The point in training from which a ban holds.
 
     A loader draws batches ahead, so this is the first position that it had not drawn yet. A resume from before that
@@ -38,7 +38,7 @@ class Ban(NamedTuple):
     """What one line of the file says about a cut's id."""
 
     fingerprint: str = ""  # a ban without one, as from a line that was typed, holds for every cut with that id
-    since: Since | None = None
+    since: BanStart | None = None
 
 
 class Bans:
@@ -46,7 +46,7 @@ class Bans:
 
     def __init__(self, by_id: dict[str, list[Ban]] | None = None) -> None:
         self.by_id = by_id or {}
-        self.epoch = ""  # the epoch that is being trained, named as in `Since`
+        self.epoch = ""  # the epoch that is being trained, named as in `BanStart`
 
     def __bool__(self) -> bool:
         return bool(self.by_id)
@@ -62,7 +62,7 @@ class Bans:
         banned = {ban.fingerprint for ban in bans}
         return "" in banned or fingerprint() in banned
 
-    def _has_begun(self, since: Since | None, position: int | None) -> bool:
+    def _has_begun(self, since: BanStart | None, position: int | None) -> bool:
         if since is None or since.epoch != self.epoch:
             return True
         return position is not None and position >= since.position
@@ -71,7 +71,7 @@ class Bans:
         """Whether the culprit has a ban already, even one that has not begun."""
         return any(ban.fingerprint in ("", culprit.fingerprint) for ban in self.by_id.get(base_id(culprit.id), ()))
 
-    def add(self, culprit: Culprit, since: Since | None) -> None:
+    def add(self, culprit: Culprit, since: BanStart | None) -> None:
         self.by_id.setdefault(base_id(culprit.id), []).append(Ban(culprit.fingerprint, since))
 
 
@@ -153,7 +153,7 @@ def _parse(line: str) -> tuple[list[str], Ban]:
         # Version 1 also banned cuts that an outage had kept from loading.
         return [name], Ban(UNREADABLE if reason.startswith("does not load") else "")
     epoch, _, position = since.rpartition(":")
-    return [name], Ban(fingerprint, Since(epoch, int(position)) if position.isdecimal() else None)
+    return [name], Ban(fingerprint, BanStart(epoch, int(position)) if position.isdecimal() else None)
 
 
 def _unquoted(field: str) -> str:
@@ -170,7 +170,7 @@ def _first_field(line: str) -> str:
     return quoted[2] if quoted else re.split(r"[\s,;]", line)[0]
 
 
-def add(path: Path, culprits: Iterable[Culprit], since: Since | None = None) -> int:
+def add(path: Path, culprits: Iterable[Culprit], since: BanStart | None = None) -> int:
     """Append a line for each culprit to the file, and return the number of new lines.
 
     An id that holds a tab or a line break gets no line. Its cut is salvaged again whenever it comes up.

@@ -111,7 +111,7 @@ def _run(
         import torch
 
         from safetrain.backend import devices, placement
-        from safetrain.launch import pulse, script
+        from safetrain.launch import pulse, script, script_errors
         from safetrain.run import launched
 
     pulse.start(mailbox, local_rank, heartbeat)
@@ -179,20 +179,12 @@ def _run(
         if exit.code not in (None, 0):
             raise
     except Exception as error:
-        if not isinstance(error, SafetrainError) and (words := _set_up_mistake(error, launch)):
+        if isinstance(error, SafetrainError):
+            raise
+        if words := script_errors.explain(error, path, launch.parsed_flags, launch.loads):
             raise BadSetUp(f"gave up: {words}\n  {classify.describe(error)}") from None
         raise
     return WorkerExit("finished", details={"resumed": launch.resumed, "epochs": launch.epochs_trained})
-
-
-def _set_up_mistake(error: Exception, launch: "Launch") -> str | None:
-    """The cause of an error in the script's own lines, if there is evidence for one."""
-    from safetrain.recipe import libraries
-
-    if mistake := libraries.explain(classify.describe(error)):
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        return f"{mistake.seen}. {mistake.remedy}\n  in {frame.filename}, line {frame.lineno}"
-    return launch.loads.explain(error, launch.parsed_flags)
 
 
 def guard_functions(patches: Patches, namespace: Any, launch: Any) -> None:

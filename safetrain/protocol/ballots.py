@@ -47,8 +47,8 @@ class Ballot(NamedTuple):
     diverged: float = 0  # The loop raised one of its own errors for divergence.
     closed: float = 0  # The loop has ended.
     ended: float = 0  # The data has ended.
-    overshot: float = 0  # The data ended before the position that the run resumed at.
-    passed: float = 0  # The batch held only quarantined cuts.
+    data_changed: float = 0  # The data ended before the position that the run resumed at.
+    all_quarantined: float = 0  # The batch held only quarantined cuts.
 
     # These say what the step has done.
     began_backward: float = 0
@@ -73,7 +73,15 @@ class Ballot(NamedTuple):
     @property
     def is_bad(self) -> bool:
         """Whether some rank has left the step, or must."""
-        reasons = self.faults, self.dropped, self.diverged, self.closed, self.ended, self.passed, self.bad_gradients
+        reasons = (
+            self.faults,
+            self.dropped,
+            self.diverged,
+            self.closed,
+            self.ended,
+            self.all_quarantined,
+            self.bad_gradients,
+        )
         return any(reasons)
 
     @property

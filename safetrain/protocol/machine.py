@@ -192,7 +192,7 @@ class Machine:
         self.require_health()
         can_retry = can_retry and not self._has_sent
         tally = self._leave(ballot)
-        if tally.ended == self._world_size and not tally.overshot:
+        if tally.ended == self._world_size and not tally.data_changed:
             return True
         self._bad_tally = tally
         if tally.closed or tally.diverged or not can_retry:

@@ -6,7 +6,7 @@ from types import FrameType
 from typing import Any
 
 from safetrain.state.namespaces import Globals, ReadOnly
-from safetrain.state.reach import SCALAR_TYPES
+from safetrain.state.reach import VALUE_TYPES
 
 
 class Caller:
@@ -24,7 +24,7 @@ class Caller:
 
     def objects(self) -> dict[str, Any]:
         """Those that were there before the first epoch."""
-        return {name: value for name, value in self._before_epochs.items() if type(value) not in SCALAR_TYPES}
+        return {name: value for name, value in self._before_epochs.items() if type(value) not in VALUE_TYPES}
 
     def scopes(self) -> dict[str, MutableMapping[str, Any]]:
         if not _is_module(self._frame):
@@ -48,14 +48,14 @@ class Caller:
         """Those that the lines above this pass have set."""
         if _is_module(self._loop_frame):
             return Globals(self._loop_frame.f_globals, self._at_first_step)
-        return {name: value for name, value in self._at_first_step.items() if type(value) not in SCALAR_TYPES}
+        return {name: value for name, value in self._at_first_step.items() if type(value) not in VALUE_TYPES}
 
     def unrestorable(self) -> Iterator[str]:
         """A sentence for each local variable that the step loop has assigned anew."""
         before = self._at_first_step
         now = {} if _is_module(self._loop_frame) else _variables_of(self._loop_frame)
         for name in before.keys() & now.keys():
-            is_equal = type(now[name]) in SCALAR_TYPES and now[name] == before[name]
+            is_equal = type(now[name]) in VALUE_TYPES and now[name] == before[name]
             if now[name] is not before[name] and not is_equal:
                 yield f"{name}: it is a local variable that the loop assigns. Keep its value in a dict"
 

@@ -523,7 +523,9 @@ class Epoch(Hooks):
         if self._watches_loss:
             session.monitor.offer(call, list(self._loop.arguments.values()), session.registry.numbers)
         # A crash leaves no time to save its batch. An exact resume comes by it again, with the same weights.
-        if message := session.crashes.take((self.number, feed.name, feed.mark.position), session.votes.rank):
+        if message := session.crashes.take(
+            (self.number, feed.name, feed.before_last_fetch.position), session.votes.rank
+        ):
             fault = Fault("crash", "forward", message)
             model = session.registry.model_state.export()
             state = {
@@ -569,7 +571,7 @@ class Epoch(Hooks):
             self._session.progress.restart_clock()
         return remedy
 
-    def split(self, own: Split | None) -> None:
+    def trained_in_parts(self, own: Split | None) -> None:
         self._session.monitor.withdraw()  # a batch that does not fit cannot be tried again later
         self.wiring.failures.split(own, self.step.number)
 
@@ -579,7 +581,7 @@ class Epoch(Hooks):
         self._session.checkpointer.request()
 
     def ran_out(self, feed: Feed | None) -> None:
-        position = 0 if feed is None else feed.mark.position
+        position = 0 if feed is None else feed.before_last_fetch.position
         most, rest = max(_COUNTED, position // 10), None
         if feed is not None:
             with self._session.heartbeat.during("sampling"):

@@ -263,7 +263,7 @@ class FailureHandler:
 
     def _ban(self, new: list[Culprit], position: int | None) -> int:
         """Returns the number of lines that this rank has added to the quarantine file."""
-        since = None if position is None else quarantine.Since(self.quarantine.bans.epoch, position)
+        since = None if position is None else quarantine.BanStart(self.quarantine.bans.epoch, position)
         for culprit in new:
             self.quarantine.bans.add(culprit, since)
         try:

@@ -72,5 +72,7 @@ class Progress:
             size, sizes = layouts.size(fetched.batch), self._sizes
             smaller = sum(each < size.get("frames", 0) for each in sizes) / len(sizes) if len(sizes) > 2 else None
             sizes.append(size.get("frames", 0))
-            info.update(position=feed.mark.position, larger_than=smaller, size=size, cut_ids=fetched.cut_ids())
+            info.update(
+                position=feed.before_last_fetch.position, larger_than=smaller, size=size, cut_ids=fetched.cut_ids()
+            )
         self._heartbeat.set_batch(info)

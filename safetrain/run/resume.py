@@ -36,7 +36,7 @@ def passes_over(session: Session, loop: Training, position: Position) -> bool:
         raise UsageError(_other_epoch(session, position.epoch, point.position, path))
     if position.call >= point.position.call:
         return False
-    session.registry.see(loop)
+    session.registry.begin_epoch(loop)
     with contextlib.suppress(RuntimeError):  # the later call says what does not fit
         loop.module.load_state_dict(icefall_files.weights_of(point.objects))
     own = session.checkpointer.state.own_part(point)

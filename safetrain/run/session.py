@@ -62,7 +62,7 @@ class Session:
         self.resumes = bool(launch or start)  # when the same command is given again
         self.heartbeat = launch.heartbeat if launch else Heartbeat()
         plan = launch.plan(loop.params) if launch else None
-        self.votes = votes = VoteGroup(self.heartbeat, alone=loop.alone)
+        self.votes = votes = VoteGroup(self.heartbeat, alone=loop.is_alone)
         if launch is None:
             self.start = replace(self.start, id=votes.gather(uuid.uuid4().hex)[0])
             if start is not None and not loop.is_diagnostic:

@@ -9,7 +9,7 @@ import torch
 
 from safetrain.backend import ddp
 from safetrain.corpus import locations, streams
-from safetrain.data import layouts
+from safetrain.data import layouts, transforms
 from safetrain.data.rules import BY_NAME
 from safetrain.policy.faults import Fault
 from safetrain.recipe import libraries
@@ -30,14 +30,14 @@ def examine(training: Training, failure: Failure, fault: Fault, *, has_trained: 
         return
     if fault.culprits:
         return
-    if (names := ddp.unreduced(training.model, fault.traceback)) is not None:
+    if (names := ddp.unused_parameters(training.model, fault.traceback)) is not None:
         _unused_parameters(training, fault, names)
         return
     if fault.cause not in ("exception", "load") or _is_emptied(training, failure, fault) or has_trained:
         return
     if mistake := libraries.explain(fault.message):
         _mark(fault, f"{mistake.seen}. That led to {fault.message}", mistake.remedy)
-    else:
+    elif not _other_sampling_rate(failure, fault):
         _feature_size(training, failure, fault)
 
 
@@ -111,6 +111,24 @@ def _entries(batch: object) -> list[object]:
     if isinstance(batch, dict):
         return list(batch.values())
     return list(batch) if isinstance(batch, (list, tuple)) else [batch]
+
+
+def _other_sampling_rate(failure: Failure, fault: Fault) -> bool:
+    """lhotse only warns when its extractor was made for another rate, and the number of frames is then wrong."""
+    dataset = None if failure.feed is None else failure.feed.reader.dataset
+    extractor = getattr(getattr(dataset, "input_strategy", None), "extractor", None)
+    wanted = getattr(getattr(extractor, "config", None), "sampling_rate", None)
+    rates = {cut.sampling_rate for cut in failure.fetched.cuts or ()}
+    resamples = any("resampl" in name.lower() for name in transforms.names(dataset).values())
+    if wanted is None or len(rates) != 1 or wanted in rates or resamples:
+        return False
+    (given,) = rates
+    _mark(
+        fault,
+        f"the audio is sampled at {given} Hz, and the extractor is made for {wanted}. That led to {fault.message}",
+        f"Use `cuts.resample({wanted})`, or give the extractor sampling_rate={given}.",
+    )
+    return True
 
 
 def _feature_size(training: Training, failure: Failure, fault: Fault) -> None:

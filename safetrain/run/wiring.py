@@ -24,7 +24,7 @@ class Wiring:
         self, session: Session, training: Training, config: GuardConfig, hooks: Hooks, patches: Patches
     ) -> None:
         votes, heartbeat, reporter = session.votes, session.heartbeat, session.reporter
-        session.registry.see(training)
+        session.registry.begin_epoch(training)
         passes = Passes(training, session.replica, config)
         self.step = Step(
             training, votes, session.replica, passes, session.registry, session.generators, heartbeat, hooks

@@ -192,9 +192,9 @@ def _value_entry(value: object) -> Entry:
         return "path", str(value)
     if isinstance(value, np.generic):
         return "value", value.item()
-    if type(value) in reach.SCALAR_TYPES:
+    if type(value) in reach.VALUE_TYPES:
         return "value", value
-    base: Any = next(base for base in reach.SCALAR_TYPES if isinstance(value, base))
+    base: Any = next(base for base in reach.VALUE_TYPES if isinstance(value, base))
     return "value", base(value)
 
 
@@ -204,7 +204,7 @@ def _is_data(value: Any, *, allow_tensors: bool = False) -> bool:
         return _is_data(list(value)) and _is_data(list(value.values()), allow_tensors=allow_tensors)
     if type(value) in (list, tuple, set):
         return all(_is_data(each, allow_tensors=allow_tensors) for each in reach.objects_in(value))
-    return type(value) in reach.SCALAR_TYPES or (allow_tensors and isinstance(value, torch.Tensor))
+    return type(value) in reach.VALUE_TYPES or (allow_tensors and isinstance(value, torch.Tensor))
 
 
 def keys_of(contents: Collection[object]) -> dict[object, Any]:
@@ -227,7 +227,7 @@ def fingerprint(value: object) -> Any:
     if isinstance(value, (list, tuple)):
         members = [fingerprint(each) for each in value] if reach.objects_in(value) else value
         return hashlib.blake2b(repr(members).encode(errors="replace"), digest_size=8).digest()
-    if type(value) in reach.SCALAR_TYPES:
+    if type(value) in reach.VALUE_TYPES:
         return repr(value)
     return type(value).__name__
 

@@ -26,7 +26,7 @@ from safetrain.state.namespaces import Attributes, Namespace
 MAX_COPIED_ITEMS = 10_000  # A longer container is not copied in each step.
 MAX_SEARCHED_OBJECTS = 256  # If a container holds more objects, they are not looked into in each step.
 
-SCALAR_TYPES = frozenset((*objects.SCALARS, bytes, complex))
+VALUE_TYPES = frozenset((*objects.SCALARS, bytes, complex))
 
 
 class Kind(enum.Enum):
@@ -51,7 +51,7 @@ class Kind(enum.Enum):
 # The first row that matches a class gives its kind.
 _KIND_BY_BASE: list[tuple[type | tuple[type, ...], Kind]] = [
     ((enum.Enum, DataLoader, Dataset, Sampler, io.IOBase), Kind.OTHER),
-    ((*SCALAR_TYPES, np.number, np.bool_, PurePath), Kind.VALUE),
+    ((*VALUE_TYPES, np.number, np.bool_, PurePath), Kind.VALUE),
     (torch.Tensor, Kind.TENSOR),
     (np.ndarray, Kind.ARRAY),
     (random.SystemRandom, Kind.OTHER),
@@ -167,9 +167,9 @@ def objects_in(contents: Collection[object]) -> list[object]:
     if isinstance(contents, Namespace):
         contents = contents.copy()
     members = contents.values() if isinstance(contents, dict) else contents
-    if SCALAR_TYPES.issuperset(map(type, members)):  # This is the common case, and quicker than the loop below.
+    if VALUE_TYPES.issuperset(map(type, members)):  # This is the common case, and quicker than the loop below.
         return []
-    return [each for each in members if type(each) not in SCALAR_TYPES]
+    return [each for each in members if type(each) not in VALUE_TYPES]
 
 
 def is_too_large(contents: Collection[object]) -> bool:

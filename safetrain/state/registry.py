@@ -53,16 +53,16 @@ class Export(NamedTuple):
 
 
 @dataclass
-class Snapshot:
+class StepSnapshot:
     """The state at the start of a step, to which a skip returns."""
 
     objects: ObjectSnapshot
     modules: list[tuple[ModelState, ModuleSnapshot]]
 
-    def from_now(self) -> "Snapshot":
+    def from_now(self) -> "StepSnapshot":
         """Return the same snapshot, except that it leaves the modules' attributes as they have been assigned so far."""
         modules = [(state, replace(own, journal_start=len(own.journal))) for state, own in self.modules]
-        return Snapshot(self.objects, modules)
+        return StepSnapshot(self.objects, modules)
 
 
 class Registry:
@@ -94,7 +94,7 @@ class Registry:
         self._patches: Patches
         self._installed: dict[ModelState, list[torch.Tensor]] = {}  # the weights of each module that is being watched
 
-    def see(self, training: Training) -> None:
+    def begin_epoch(self, training: Training) -> None:
         """Find what the loop can reach. Call this at the start of each epoch."""
         self._training = training
         self._excluded = _excluded_from(training)
@@ -162,11 +162,11 @@ class Registry:
 
     # A skip
 
-    def take(self) -> Snapshot:
+    def take(self) -> StepSnapshot:
         """Take the snapshot that `restore` returns to."""
         found = self._rewinder.take(self._step_scopes.values(), self._excluded, self._watch_modules)
         states = dict.fromkeys([self.model_state, *map(self._state_of, found.modules)])
-        return Snapshot(found, [(state, state.take()) for state in states])
+        return StepSnapshot(found, [(state, state.take()) for state in states])
 
     def _watch_modules(self, modules: list[torch.nn.Module]) -> list[torch.Tensor]:
         """Begin to watch those of `modules` that are new. Return the model's weights, followed by all of theirs."""
@@ -185,7 +185,7 @@ class Registry:
             self._module_states[module] = ModelState(module, foreign=self._excluded.values())
         return self._module_states[module]
 
-    def trainable(self, taken: Snapshot) -> list[torch.Tensor]:
+    def trainable(self, taken: StepSnapshot) -> list[torch.Tensor]:
         """Return every tensor that a backward pass may give a gradient to. The model's parameters come first."""
         of_model = self._training.parameters
         others = taken.objects.watched[len(of_model) :]
@@ -197,17 +197,17 @@ class Registry:
         distinct = {id(each): each for each in others if each.requires_grad and each.is_leaf}
         return [*of_model, *distinct.values()]
 
-    def missed(self, taken: Snapshot, stepped: Collection[torch.Tensor]) -> list[torch.Tensor]:
+    def missed(self, taken: StepSnapshot, stepped: Collection[torch.Tensor]) -> list[torch.Tensor]:
         """Return the tensors that have changed since `taken` and have no copy. Later steps will copy them."""
         return self._rewinder.missed(taken.objects, stepped)
 
-    def restore(self, taken: Snapshot) -> None:
+    def restore(self, taken: StepSnapshot) -> None:
         """Take back what has changed since `taken`."""
         taken.objects.restore()
         for state, own in reversed(taken.modules):
             state.restore(own)
 
-    def release(self, taken: Snapshot) -> None:
+    def release(self, taken: StepSnapshot) -> None:
         """Stop keeping track for `taken`. Call this when the step will not be rewound any more."""
         self.stop_recording()
         for state, _ in taken.modules:

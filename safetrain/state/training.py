@@ -85,7 +85,7 @@ class Training:
         return _has_methods(type(self.model), "backward", "step")
 
     @property
-    def alone(self) -> bool:
+    def is_alone(self) -> bool:
         """Whether this process trains by itself, even if a process group exists."""
         return False
 

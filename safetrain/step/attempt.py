@@ -25,7 +25,7 @@ from safetrain.step.splitting import SplitPass
 class AtForward:
     """The state and the random generators, as the step's first forward pass found them."""
 
-    state: registry.Snapshot
+    state: registry.StepSnapshot
     rng: rng.RngState
 
 

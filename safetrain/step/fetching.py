@@ -64,8 +64,8 @@ class Fetcher:
             faults=fault is not None,
             fatal=fault is not None and fault.severity != "skip",
             ended=fetched.ended,
-            overshot=fetched.overshot,
-            passed=fetched.batch is None and fault is None and not fetched.ended,
+            data_changed=fetched.data_changed,
+            all_quarantined=fetched.batch is None and fault is None and not fetched.ended,
         )
 
     def take_unguarded(self, feed: Feed) -> Any:
@@ -90,7 +90,7 @@ class Fetcher:
         self._ends_again = []
         self._starts_again = {}
 
-    def go_on(self) -> None:
+    def keep_passes(self) -> None:
         """Keep the running passes through the next `iter`. Call it before the loop's header is evaluated again."""
         self._goes_on = {feed for feed in self.feeds.values() if feed.started}
 

@@ -291,10 +291,10 @@ class Guards:
             plan = fetched.split
             fetched.split = None
             if plan is None:
-                step.hooks.split(None)
+                step.hooks.trained_in_parts(None)
             else:
                 fetched.leave_out_rows(plan.division.left_out, "too_large")
-                step.hooks.split(plan.account())
+                step.hooks.trained_in_parts(plan.account())
 
     def _usual_backwards(self, attempt: Attempt) -> float:
         """Return how many backward passes a step is expected to make."""

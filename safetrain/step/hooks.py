@@ -103,7 +103,7 @@ class Hooks:
     def started_over(self) -> None:
         """The data has ended before the position that the run resumed at."""
 
-    def split(self, own: Split | None) -> None:
+    def trained_in_parts(self, own: Split | None) -> None:
         """Some rank has trained its batch in parts. `own` is None if this rank has not."""
 
     # Each rank calls these by itself.

@@ -160,7 +160,7 @@ class Step:
 
     def _go_round_again(self) -> None:
         self.abandon()
-        self.fetcher.go_on()
+        self.fetcher.keep_passes()
         self.is_reentering = True
         self._goes_on = True
 
@@ -408,7 +408,7 @@ class Step:
             if tally.closed:
                 self.fetcher.put_back(fetches)
                 self.hooks.closed_early()
-            elif tally.overshot:
+            elif tally.data_changed:
                 self._start_over()
             elif tally.ended:
                 self.hooks.ran_out(self.fetcher.end_on_all(fetches))
@@ -433,7 +433,7 @@ class Step:
     def _respond_to_failure(self, tally: Ballot) -> None:
         attempt = self.attempt
         assert attempt is not None
-        if tally.passed:
+        if tally.all_quarantined:
             if not self.fetcher.fill_empty_batches(attempt.fetches):
                 self.hooks.passed_over()
             return

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from safetrain.corpus import order, scale, streams
+from safetrain.corpus import filtering, order, scale, streams
 from safetrain.corpus.streams import Stream
 from safetrain.fuse import Fuse
 from safetrain.policy.alarms import Alarm
@@ -22,6 +22,7 @@ def _survey(training: Training) -> list[Alarm]:
     if not trained:
         return []
     alarms = [order.unshuffled(stream, _SECONDS / len(trained)) for stream in trained]
+    alarms += map(filtering.filtered_out, training.train_loaders.values())
     alarms.append(scale.other_scale(_stored(training.train_loaders), _stored(training.valid_loaders)))
     sys.modules["lhotse"].close_cached_file_handles()  # Loader workers must not share this process's handles.
     return [alarm for alarm in alarms if alarm is not None]

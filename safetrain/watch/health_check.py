@@ -66,7 +66,7 @@ class HealthCheck:
         self._fuse.run(self._begin, loop, feeds)
 
     def _begin(self, loop: Training, feeds: Iterable[Feed]) -> None:
-        self._sources = {feed.name: identity.source_of(feed) for feed in feeds}
+        self._sources = {feed.name: identity.loader_info(feed) for feed in feeds}
         self._rules = tokens.rules_of(loop.arguments, loop.params)
         self._workers = getattr(loop.train_dl, "num_workers", 0)
         self.weights.begin(loop)

@@ -161,10 +161,10 @@ def test_the_slots_are_given_back_when_the_run_needs_the_memory(tmp_path, paths)
         put(store, step, 1 << 18)
     with mock.patch.object(resources, "available_memory", return_value=600_000):
         put(store, 3, 1 << 18)
-    assert store.lasts
+    assert store.outlives_process
     with mock.patch.object(resources, "available_memory", return_value=100_000):
         assert store.copy(point(4, 1 << 18)) is None
-    assert not store.lasts and not any(os.stat(path).st_blocks for path in paths)
+    assert not store.outlives_process and not any(os.stat(path).st_blocks for path in paths)
 
 
 def test_the_interval_follows_the_cost():

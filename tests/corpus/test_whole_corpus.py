@@ -12,6 +12,7 @@ from lhotse import CutSet, load_manifest_lazy
 from lhotse.dataset import DynamicBucketingSampler, K2SpeechRecognitionDataset
 from torch.utils.data import DataLoader
 
+from safetrain.data import filters
 from safetrain.demo import corpus, train
 from tests.diagnose.test_check import check, own_environment  # noqa: F401
 from tests.helpers import cli, flags
@@ -145,3 +146,20 @@ def test_an_absurdly_long_transcript_that_the_loss_accepts(tmp_path, cuts, monke
     warned = run(tmp_path, loader(cuts[:20]), cuts[0]).warned
     assert list(warned) == (["long_transcripts"] if words == 300 else [])
     assert not warned or f"Cut {cuts[5].id} has 300 tokens in" in warned["long_transcripts"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("keeps", "is_by_duration"),
+    [
+        (lambda cut: cut.duration < 1.6, True),
+        (lambda cut: cut.duration < 2.2, False),
+        (lambda cut: cut.id[-1] < "3", False),
+    ],
+    ids=["most are too long", "a few are too long", "a subset"],
+)
+def test_a_filter_that_drops_much_of_the_audio_for_its_length(tmp_path, cuts, keeps, is_by_duration):
+    filters.install()
+    kept = lazy(tmp_path / "cuts.jsonl", cuts).filter(keeps)
+    warned = run(tmp_path, bucketed(kept), cuts[0]).warned
+    assert list(warned) == (["filtered_out"] if is_by_duration else [])
+    assert not warned or "to 1.5 s, and the corpus has cuts of" in warned["filtered_out"]["message"]

@@ -50,7 +50,7 @@ def test_a_healthy_zipformer_has_the_error_rate_that_icefall_finds_and_no_warnin
     kit.librispeech_like(tmp_path / "data", 240)
     values = {**kit.SMALL_ZIPFORMER, **kit.data_flags(tmp_path / "data"), "max_duration": 10, **LOSSES[loss]}
     exp_dir = tmp_path / "exp"
-    kit.guarded(SCRIPT, exp_dir, **values, num_epochs=4, save_every_n=1, keep_last_k=400)
+    kit.guarded(SCRIPT, exp_dir, **values, num_epochs=4, save_every_n=1, average_period=1, keep_last_k=400)
     assert not events(exp_dir)
     (history,) = validations.parse(Folder(exp_dir).validations.read_bytes().splitlines()).values()
     assert len(history) == 4 and history[-1].loss < history[0].loss

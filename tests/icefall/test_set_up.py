@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from lhotse import CutSet
+from lhotse import CutSet, Fbank, FbankConfig
 
 from safetrain.demo import corpus
 from tests.helpers import events, load
@@ -90,7 +90,7 @@ train.main()
 
 def test_icefall_548_and_1968_going_on_from_a_batch(data, tmp_path):
     """548: the saved sampler counts more batches than the epoch has. 1968: the file is renamed to an epoch's."""
-    assert kit.plain(SCRIPT, tmp_path / "exp", **values(data, save_every_n=3)).returncode == 0
+    assert kit.plain(SCRIPT, tmp_path / "exp", **values(data, save_every_n=3, average_period=3)).returncode == 0
     steps = load(tmp_path / "exp/epoch-1.pt")["batch_idx_train"]
     (tmp_path / "exp/epoch-1.pt").unlink()
     checkpoint = load(tmp_path / "exp/checkpoint-3.pt")
@@ -113,7 +113,7 @@ def test_icefall_1907_long_cuts_that_the_recipes_filter_drops(data):
     rewrite(data, lengthen)
     (warning,) = train(data)[1]
     assert warning["cause"] == "filtered_out" and "remove_short_and_long_utt" in warning["message"]
-    assert "15 of 30 cuts" in warning["message"] and "30 s" in warning["message"]
+    assert "to 30 s" in warning["message"]
 
 
 def test_icefall_1320_a_script_that_is_only_for_export(data):
@@ -127,9 +127,12 @@ def test_icefall_1320_a_script_that_is_only_for_export(data):
 def test_icefall_2060_audio_at_another_rate_than_the_extractors(data):
     cuts = CutSet.from_cuts(kit.recorded_cuts(data, "audio", 30, 8000)).transform_text(lambda _: "ONE")
     rewrite(data, lambda _: cuts)
+    without_features = train(data, 3, name="first", on_the_fly_feats=1)[0]
+    rewrite(data, lambda _: cuts.compute_and_store_features(Fbank(FbankConfig(8000)), data / "audio-features"))
     output, happened, named = train(data, 3, on_the_fly_feats=1, max_duration=4)
     assert "16000" in output and "8000" in output
     assert_set_up(happened, named)
+    assert "has no stored features, and so no `num_frames`" in without_features
 
 
 def test_icefall_2042_short_cuts_that_pass_the_filter_and_fail_cr_ctc(data):

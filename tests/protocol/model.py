@@ -142,7 +142,7 @@ class Rank:
         while not self.has_ended:
             self.batch, self.position = self.position, self.position + 1
             ended = self.batch >= BATCHES or self.meets("ended")
-            ballot = Ballot(faults=self.meets("load"), passed=self.meets("quarantined"), ended=ended)
+            ballot = Ballot(faults=self.meets("load"), all_quarantined=self.meets("quarantined"), ended=ended)
             if not ballot.is_bad:
                 return True
             self.has_ended |= self.machine.without_batch(ballot, can_retry=True)

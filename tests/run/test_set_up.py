@@ -153,3 +153,11 @@ def test_only_a_package_that_is_missing_is_to_be_installed(data, tmp_path, line,
     path = script(tmp_path, ("\nWORDS = ", f"\n{line}\nWORDS = "))
     output = launch(path, data, tmp_path / "exp", expect=code)
     assert said in output and ("Install it" in output) == (said == "Install it")
+
+
+def test_an_input_file_that_is_somewhere_else(data, tmp_path):
+    path = script(data.parent)
+    output = launch(path, "data", tmp_path / "exp", expect=3, cwd=tmp_path)
+    assert f"the working folder is {tmp_path}. Run from {data.parent}, where it is found" in output
+    output = launch(path, data.with_name("fbank"), tmp_path / "exp", expect=3)
+    assert f"There is a file of that name at {data / 'cuts_train.jsonl.gz'}" in output

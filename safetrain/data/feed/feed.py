@@ -56,7 +56,7 @@ class Feed:
         self.outlasts_epoch = isinstance(loader, Iterator)  # the next epoch goes on with the same iterator
         self.position = 0
         self.cuts_met = 0  # all the cuts that this feed has fetched in this process
-        self.mark = Cursor()  # where the pass was before the last fetch
+        self.before_last_fetch = Cursor()  # where the pass was before the last fetch
         self.started = False
         self.exhausted = False
         self.saved: FeedState | None = None  # the state that the next pass starts from, as after a resume
@@ -97,7 +97,7 @@ class Feed:
         """Return what a resume needs to go on from here. A batch that was put back counts as not yet fetched."""
         if self.saved is not None:
             return self.saved
-        cursor = self.mark if self._held else self._cursor()
+        cursor = self.before_last_fetch if self._held else self._cursor()
         return {
             "digest": 0,
             **self.reader.portable(cursor.reader),
@@ -276,7 +276,7 @@ class Feed:
             fetched = Fetched(fault=classify.fault_of(error, "fetch", skippable=False))
         ended_before_position = fetched.ended and self._is_first_fetch and self._fell_short
         if (self.reader.changed or ended_before_position) and not self.outlasts_epoch:
-            fetched = Fetched(ended=True, overshot=True)
+            fetched = Fetched(ended=True, data_changed=True)
         self._is_first_fetch = False
         self.exhausted = fetched.ended
         if not fetched.ended:
@@ -291,7 +291,7 @@ class Feed:
     def _take_wanted(self) -> Fetched:
         """Read up to the next batch that this pass does not pass over, and return it without its banned cuts."""
         while True:
-            self.mark = self._cursor()
+            self.before_last_fetch = self._cursor()
             loaded = self.reader.next()
             if loaded is None:
                 return Fetched(ended=True)
@@ -305,7 +305,7 @@ class Feed:
             cuts=loaded.cuts,
             choice=loaded.choice,
             worker=loaded.worker,
-            reader_before=self.mark.reader,
+            reader_before=self.before_last_fetch.reader,
             account=Account.of(loaded.choice, loaded.cuts, loaded.batch),
         )
         return self._remaker.without_banned(fetched, self.wanted.bans, self.position)

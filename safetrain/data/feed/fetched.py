@@ -27,7 +27,7 @@ class Fetched:
     fault: Fault | None = None
     cuts: CutSet | None = None  # the cuts in the batch, if the sampler yields a CutSet
     ended: bool = False  # the pass has no more batches
-    overshot: bool = False  # the saved position does not belong to this data
+    data_changed: bool = False  # the saved position does not belong to this data
     choice: object = None  # what the sampler chose, if the reader can load that again
     worker: int = 0  # the loader worker that made the batch
     reader_before: ReaderState = field(default_factory=dict)  # the reader's state before the fetch

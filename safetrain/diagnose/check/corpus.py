@@ -91,7 +91,10 @@ def _roles_of(loop: Loop, originals: dict[Path, Path]) -> Roles | None:
         return found
 
     training = streams_of(loop.train_loaders)
-    return Roles(training, streams_of(loop.valid_loaders), streams.reads_features(loop.train_dl)) if training else None
+    if not training:
+        return None
+    reads_features = streams.reads_features(loop.train_dl)
+    return Roles(training, streams_of(loop.valid_loaders), reads_features, list(loop.train_loaders.values()))
 
 
 class _Enough(BaseException):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from safetrain.corpus import locations, lost_text, order, scale, streams
+from safetrain.corpus import filtering, locations, lost_text, order, scale, streams
 from safetrain.corpus.lost_text import LostText
 from safetrain.corpus.streams import Stream
 from safetrain.data.rules import SILENT, Rules, Utterance
@@ -24,6 +24,7 @@ class Roles:
     training: list[Stream] = field(default_factory=list)
     validation: list[Stream] = field(default_factory=list)
     reads_features: bool = True  # as opposed to computing them from the audio
+    loaders: list[object] = field(default_factory=list)  # of the training data
 
 
 def by_names(paths: Sequence[Path], buffer: int) -> Roles:
@@ -38,6 +39,7 @@ def by_names(paths: Sequence[Path], buffer: int) -> Roles:
 
 def flaws(roles: Roles, rules: Rules) -> Iterator[Alarm]:
     found = [order.unshuffled(stream) for stream in roles.training]
+    found += map(filtering.filtered_out, roles.loaders)
     if roles.reads_features:
         found.append(scale.other_scale(roles.training, roles.validation))
     found.append(_lost_text(roles.training, rules))
