@@ -66,11 +66,14 @@ class LoaderWorkers:
             processes.watch_parent(os.getppid())
         if init is not None:
             init(worker)
-        vars(self).pop("generators", None)  # find them anew, since `init` may have changed the dataset
+        self.generators = self._find_generators()  # anew, since `init` may have changed the dataset
         self.restore(self.state_of(worker))
 
     @functools.cached_property
     def generators(self) -> rng.Generators:
+        return self._find_generators()
+
+    def _find_generators(self) -> rng.Generators:
         generators = rng.Generators(torch.device("cpu"))
         generators.watch("dataset", self._dataset)
         return generators

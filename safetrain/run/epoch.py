@@ -220,6 +220,9 @@ class Epoch(Hooks):
         state, outer = self._session.registry.export(), self._loop.epoch_state
         for problem in (*state.problems, *self.unrestorable(), *(outer.not_kept() if outer else ())):
             self.not_exact(problem)
+        for feed in self.feeds.values():
+            for problem in feed.not_kept():
+                self.not_exact(problem)
         return state
 
     def divergence_in(self, error: BaseException) -> Divergence | None:

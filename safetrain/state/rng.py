@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from safetrain.backend import devices
+from safetrain.state.dataset_variables import DatasetVariables
 from safetrain.state.private_rng import PrivateGenerators, closure_of
 
 # The keys are those of `Generators.capture`. It is a plain dict because resume points and incidents store it.
@@ -31,12 +32,16 @@ class _NumpyCache(NamedTuple):
 
 
 class Generators:
-    """The global generators of Python, NumPy, torch and lhotse's ids, and those that the watched datasets own."""
+    """The global generators of Python, NumPy, torch and lhotse's ids, and those that the watched datasets own.
+
+    The counters of those datasets go with their generators, since both decide what the next batch will be.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.warm_loaders: set[str] = set()  # the loaders whose persistent workers have drawn their one seed
         self._watched: dict[str, PrivateGenerators] = {}
+        self._variables: dict[str, DatasetVariables] = {}
         self._numpy_cache: _NumpyCache | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -47,8 +52,13 @@ class Generators:
         self.warm_loaders.update(state.get("warm_loaders", ()))
 
     def watch(self, name: str, dataset: object) -> None:
-        """Include the generators that `dataset` owns from now on."""
+        """Include the generators and the variables that `dataset` owns from now on."""
         self._watched[name] = PrivateGenerators(dataset, name)
+        self._variables[name] = DatasetVariables(dataset, name, earlier=self._variables.get(name))
+
+    def variables_not_kept(self, name: str) -> set[str]:
+        """Return the variables of the dataset `name` that have changed, and that `capture` cannot hold."""
+        return set(self._variables[name].capture()["not_kept"]) if name in self._variables else set()
 
     def capture(self) -> RngState:
         """Return the state of every generator. To store it, pass it through `portable`."""
@@ -63,6 +73,7 @@ class Generators:
             "cuda": devices.rng_state(self._device),
             "uuid": None if id_generator is None else id_generator.getstate(),
             "private": private,
+            "variables": {name: variables.capture() for name, variables in self._variables.items()},
         }
 
     def _numpy_state(self) -> object:
@@ -90,6 +101,9 @@ class Generators:
             id_generator.setstate(state["uuid"])
         for owned in self._watched.values():
             owned.restore(state["private"])
+        for name, saved in state.get("variables", {}).items():
+            if name in self._variables:
+                self._variables[name].restore(saved)
 
 
 def _restore_python(state: tuple[Any, ...]) -> None:
@@ -132,6 +146,11 @@ def portable(state: RngState) -> RngState:
         "numpy": numpy,
         "torch": torch.as_tensor(state["torch"], device="cpu"),
     }
+
+
+def variables_not_kept(state: RngState) -> set[str]:
+    """Return the names of the datasets' variables that had changed, and that `state` could not hold."""
+    return {name for saved in state.get("variables", {}).values() for name in saved["not_kept"]}
 
 
 def is_from_gpu(state: RngState) -> bool:

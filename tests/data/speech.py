@@ -69,16 +69,24 @@ def write_corpus(folder):
 
 
 class Jitter:
-    """A recipe's own transform, with generators of every kind. One is made on first use."""
+    """A recipe's own transform, with generators of every kind, of which one is made on first use, and with counts."""
+
+    frames = 0
 
     def __init__(self):
         self.parts = [SimpleNamespace(numpy=np.random.default_rng(1), old=np.random.RandomState(2))]
         self.torch, self.late = torch.Generator().manual_seed(3), None
+        self.calls = 0
+
+    def ramp(self, features):
+        self.calls += 1
+        self.frames += features.shape[1]
+        return min(1, self.calls / 50) + self.frames / 1e5
 
     def __call__(self, features, **_):
         self.late = self.late or np.random.default_rng(4)
         drawn = self.parts[0].numpy.random() + self.parts[0].old.rand() + self.late.random() + np.random.rand()
-        return features + 0.01 * (drawn + torch.rand((), generator=self.torch))
+        return features + 0.01 * self.ramp(features) * (drawn + torch.rand((), generator=self.torch))
 
 
 class Dataset(K2SpeechRecognitionDataset):

@@ -174,6 +174,30 @@ def test_the_start_up_line(data, tmp_path, caplog, shape, said):
     assert ("exact skip, exact resume, rollback\n" in caplog.text) == (shape != "global shuffle")
 
 
+class Echo:
+    """It mixes the last batch into the next one."""
+
+    def __init__(self):
+        self.last = []
+
+    def __call__(self, features, **_):
+        echo = self.last.pop().mean() if self.last else 0
+        self.last.append(features)
+        return features + echo
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_transform_that_remembers_batches_is_named_as_not_kept(data, tmp_path, caplog, monkeypatch, workers):
+    monkeypatch.setattr(speech, "Jitter", Echo)
+    speech.guarded(0, 1, data, tmp_path, stop=3, workers=workers)
+    (event,) = [event for event in events(tmp_path) if event["kind"] == "not_exact"]
+    assert "`Echo.last` in the dataset of train_dl has changed" in event["message"]
+    caplog.clear()
+    with caplog.at_level(logging.INFO):
+        speech.guarded(0, 1, data, tmp_path, stop=4, workers=workers)
+    assert "this resume is not exact: `Echo.last`" in caplog.text
+
+
 MAKERS = [
     random.Random,
     np.random.RandomState,

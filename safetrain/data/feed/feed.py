@@ -153,6 +153,14 @@ class Feed:
         """Say why a resume may give other batches than the uninterrupted run, if it may."""
         return self.reader.why_inexact(self.loader) or samplers.why_unrepeatable(self.loader)
 
+    def not_kept(self) -> list[str]:
+        """Say what the dataset has changed as it made batches, here or in a worker, that no resume point can hold."""
+        workers = self.reader.portable(self.reader.state()).get("workers", {})
+        names = self._generators.variables_not_kept(self.name)
+        for worker in workers.values():
+            names |= rng.variables_not_kept(worker.get("rng") or {})
+        return [f"`{name}` in the dataset of {self.name} has changed, and would start over" for name in sorted(names)]
+
     def take_back(self, saved: FeedState, suspects: int) -> None:
         """Note that a rollback has returned the training to `saved`, while the data goes on.
 
