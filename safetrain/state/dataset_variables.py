@@ -32,14 +32,14 @@ class DatasetVariables:
 
     def __init__(self, dataset: object, name: str, earlier: "DatasetVariables | None" = None) -> None:
         """`earlier` is the one that watched the same loader in the last epoch."""
-        self._dataset = dataset
+        self.dataset = dataset
         named_parts = list(parts(dataset, name))
         code = _BatchCode(part for _, part in named_parts)
         self._scopes = code.scopes
         self._containers: dict[str, tuple[Any, list[object]]] = {}  # each with its first summary
-        self._changed_containers: set[str] = set()
-        if earlier is not None and earlier._dataset is dataset:
-            self._changed_containers = earlier._changed_containers
+        self.changed_containers: set[str] = set()
+        if earlier is not None and earlier.dataset is dataset:
+            self.changed_containers = earlier._changed_containers
         for part_name, part in named_parts:
             if not _is_own(type(part)) and not isinstance(part, types.SimpleNamespace):
                 continue
@@ -54,9 +54,9 @@ class DatasetVariables:
     def capture(self) -> SavedVariables:
         for name, (container, first) in self._containers.items():
             if not _is_same(_summary(container), first):
-                self._changed_containers.add(name)
+                self.changed_containers.add(name)
         values = {}
-        not_kept = set(self._changed_containers)
+        not_kept = set(self.changed_containers)
         for scope_name, scope in self._scopes.items():
             for key, value in scope.copy().items():
                 if type(value) in objects.SCALARS:

@@ -1,6 +1,5 @@
 """The greedy search of a run, against icefall's own."""
 
-import kaldialign
 import pytest
 import torch
 
@@ -25,6 +24,7 @@ LOSSES = {
 
 def error_rate_by_icefall(rank, world_size, recipe, checkpoint):
     with rebuilt(load_recipe(recipe)) as loop, torch.no_grad():
+        import kaldialign
         from beam_search import greedy_search_batch
         from icefall.decode import ctc_greedy_search
 
