@@ -7,6 +7,7 @@ from typing import Any
 
 from safetrain.checkpoint.point import Facts
 from safetrain.recipe.names import COUNTERS
+from safetrain.recipe.rates import RATE_FLAGS
 from safetrain.state import health
 from safetrain.state.training import Training
 from safetrain.text import one_line, some
@@ -16,7 +17,7 @@ _FIRST_WEIGHTS = re.compile(r"finetune|init_modules|(^|_)(ckpt|checkpoint|pretra
 # These entries of an optimizer's state change as training goes on.
 _MOVES = re.compile(r"lr|rate|step|epoch|batch|count|factor")
 # These flags take effect, whatever else the resume point restores.
-_ALWAYS_EFFECTIVE = re.compile(r"epochs|workers|duration|world|seed|^(base_|initial_)?lr$")
+_ALWAYS_EFFECTIVE = re.compile(r"epochs|workers|duration|world|seed")
 
 
 def flags_of(params: Mapping[str, Any], names: Collection[str] = ()) -> dict[str, Any]:
@@ -67,8 +68,10 @@ def describe(
     ]
     lines = []
     for flag, (old, new) in changed.items():
-        restored = [key for key, values in undone.items() if values == (old, new) and not re.search(r"lr|factor", key)]
-        if _chooses_first_weights(flag, new):
+        restored = [key for key, values in undone.items() if values == (old, new)]
+        if flag in RATE_FLAGS:  # The restored rates are scaled to the new value.
+            effect = "takes effect"
+        elif _chooses_first_weights(flag, new):
             effect = "no effect on the weights, which come from the resume point"
         elif restored:
             effect = f"no effect, since {restored[0]} is restored from the resume point"

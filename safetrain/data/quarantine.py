@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from safetrain import files
+from safetrain.data.ban_sources import BanSources
+from safetrain.records.folder import Folder
 from safetrain.errors import UsageError
 from safetrain.policy.faults import Culprit
-from safetrain.text import one_line
+from safetrain.text import count, one_line
 
 VERSION = 2
 UNREADABLE = "unreadable"  # the fingerprint of a cut whose features or audio cannot be read
@@ -78,23 +80,42 @@ class Bans:
 class Quarantine:
     """A session's quarantine. It is the same on every rank, except for `cuts_met`.
 
-    Bans are read from `listed_in`, and new ones go to `path`. The two differ in a run that keeps no records.
+    Bans are read from `listed_in`, and new ones go to `folder`. The two differ in a run that keeps no records.
     """
 
-    def __init__(self, listed_in: Path, path: Path) -> None:
-        self.path = path
+    def __init__(self, listed_in: Folder, folder: Folder) -> None:
+        self.path = folder.quarantine
         self.bans = Bans()
         self.newly_banned = 0
         self.cuts_met = 0  # the most cuts that this rank has met in one epoch
         self._listed_in = listed_in
+        self._sources = BanSources(folder.ban_sources)
         self._is_loaded = False
 
     def load(self, warn: Callable[[str], None]) -> Bans:
         """Read the file on the first call, and return the bans. Later bans are added to the same object."""
         if not self._is_loaded:
-            self.bans = Bans(read(self._listed_in, warn))
+            self.bans = Bans(self._still_in_force(read(self._listed_in.quarantine, warn), warn))
             self._is_loaded = True
         return self.bans
+
+    def _still_in_force(self, listed: dict[str, list[Ban]], warn: Callable[[str], None]) -> dict[str, list[Ban]]:
+        """Leave out the bans that an earlier version of the user's code has made."""
+        outdated = BanSources(self._listed_in.ban_sources).outdated()
+        in_force = {}
+        for name, bans in listed.items():
+            if remaining := [ban for ban in bans if ban.fingerprint not in outdated]:
+                in_force[name] = remaining
+        if freed := len(listed) - len(in_force):
+            warn(f"your source files have changed, so the run tries {count(freed, 'cut')} from the quarantine again")
+        return in_force
+
+    def write(self, culprits: list[Culprit], since: BanStart | None) -> int:
+        """Add new bans to the file, and return the number of new lines. Only one rank may call this."""
+        # Whether a cut can be read does not depend on the user's code.
+        if fingerprints := [each.fingerprint for each in culprits if each.fingerprint not in ("", UNREADABLE)]:
+            self._sources.note(fingerprints)
+        return add(self.path, culprits, since)
 
 
 def original_id(cut_id: str) -> str:

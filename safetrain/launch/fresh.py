@@ -64,7 +64,14 @@ def set_aside(folder: Folder, inputs: Iterable[Path]) -> Path:
 def _written_by_a_run(folder: Folder) -> list[Path]:
     """safetrain's records, the files that it has seen the recipe save, and those with icefall's own names."""
     records = [folder.status, folder.events, folder.metrics, folder.quarantine, folder.ledger, folder.saves]
-    records += [folder.validations, folder.incidents, folder.cache, folder.crashes, *folder.checkpoints.glob("*")]
+    records += [
+        folder.ban_sources,
+        folder.validations,
+        folder.incidents,
+        folder.cache,
+        folder.crashes,
+        *folder.checkpoints.glob("*"),
+    ]
     records += [path for path in folder.set_aside.glob("*") if not re.fullmatch(r"run(-\d+)?", path.name)]
     outputs = [
         path

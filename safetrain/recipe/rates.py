@@ -8,12 +8,12 @@ from safetrain.state.training import Training
 # Kept in the optimizer's groups, so that it travels in the recipe's own checkpoints too.
 _FACTOR = "safetrain_lr_factor"
 _APPLIED = "_safetrain_lr_factor"
-_RATE_FLAGS = ("base_lr", "initial_lr", "lr", "learning_rate", "lr_factor")  # the rate is proportional to each
+RATE_FLAGS = ("base_lr", "initial_lr", "lr", "learning_rate", "lr_factor")  # the rate is proportional to each
 
 
 def flags(params: Mapping[str, Any]) -> dict[str, float]:
     """The seed and the learning rate that the script was given. Restoring a checkpoint must not undo a new one."""
-    return {key: params[key] for key in ("seed", *_RATE_FLAGS) if type(params.get(key)) in (int, float)}
+    return {key: params[key] for key in ("seed", *RATE_FLAGS) if type(params.get(key)) in (int, float)}
 
 
 def factor(loop: Training) -> float:
@@ -38,7 +38,7 @@ def set_factor(loop: Training, wanted: float) -> None:
 
 def follow_changed_flag(loop: Training, saved: Mapping[str, float], given: Mapping[str, float]) -> list[str]:
     """Call it after loading state that was saved with other `flags`. Returns a note if the rate has changed."""
-    for key in _RATE_FLAGS:
+    for key in RATE_FLAGS:
         if saved.get(key) and given.get(key) and saved[key] != given[key]:
             _scale_loaded_state(loop, given[key] / saved[key])
             return [f"--{key.replace('_', '-')} changed from {saved[key]:g} to {given[key]:g}, and the new value wins"]

@@ -20,6 +20,7 @@ class Folder:
         self.metrics = self.root / "metrics.csv"
         self.validations = self.root / "validations.jsonl"
         self.quarantine = self.root / "quarantine.txt"
+        self.ban_sources = self.root / "quarantine-sources.jsonl"
         self.ledger = self.root / "ledger.json"
         self.saves = self.root / "saves.jsonl"
         self.incidents = self.root / "incidents"

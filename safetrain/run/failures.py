@@ -267,7 +267,7 @@ class FailureHandler:
         for culprit in new:
             self.quarantine.bans.add(culprit, since)
         try:
-            return quarantine.add(self.quarantine.path, new, since) if new and self.votes.rank == 0 else 0
+            return self.quarantine.write(new, since) if new and self.votes.rank == 0 else 0
         except OSError as error:
             self.reporter.say(f"could not write to {self.quarantine.path}: {error}")
             return 0

@@ -82,7 +82,7 @@ class Session:
         self.replica = Replica(loop.model)
         self.generators = rng.Generators(loop.device)
         self.feeds = Feeds(self.generators, self.heartbeat, votes.rank, votes.world_size)
-        self.quarantine = Quarantine(Folder(folder.exp_dir).quarantine, folder.quarantine)
+        self.quarantine = Quarantine(Folder(folder.exp_dir), folder)
         self.incidents = Incidents(folder)
         self.budget = SkipBudget()
         self.splits = SplitHistory()

@@ -316,6 +316,9 @@ class Registry:
             if not self._has_reported(path):
                 self._reported.add(path)
                 problems.append(f"{entries.describe_path(path)}: {reason}")
+        for state in dict.fromkeys([self.model_state, *self._module_states.values()]):
+            for name in state.not_kept():
+                problems.append(f"the module attribute {name} has changed, and is too large to keep. Make it a buffer")
         return Export(changed, above, problems)
 
     def _has_reported(self, path: entries.Path) -> bool:

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from safetrain.backend import devices, internals
 from safetrain.patching import Patches
-from safetrain.state import attributes, objects
+from safetrain.state import attributes, large_attributes, objects
 from safetrain.state.objects import Accessor
 
 _ABSENT = object()  # It stands for the value of an attribute that does not exist.
@@ -170,12 +170,21 @@ class ModelState:
         self._skip = objects.ids_of((*foreign, *module.parameters(), *module.buffers()))
         self._initial_requires_grad = self._requires_grad()
         self._initial_attributes = self._describe()
+        self._initial_checksums = self._checksums()
         self._journal: _Journal | None = None  # It exists from `take` until `release`.
         self._mutable = _MutableObjects(self._skip)
         self._stashes = WeakIdKeyDictionary()
 
     def _describe(self) -> attributes.EncodedValues:
         return attributes.describe(self._holders, self._skip, shallow=self._torch_layers)
+
+    def _checksums(self) -> dict[str, int]:
+        own_layers = {name: holder for name, holder in self._holders.items() if name not in self._torch_layers}
+        return large_attributes.checksums(own_layers, self._skip)
+
+    def not_kept(self) -> list[str]:
+        """Return the names of the attributes that have changed, and are too large for a snapshot or an export."""
+        return [name for name, checksum in self._checksums().items() if checksum != self._initial_checksums.get(name)]
 
     def _requires_grad(self) -> dict[str, bool]:
         return {name: parameter.requires_grad for name, parameter in self._parameters.items()}

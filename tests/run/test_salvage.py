@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import safetrain
 from safetrain.data import layouts, quarantine, rules
 from safetrain.demo import corpus, train
 from safetrain.policy.faults import Culprit
+from safetrain.state import sources
 from tests import toy
 from tests.helpers import cli, differences, events, flags, load, on_ranks, train_toy
 from tests.launch.test_soak import SCRIPT
@@ -128,6 +130,32 @@ def test_salvage_equals_a_quarantine_written_by_hand(tmp_path, cuts):
     (tmp_path / "b/safetrain/quarantine.txt").write_bytes(f"\ufeff# mine\r\n\r\n{cuts[9].id}  \r\n".encode())
     assert not differences(*(dict(small_run(tmp_path / name, cuts, SALVAGE)) for name in "ab"))
     assert [event["cut_ids"] for event in events(tmp_path / "a")] == [[cuts[9].id]] and not events(tmp_path / "b")
+
+
+def test_a_ban_holds_until_the_users_code_changes_and_a_typed_one_for_ever(tmp_path, cuts, monkeypatch, caplog):
+    cuts[9].supervisions[0].text = "ONE ELEVEN"
+    small_run(tmp_path, cuts, SALVAGE)
+    with open(tmp_path / "safetrain/quarantine.txt", "a") as file:
+        file.write(f"{cuts[3].id}\n")
+
+    def cuts_left_out():
+        small_run(tmp_path, cuts, SALVAGE)
+        return int(re.findall(r"Left out: (\d+) cuts? \(.*\) bad", caplog.text)[-1])
+
+    assert cuts_left_out() == 2
+    edited = {name: (file, "edited") for name, (file, _) in sources.checksums().items()}
+    monkeypatch.setattr(sources, "checksums", lambda: edited)
+    assert cuts_left_out() == 2 and "tries 1 cut from the quarantine again" in caplog.text
+    assert cuts_left_out() == 2 and len(events(tmp_path, "salvage")) == 2  # It still fails, and is banned anew.
+
+    edited = {name: (file, "mended") for name, (file, _) in edited.items()}
+    encode = train.Tokenizer.encode
+    monkeypatch.setattr(
+        train.Tokenizer,
+        "encode",
+        lambda self, texts, **_: encode(self, [each.replace("ELEVEN", "ONE") for each in texts]),
+    )
+    assert cuts_left_out() == 1
 
 
 def test_speech_is_not_banned_for_a_fault_of_augmentation_or_of_the_model(tmp_path, cuts):

@@ -102,3 +102,18 @@ def test_the_toys_estimator_does_move_its_weights(tmp_path, monkeypatch):
     plain = train_toy(0, 1, tmp_path)
     monkeypatch.setattr("tests.toy.Estimate.__call__", lambda self, value: 0)
     assert ".model.first.weight" in differences(plain.state, train_toy(0, 1, tmp_path).state)
+
+
+def test_an_attribute_that_is_too_large_to_keep_is_named_once_it_changes():
+    module = Holder()
+    module.counts = [0] * 20_000
+    module.vocabulary = {str(number): number for number in range(20_000)}
+    module.banks = {"features": torch.zeros(17 << 20), "size": 0}
+    module.losses = []
+    state = ModelState(module)
+    module.banks["size"] += 1
+    assert state.not_kept() == []
+    module.counts[15_000] += 1
+    module.banks["features"][5] += 1
+    module.losses += [0.5] * 20_000
+    assert state.not_kept() == ["counts", "banks", "losses"]
