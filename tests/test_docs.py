@@ -46,7 +46,7 @@ def test_the_messages_that_troubleshooting_quotes_are_in_the_source():
 
 
 def test_the_example_recipe_loads(tmp_path):
-    text = (ROOT / "docs/configuration.md").read_text()
+    text = (ROOT / "docs/getting-started.md").read_text()
     (tmp_path / "recipe.yaml").write_text(re.search(r"```yaml\n(.*?)```", text, re.DOTALL)[1])
     assert load_recipe(tmp_path / "recipe.yaml", [f"script={__file__}"]).flag("encoder-dim") == "192,256"
 
