@@ -25,7 +25,7 @@ def render() -> str:
         *(block for name in main.list_commands(None) for block in _command(name)),
         "## Settings",
         "Give them in a recipe file, with `--set KEY=VALUE` or to the decorator. "
-        "[Configuration](configuration.md) shows how.",
+        "[Configuration](getting-started.md#recipe-files) shows how.",
         _table(("Key", "Default", "Meaning"), _settings()),
         "## Events",
         "Each line of `<exp-dir>/safetrain/events.jsonl` has one of these kinds. "
