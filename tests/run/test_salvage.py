@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import re
 import shutil
 from pathlib import Path
 
@@ -140,7 +139,8 @@ def test_a_ban_holds_until_the_users_code_changes_and_a_typed_one_for_ever(tmp_p
 
     def cuts_left_out():
         small_run(tmp_path, cuts, SALVAGE)
-        return int(re.findall(r"Left out: (\d+) cuts? \(.*\) bad", caplog.text)[-1])
+        ledger = json.loads((tmp_path / "safetrain/ledger.json").read_text())
+        return ledger["epochs"]["1"]["left_out"]["bad"]["cuts"]
 
     assert cuts_left_out() == 2
     edited = {name: (file, "edited") for name, (file, _) in sources.checksums().items()}
