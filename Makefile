@@ -13,13 +13,16 @@ QUICK_TESTS := tests/oracle tests/run/test_rewrite.py tests/checkpoint/test_form
 VERSION_TESTS ?= $(QUICK_TESTS) tests/run/test_skip.py tests/run/test_api.py tests/run/test_split.py \
 	tests/checkpoint/test_epoch_loop.py
 
-.PHONY: demo test lint test-install test-lhotse2 test-gpu test-icefall test-versions test-newest survey reference
+.PHONY: demo test test-all lint test-install test-lhotse2 test-gpu test-icefall test-versions test-newest survey reference
 
 demo: $(VENV)/.ready
 	$(BIN)/safetrain demo
 
 test: $(VENV)/.ready
-	$(BIN)/python -m pytest -q -n 3 --dist worksteal
+	$(BIN)/python -m pytest -q -n 3 --dist worksteal -m "not slow"
+
+test-all: test
+	$(BIN)/python -m pytest -q -n 3 --dist worksteal -m slow
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from safetrain.launch.threads import setup_threads
     from safetrain.run.api import Run
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Run", "SafetrainError", "epochs", "guard", "setup_threads"]
 
 # Loaded on first use, so that the command line starts without torch.

@@ -49,5 +49,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("markexpr") == "not slow":
+        terminalreporter.write_line("Left out: the slow tests. `make test-all` runs them too.")
     if not config.getoption("--icefall"):
         terminalreporter.write_line("Left out: the tests on icefall's own scripts. `make test-icefall` runs them.")

@@ -12,7 +12,7 @@ from safetrain.records import events
 from tests import reference
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 SOURCES = [ast.parse(path.read_text()) for path in (ROOT / "safetrain").rglob("*.py")]
 
 
