@@ -27,7 +27,7 @@ def test_bad_audio_and_a_shard_that_ends_early_are_found(data, tmp_path):
     assert "line 10: cut cut-39 lies past the damage" in output and "cut-36" not in output
 
 
-def test_what_cannot_be_done_is_explained(data, tmp_path):
+def test_a_folder_that_is_no_whole_shar_and_cleaning_a_shard_are_refused(data, tmp_path):
     assert "is not a Shar folder" in cli("check", tmp_path, expect=2).output
     assert "cannot clean a Shar shard" in cli("check", "-o", tmp_path / "x.jsonl", data / "shar", expect=2).output
     shar = with_a_broken_cut(data, tmp_path / "data") / "shar"

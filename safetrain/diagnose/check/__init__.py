@@ -1,1 +1,1 @@
-"""`safetrain check`."""
+"""`safetrain check` finds the bad cuts of a corpus, and its flaws as a whole, without training."""

@@ -1,13 +1,18 @@
-"""Reading cut manifests line by line, so that a broken line has a number and does not end the scan."""
+"""Reading cut manifests line by line, so that a broken line has a number and does not end the scan.
 
+A "document" is a manifest that lhotse reads whole, as one JSON or YAML list. Its entries are numbered as lines.
+"""
+
+import codecs
 import contextlib
 import functools
 import gzip
+import io
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import NamedTuple
 
 from lhotse.cut import Cut
 from lhotse.serialization import decode_json_line, deserialize_item, load_json, load_yaml
@@ -15,42 +20,47 @@ from lhotse.serialization import decode_json_line, deserialize_item, load_json, 
 from safetrain.backend.classify import describe
 from safetrain.errors import UsageError
 
-MAX_LINE = 64 << 20
-_BLOCK = 1 << 20
-_ENTRIES = 100  # of a document, in one chunk
-_BOM, _GZIP = b"\xef\xbb\xbf", b"\x1f\x8b"
+MAX_LINE_BYTES = 64 << 20
+CHUNK_BYTES = 1 << 20
+_ENTRIES_A_CHUNK = 100
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 class Chunk(NamedTuple):
-    first: int  # the number of its first line
-    data: bytes  # whole lines
-    offset: int  # how far into the file on disk the reading is
-    broken: str | None = None  # why the line numbered `first` could not be read
+    """Some whole lines of a manifest."""
+
+    first_line: int
+    data: bytes
+    bytes_read: int  # This much of the file on disk has been read so far.
+    damage: str | None = None  # This says why the file cannot be read from `first_line` on.
 
     def lines(self) -> Iterator[tuple[int, bytes]]:
-        """Those that are not blank. A BOM may start any line of a file that was made with `cat`."""
-        for number, line in enumerate(self.data.split(b"\n"), self.first):
-            if line := line.removeprefix(_BOM).strip():
-                yield number, line
+        """Yield the number and the content of each line that is not blank."""
+        for number, line in enumerate(self.data.split(b"\n"), self.first_line):
+            # In a file that was made with `cat`, any line may start with a byte-order mark.
+            content = line.removeprefix(codecs.BOM_UTF8).strip()
+            if content:
+                yield number, content
 
-    def obstacles(self) -> Iterator[tuple[int, str]]:
-        """What `lines` passes over, and lhotse stops at."""
+    def unloadable_lines(self) -> Iterator[tuple[int, str]]:
+        """Yield the number and the flaw of each line that `lines` tolerates, and that lhotse would stop at."""
         lines = self.data.split(b"\n")
-        for number, line in enumerate(lines[:-1] if not lines[-1] else lines, self.first):
-            if line.startswith(_BOM):
+        if not lines[-1]:
+            lines.pop()
+        for number, line in enumerate(lines, self.first_line):
+            if line.startswith(codecs.BOM_UTF8):
                 yield number, "starts with a byte-order mark"
             elif not line.strip():
                 yield number, "is blank"
 
 
 def is_document(path: Path) -> bool:
-    """Whether lhotse reads the file as one JSON or YAML list, and not line by line."""
     return _document_lines(path) is not None
 
 
 @functools.lru_cache(maxsize=4)
 def _document_lines(path: Path) -> tuple[bytes, ...] | None:
-    """Each of its entries as a line of JSON, or None for a file that is no such document."""
+    """Return each entry of a document as a line of JSON, or None if the file is no document."""
     suffixes = {each.lower() for each in path.suffixes}
     if ".jsonl" in suffixes or not suffixes & {".json", ".yaml", ".yml"}:
         return None
@@ -68,65 +78,84 @@ def _document_lines(path: Path) -> tuple[bytes, ...] | None:
 def cuts_in_document(path: Path) -> list[Cut]:
     cuts = []
     for line in _document_lines(path) or ():
-        with contextlib.suppress(Exception):  # The scan reports it.
+        with contextlib.suppress(Exception):  # The scan reports an entry that is no cut.
             cuts.append(parse(line))
     return cuts
 
 
-def misnaming(path: Path) -> str | None:
-    """lhotse goes by a file's name, and not by its contents."""
+def wrong_name(path: Path) -> str | None:
+    """Say what is wrong with the file's name, if anything. lhotse takes the format from the name alone."""
     if is_document(path):
-        is_known = {".json", ".yaml"} & set(path.suffixes)
-        return None if is_known else "is not named *.json or *.yaml, in lower case"
+        if {".json", ".yaml"} & set(path.suffixes):
+            return None
+        return "is not named *.json or *.yaml, in lower case"
     with open(path, "rb") as file:
-        gzipped = file.read(2) == _GZIP
-    ending = ".jsonl.gz" if gzipped else ".jsonl"
-    return (
-        None
-        if path.name.endswith(ending)
-        else f"is {'gzipped' if gzipped else 'plain'} JSONL, and is not named *{ending}"
-    )
+        is_gzipped = _is_gzipped(file)
+    ending = ".jsonl.gz" if is_gzipped else ".jsonl"
+    if path.name.endswith(ending):
+        return None
+    return f"is {'gzipped' if is_gzipped else 'plain'} JSONL, and is not named *{ending}"
 
 
-def chunks(path: Path, size: int = _BLOCK) -> Iterator[Chunk]:
-    """A file is gzipped if it starts like one, whatever its name. A document's entries are numbered as its lines."""
-    if (lines := _document_lines(path)) is not None:
-        for first in range(0, len(lines), _ENTRIES):
-            done = min(1.0, (first + _ENTRIES) / len(lines))
-            yield Chunk(first + 1, b"".join(lines[first : first + _ENTRIES]), int(done * path.stat().st_size))
+def _is_gzipped(file: io.BufferedReader) -> bool:
+    return file.peek(len(_GZIP_MAGIC)).startswith(_GZIP_MAGIC)
+
+
+def chunks(path: Path, size: int = CHUNK_BYTES) -> Iterator[Chunk]:
+    """Yield the manifest in chunks of about `size` bytes. A file that starts like gzip is that, whatever its name."""
+    lines = _document_lines(path)
+    if lines is not None:
+        yield from _document_chunks(lines, path.stat().st_size)
         return
     try:
-        raw = open(path, "rb")  # noqa: SIM115
+        file = open(path, "rb")  # noqa: SIM115
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    with raw:
-        stream: IO[bytes] | gzip.GzipFile = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == _GZIP else raw
-        number, rest = 1, b""
-        while True:
-            broken = None
-            try:
-                block = stream.read1(size)  # type: ignore[union-attr]
-            except (EOFError, OSError, zlib.error) as error:
-                block, broken = b"", f"the file is cut short or damaged from here on: {error}"
-            if number == 1 and not rest and block[:2] in (b"\xff\xfe", b"\xfe\xff"):
-                raise UsageError(f"{path} is UTF-16, which lhotse cannot read. Save it as UTF-8.")
-            rest += block
-            if block and len(rest) < size:
-                continue
-            end = rest.rfind(b"\n") + 1 if block or broken else len(rest)
-            if end:
-                yield Chunk(number, rest[:end], raw.tell())
-                number, rest = number + rest.count(b"\n", 0, end), rest[end:]
-            if len(rest) > MAX_LINE:
-                raise UsageError(f"{path}, line {number}: longer than 64 MiB. A manifest has one cut a line.")
-            if broken:
-                yield Chunk(number, b"", raw.tell(), broken)
-            if not block:
-                return
+    with file:
+        yield from _jsonl_chunks(path, file, size)
 
 
-def parse(line: bytes) -> Any:
-    """Raises whatever lhotse raises, and ValueError for a manifest entry that is no cut."""
+def _document_chunks(lines: Sequence[bytes], file_size: int) -> Iterator[Chunk]:
+    for start in range(0, len(lines), _ENTRIES_A_CHUNK):
+        end = start + _ENTRIES_A_CHUNK
+        share_read = min(1.0, end / len(lines))
+        yield Chunk(start + 1, b"".join(lines[start:end]), int(share_read * file_size))
+
+
+def _jsonl_chunks(path: Path, file: io.BufferedReader, size: int) -> Iterator[Chunk]:
+    stream = gzip.GzipFile(fileobj=file) if _is_gzipped(file) else file
+    next_line = 1
+    pending = b""  # This has been read, and is in no chunk yet.
+    while True:
+        damage = None
+        try:
+            block = stream.read1(size)
+        except (EOFError, OSError, zlib.error) as error:
+            block = b""
+            damage = f"the file is cut short or damaged from here on: {error}"
+        is_first_block = next_line == 1 and not pending
+        if is_first_block and block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise UsageError(f"{path} is UTF-16, which lhotse cannot read. Save it as UTF-8.")
+        pending += block
+        if block and len(pending) < size:
+            continue
+
+        # A chunk ends with a newline. Only the last line of an undamaged file needs none.
+        end = pending.rfind(b"\n") + 1 if block or damage else len(pending)
+        if end:
+            yield Chunk(next_line, pending[:end], file.tell())
+            next_line += pending.count(b"\n", 0, end)
+            pending = pending[end:]
+        if len(pending) > MAX_LINE_BYTES:
+            raise UsageError(f"{path}, line {next_line}: longer than 64 MiB. A manifest has one cut a line.")
+        if damage:
+            yield Chunk(next_line, b"", file.tell(), damage)
+        if not block:
+            return
+
+
+def parse(line: bytes) -> Cut:
+    """Return the line's cut. It raises whatever lhotse raises, and a `ValueError` for an entry that is no cut."""
     data = decode_json_line(line.decode())
     if not isinstance(data, dict):
         raise ValueError("it is not a JSON object")

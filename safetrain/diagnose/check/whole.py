@@ -13,7 +13,7 @@ from safetrain.data.rules import SILENT, Rules, Utterance
 from safetrain.diagnose.check import manifests
 from safetrain.policy.alarms import Alarm
 
-LHOTSES_BUFFER = 20_000  # DynamicBucketingSampler's default
+LHOTSES_BUFFER = 20_000  # This is how many cuts DynamicBucketingSampler mixes by default.
 _HELD_OUT = re.compile(r"(?<![a-z])(dev|valid|validation|val|test|eval)(?![a-z])")
 
 
@@ -23,23 +23,30 @@ class Roles:
 
     training: list[Stream] = field(default_factory=list)
     validation: list[Stream] = field(default_factory=list)
-    reads_features: bool = True  # as opposed to computing them from the audio
-    loaders: list[object] = field(default_factory=list)  # of the training data
+    reads_features: bool = True  # This is False if the loader computes features from the audio.
+    train_loaders: list[object] = field(default_factory=list)
 
 
 def by_names(paths: Sequence[Path], buffer: int) -> Roles:
-    """Without a recipe's loaders, a manifest's name tells whether it is held out."""
+    """Sort manifests into training and validation by their names. This serves where no recipe's loaders tell."""
     roles = Roles()
     for path in paths:
-        manifest = manifests.cuts_in_document(path) if manifests.is_document(path) else path
-        group = roles.validation if _HELD_OUT.search(path.name.lower()) else roles.training
-        group.append(Stream([manifest], buffer if manifest is path else 0, title=path.name))
+        if manifests.is_document(path):
+            # lhotse holds such a manifest in memory and shuffles all of it, so its order does not matter.
+            stream = Stream([manifests.cuts_in_document(path)], title=path.name)
+        else:
+            stream = Stream([path], buffer, title=path.name)
+        if _HELD_OUT.search(path.name.lower()):
+            roles.validation.append(stream)
+        else:
+            roles.training.append(stream)
     return roles
 
 
 def flaws(roles: Roles, rules: Rules) -> Iterator[Alarm]:
+    """Yield the flaws in the order of the cuts, the filters, the scale of the features and the text."""
     found = [order.unshuffled(stream) for stream in roles.training]
-    found += map(filtering.filtered_out, roles.loaders)
+    found += [filtering.filtered_out(loader) for loader in roles.train_loaders]
     if roles.reads_features:
         found.append(scale.other_scale(roles.training, roles.validation))
     found.append(_lost_text(roles.training, rules))
@@ -47,6 +54,7 @@ def flaws(roles: Roles, rules: Rules) -> Iterator[Alarm]:
 
 
 def moved(roles: Roles) -> Iterator[Alarm]:
+    """Yield an alarm for each stream of which no feature or audio file is found."""
     for stream in (*roles.training, *roles.validation):
         if found := locations.moved(stream):
             yield Alarm("moved", found.seen, found.advice)
@@ -56,7 +64,8 @@ def _lost_text(training: Sequence[Stream], rules: Rules) -> Alarm | None:
     if rules.tokenize is None:
         return None
     lost = LostText()
-    for manifest in (each for stream in training for each in stream.manifests):
+    train_manifests = [manifest for stream in training for manifest in stream.manifests]
+    for manifest in train_manifests:
         for cut in streams.sample(Stream([manifest]), one_in=1, most=lost_text.ENOUGH):
             with contextlib.suppress(Exception):  # The rules report a text that the tokenizer refuses.
                 text = cut.supervisions[0].text
