@@ -8,10 +8,11 @@ from safetrain.backend.errors import Kind
 from safetrain.diagnose import children
 from safetrain.diagnose.children import Answer
 from safetrain.diagnose.doctor import checks, environment
+from safetrain.diagnose.doctor.results import Arithmetic
 from tests.helpers import cli
 
 
-def test_this_machine_with_a_recipe_that_has_two_faults(tmp_path):
+def test_a_shadowed_module_and_a_missing_icefall_are_found_and_each_has_a_remedy(tmp_path):
     (tmp_path / "train.py").write_text("import icefall\n")
     (tmp_path / "random.py").touch()
     (tmp_path / "recipe.yaml").write_text("script: train.py")
@@ -55,7 +56,7 @@ def test_a_missing_or_old_driver_is_named(reason, built_with_cuda, cards, level)
     assert finding.level == level and reason in finding.text and "Install" in finding.remedy
 
 
-def test_a_failure_on_every_gpu_or_for_want_of_memory_is_not_laid_on_the_hardware():
+def test_a_failure_on_every_gpu_or_for_want_of_memory_is_not_blamed_on_the_hardware():
     models = {"cuda:0": "H100", "cuda:1": "H100"}
     unsupported, full = Answer(None, "no kernel image is available"), Answer(None, "OOM", kind=Kind.OUT_OF_MEMORY)
     for answers in ([unsupported, unsupported], [steady("a"), full]):
@@ -64,13 +65,13 @@ def test_a_failure_on_every_gpu_or_for_want_of_memory_is_not_laid_on_the_hardwar
 
 
 def steady(digest, error=1e-7):
-    return Answer({"digests": [digest] * 3, "error": error})
+    return Answer(Arithmetic([digest] * 3, error))
 
 
 @pytest.mark.parametrize(
     ("odd", "words"),
     [
-        (Answer({"digests": ["a", "b", "a"], "error": 1e-7}), "2 different results"),
+        (Answer(Arithmetic(["a", "b", "a"], 1e-7)), "2 different results"),
         (steady("z"), "disagrees with the other"),
         (steady("z", error=0.3), "from the CPU's float64"),
         (Answer("repeat 7", "misaligned address"), "failed in repeat 7"),
@@ -100,5 +101,5 @@ def test_the_odd_gpu_out_is_named(odd, words):
         ),
     ],
 )
-def test_known_bad_combinations(found, words):
+def test_known_bad_combinations_of_versions_are_named(found, words):
     assert [words in finding.text for finding in environment.check_versions(found)] == ([True] if words else [])

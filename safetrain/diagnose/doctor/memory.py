@@ -1,7 +1,7 @@
 """`safetrain doctor --memory`: the largest --max-duration that fits, found by running the recipe's own loop."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,14 +22,16 @@ from safetrain.recipe.tokens import tokenizer_of
 from safetrain.state import health, snapshot
 from safetrain.text import count, in_bytes
 
-MARGIN = 0.1  # for fragmentation, NCCL's buffers, and other epochs' batches
+MARGIN = 0.1  # This leaves room for fragmentation, NCCL's buffers, and the batches of other epochs.
 _PRECISION = 0.03
-_WARM_UP = 40  # steps at most. A GradScaler may skip the first ones, and the optimizer has no state until it steps.
-# A zipformer drops layers early in training, and runs more of its regularizers then. So both ages are tried.
+_MOST_WARM_UP_STEPS = 40  # A GradScaler may skip the first steps, and the optimizer has no state until it steps.
+# A zipformer drops layers early in training, and runs more of its regularizers then. So a late step and an early one
+# are both tried.
 _STEPS = 100_001, 1
 
 
 def measure(recipe: Recipe) -> list[Finding]:
+    """Find the largest --max-duration that fits, and judge the recipe's by it. The recipe runs in this process."""
     if not devices.gpu_count():
         raise UsageError(f"--memory measures a GPU, and there is none here: {devices.why_no_gpu()}")
     with rebuild.rebuilt(recipe) as loop:
@@ -39,25 +41,41 @@ def measure(recipe: Recipe) -> list[Finding]:
         if not devices.is_gpu(loop.device):
             raise UsageError(f"{recipe.script} has put its model on the CPU")
         tokenize = tokenizer_of(loop.arguments) or str.split
-        batches, seconds = worst_batches.find(loop.train_dl, given, tokenize, _with_progress)
-        trials = _Trials(loop, batches[0].with_cuts(1), replicated=recipe.flag("world-size") not in (None, "1"))
-        room, name = in_bytes(devices.memory_limit(loop.device)), devices.model_name(loop.device)
-        best, worst = max(given, seconds), None
-        for step in _STEPS if trials.warm_up() else ():
-            for batch in batches:
-                if (largest := trials.largest(batch, step, start=best if worst else given, most=best)) < best:
-                    best, worst = largest, batch
-        if not trials.is_warm or not best:
-            what = f"one cut of {layouts.size((worst or batches[0]).with_cuts(1)).get('frames')} frames"
-            text = f"No --max-duration fits in {room} of {name}: the model, its optimizer and {what} are too much."
-            return [
-                Finding("memory", "problem", text, "Filter out the longest cuts, or see nvidia-smi for other jobs.")
-            ]
-        return _findings(given, best, worst, f"{room} of {name}")
+        batches, epoch_seconds = worst_batches.find(loop.train_dl, given, tokenize, _with_progress)
+        uses_ddp = recipe.flag("world-size") not in (None, "1")
+        trials = _Trials(loop, batches[0].with_cuts(1), uses_ddp=uses_ddp)
+        gpu = f"{in_bytes(devices.memory_limit(loop.device))} of {devices.model_name(loop.device)}"
+        if not trials.warm_up():
+            return [_nothing_fits(batches[0], gpu)]
+        best, worst = _find_limit(trials, batches, given, most=max(given, epoch_seconds))
+        if not best:
+            return [_nothing_fits(worst or batches[0], gpu)]
+        return _findings(given, best, worst, gpu)
 
 
-def _with_progress(batches: Any) -> Iterator[Any]:
+def _with_progress(batches: Iterable[Any]) -> Iterator[Any]:
     yield from tqdm(iter(batches), "safetrain: looking for the worst batches", unit="batch", delay=1, leave=False)
+
+
+def _find_limit(
+    trials: "_Trials", batches: Sequence[WorstBatch], given: float, most: float
+) -> tuple[float, WorstBatch | None]:
+    """Return the largest --max-duration up to `most` at which all batches fit, and the one that sets it, if any."""
+    best = most
+    worst = None
+    for step in _STEPS:
+        for batch in batches:
+            largest = trials.largest(batch, step, start=best if worst else given, most=best)
+            if largest < best:
+                best = largest
+                worst = batch
+    return best, worst
+
+
+def _nothing_fits(batch: WorstBatch, gpu: str) -> Finding:
+    frames = layouts.size(batch.with_cuts(1)).get("frames")
+    text = f"No --max-duration fits in {gpu}: the model, its optimizer and one cut of {frames} frames are too much."
+    return Finding("memory", "problem", text, "Filter out the longest cuts, or see nvidia-smi for other jobs.")
 
 
 def _findings(given: float, best: float, worst: WorstBatch | None, gpu: str) -> list[Finding]:
@@ -80,29 +98,33 @@ def _findings(given: float, best: float, worst: WorstBatch | None, gpu: str) -> 
 
 
 class _Trials:
-    """Each is a call of the loop. It validates at its first batch, which is therefore a small one."""
+    """Tries whether batches fit. Each trial is one call of the loop.
 
-    def __init__(self, loop: Loop, small: Any, *, replicated: bool) -> None:
-        self._loop, self._small, self._replicated = loop, small, replicated
-        self._buckets: list[torch.Tensor] = []
-        self._accumulates = self.is_warm = False
-        self._known: dict[tuple[int, int, int], bool] = {}
+    A loop validates at its first batch, so each trial begins with a small one.
+    """
+
+    def __init__(self, loop: Loop, small_batch: object, *, uses_ddp: bool) -> None:
+        self._loop = loop
+        self._small_batch = small_batch
+        self._uses_ddp = uses_ddp
+        self._ddp_buckets: list[torch.Tensor] = []  # These take the memory of DDP's copy of the gradients.
+        self._accumulates = False
+        self._fits: dict[tuple[int, int, int], bool] = {}  # The key is the batch's id, the step and the number of cuts.
 
     def warm_up(self) -> bool:
-        """Get the optimizer its state. False if not even that fits."""
-        loop = self._loop
+        """Train small batches until the optimizers have their state. Return False if not even that fits."""
+        return self._train(self._warm_up_batches(), 0)
 
-        def batches() -> Iterator[Any]:
-            if self._replicated:  # DDP keeps a copy of the gradients
-                self._buckets = [torch.empty_like(each) for each in loop.parameters if each.requires_grad]
-            for number in range(_WARM_UP):
-                self._accumulates |= number == 1 and not self._has_state() and self._has_gradients()
-                if number and self._has_state():
-                    return
-                yield self._small
-
-        self.is_warm = self._train(batches(), 0)
-        return self.is_warm
+    def _warm_up_batches(self) -> Iterator[object]:
+        # This is allocated within the trial, so that running out of memory here is a result too.
+        if self._uses_ddp:
+            self._ddp_buckets = [torch.empty_like(each) for each in self._loop.parameters if each.requires_grad]
+        yield self._small_batch
+        self._accumulates = not self._has_state() and self._has_gradients()
+        for _ in range(_MOST_WARM_UP_STEPS - 1):
+            if self._has_state():
+                return
+            yield self._small_batch
 
     def _has_state(self) -> bool:
         return all(any(health.float_tensors(each.state_dict())) for each in self._loop.optimizers.values())
@@ -111,20 +133,24 @@ class _Trials:
         return any(each.grad is not None for each in self._loop.parameters)
 
     def largest(self, batch: WorstBatch, step: int, *, start: float, most: float) -> float:
-        """The largest --max-duration up to `most` at which `batch` fits, or 0."""
+        """Return the largest --max-duration up to `most` at which `batch` fits, or 0. It tries `start` first."""
 
-        def fits(seconds: float) -> bool:
-            key = id(batch), step, (cuts := batch.cuts_at(seconds))
-            if key not in self._known:
-                large = [batch.with_cuts(cuts)] * (1 + self._accumulates)
-                self._known[key] = self._train(iter([self._small, *large]), step)
-            return self._known[key]
+        def fits(max_duration: float) -> bool:
+            cuts = batch.cuts_at(max_duration)
+            key = (id(batch), step, cuts)
+            if key not in self._fits:
+                # If the loop accumulates, a second batch has to fit beside the gradients of the first.
+                repeats = 2 if self._accumulates else 1
+                large_batches = [batch.with_cuts(cuts)] * repeats
+                self._fits[key] = self._train(iter([self._small_batch, *large_batches]), step)
+            return self._fits[key]
 
         return _search(fits, start, most) if most else 0
 
-    def _train(self, batches: Iterator[Any], step: int) -> bool:
+    def _train(self, batches: Iterator[object], step: int) -> bool:
+        """Call the loop as if at `step`, and return whether the batches fit. After an OOM it frees the memory."""
         loop = self._loop
-        loaders = {**loop.loaders_of(batches), **dict.fromkeys(loop.valid_loaders, [self._small])}
+        loaders = loop.loaders_of(batches) | dict.fromkeys(loop.valid_loaders, [self._small_batch])
         loop.params.update(batch_idx_train=step, cur_epoch=loop.params.get("cur_epoch", 1))
         try:
             with Patches(Lifetime.CALL) as patches:
@@ -142,13 +168,18 @@ class _Trials:
 
 
 def _search(fits: Callable[[float], bool], start: float, most: float) -> float:
-    """Double, then bisect."""
-    low, high = 0.0, start
+    """Return about the largest value up to `most` that fits, or 0. It doubles from `start`, and then bisects."""
+    low = 0.0
+    high = start
     while fits(high):
         if high >= most:
             return most
-        low, high = high, min(2 * high, most)
+        low = high
+        high = min(2 * high, most)
     while high - low > _PRECISION * high and high > 1:
         middle = (low + high) / 2
-        low, high = (middle, high) if fits(middle) else (low, middle)
+        if fits(middle):
+            low = middle
+        else:
+            high = middle
     return low

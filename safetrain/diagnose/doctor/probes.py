@@ -1,44 +1,54 @@
-"""The doctor's tests that need torch. Each runs in a child process, and posts the name of the part it is in."""
+"""The doctor's tests that need torch.
+
+Each runs in a child process. It posts the name of each part that it begins, so that a crash can be placed.
+"""
 
 import hashlib
 import importlib
 import tempfile
 from collections.abc import Callable
-from typing import Any
+from multiprocessing.queues import SimpleQueue
 
 import torch
 
 from safetrain.backend import devices, driver, groups
 from safetrain.backend.classify import describe
 from safetrain.backend.versions import versions
+from safetrain.diagnose.doctor.results import AllReduce, Arithmetic, ImportFailure, Installation
 
-Post = Callable[[Any], None]
-GPU_SIZE = 2048  # of the matrices; enough to reach every part of a large GPU
+Post = Callable[[str], None]
+GPU_SIZE = 2048  # Matrices of this size reach every part of a large GPU.
+_CPU_SIZE = 256
 _REPEATS = 20
 _REDUCED_FLOATS = 1 << 22
 
 
-def imports(post: Post) -> dict[str, Any]:
+def imports(post: Post) -> Installation:
+    """Import the libraries that recipes need, and start CUDA."""
     failures = {}
     for name in ("lhotse", "k2", "icefall"):
         post(f"import {name}")
         try:
             importlib.import_module(name)
         except Exception as error:
-            failures[name] = {"absent": getattr(error, "name", None) == name, "error": describe(error)}
+            failures[name] = ImportFailure(is_absent=getattr(error, "name", None) == name, error=describe(error))
     k2_on_gpu = None if "k2" in failures else driver.is_supported_by(importlib.import_module("k2"))
     post("start CUDA")
     gpus = [devices.model_name(devices.gpu(index)) for index in range(devices.gpu_count())]
-    found = {"versions": versions(), "failures": failures, "gpus": gpus, "k2_on_gpu": k2_on_gpu}
-    return found if gpus else {**found, "why_no_gpu": devices.why_no_gpu(), "supports_gpus": devices.supports_gpus()}
+    found = Installation(versions(), failures, gpus, k2_on_gpu)
+    if not gpus:
+        found.why_no_gpu = devices.why_no_gpu()
+        found.supports_gpus = devices.supports_gpus()
+    return found
 
 
 def _device(name: str) -> torch.device:
-    """The child is shown only the device that it is to test."""
+    """Return the device to test. The child process sees no other GPU, so any GPU has the index 0 there."""
     return devices.gpu(0) if driver.names_a_gpu(name) else torch.device(name)
 
 
 def k2_self_test(post: Post, name: str) -> None:
+    """Run the k2 operations that recipes use on the device `name`, and raise an error if a result is wrong."""
     post("import")
     import k2
 
@@ -62,14 +72,17 @@ def k2_self_test(post: Post, name: str) -> None:
     loss = -k2.intersect_dense(graphs, dense, 100.0).get_tot_scores(True, True)
     loss.sum().backward()
     flat = torch.tensor(sum(tokens, []))
-    expect(loss, torch.nn.functional.ctc_loss(scores.transpose(0, 1), flat, (20, 15), (4, 2), reduction="none"))  # type: ignore[arg-type]
+    frames = torch.tensor([20, 15])
+    lengths = torch.tensor([len(each) for each in tokens])
+    expect(loss, torch.nn.functional.ctc_loss(scores.transpose(0, 1), flat, frames, lengths, reduction="none"))
 
     post("pruned RNN-T")
-    am, lm = (torch.randn(2, length, 6, device=device, requires_grad=True) for length in (20, 5))
+    am = torch.randn(2, 20, 6, device=device, requires_grad=True)
+    lm = torch.randn(2, 5, 6, device=device, requires_grad=True)
     symbols = torch.randint(1, 6, (2, 4), device=device)
     boundary = torch.tensor([[0, 0, 4, 20], [0, 0, 3, 15]], device=device)
     simple, (px, py) = k2.rnnt_loss_simple(lm, am, symbols, 0, boundary, return_grad=True)
-    ranges = k2.get_rnnt_prune_ranges(px, py, boundary, 5)  # wide enough to prune nothing
+    ranges = k2.get_rnnt_prune_ranges(px, py, boundary, 5)  # This range is wide enough to prune nothing.
     pruned = k2.rnnt_loss_pruned(sum(k2.do_rnnt_pruning(am, lm, ranges)), symbols, ranges, 0, boundary)
     pruned.backward()
     expect(pruned, simple.cpu())
@@ -79,12 +92,12 @@ def k2_self_test(post: Post, name: str) -> None:
     expect(k2.swoosh_l_forward(x.to(device)), torch.nn.functional.softplus(x - 4) - 0.08 * x - 0.035)
 
 
-def arithmetic(post: Post, name: str) -> dict[str, Any]:
-    """The same seeded work, many times. Returns each repeat's digest, and the worst error against float64."""
+def arithmetic(post: Post, name: str) -> Arithmetic:
+    """Do the same seeded work many times on the device `name`, and compare it with the CPU's float64 result."""
     device = _device(name)
     devices.use_exact_kernels()
     generator = torch.Generator().manual_seed(0)
-    size = GPU_SIZE if devices.is_gpu(device) else 256
+    size = GPU_SIZE if devices.is_gpu(device) else _CPU_SIZE
     shapes = [(size, size), (size, size), (8, 64, size), (64, 64, 15)]
     inputs = [torch.randn(shape, generator=generator) for shape in shapes]
 
@@ -92,33 +105,38 @@ def arithmetic(post: Post, name: str) -> dict[str, Any]:
         return [a @ b.t(), torch.nn.functional.conv1d(signal, kernel)]
 
     exact = work(*(tensor.double() for tensor in inputs))
-    digests, error = [], 0.0
+    digests = []
+    worst_error = 0.0
     for repeat in range(_REPEATS):
         post(f"repeat {repeat + 1}")
         results = [result.cpu() for result in work(*(tensor.to(device) for tensor in inputs))]
         for result, wanted in zip(results, exact, strict=True):
-            error = max(error, float(((result - wanted).abs().max() / wanted.abs().max()).nan_to_num(1e9)))
-        if devices.is_gpu(device):  # tensor cores are other silicon
+            error = (result - wanted).abs().max() / wanted.abs().max()
+            worst_error = max(worst_error, float(error.nan_to_num(1e9)))
+        if devices.is_gpu(device):  # Half precision runs on the tensor cores, which can fail by themselves.
             results += [result.cpu() for result in work(*(tensor.to(device).half() for tensor in inputs))]
         digests.append(hashlib.sha256(b"".join(result.numpy().tobytes() for result in results)).hexdigest())
-    return {"digests": digests, "error": error}
+    return Arithmetic(digests, worst_error)
 
 
-def all_reduce(post: Post, gpus: int) -> dict[str, Any]:
-    """Between all GPUs over NCCL if there are several, and otherwise between two CPU processes."""
-    ranks, backend = (gpus, "nccl") if gpus > 1 else (2, "gloo")
+def all_reduce(post: Post, gpus: int) -> AllReduce:
+    """Time an all-reduce between all GPUs over NCCL if there are several, and otherwise between two CPU processes."""
+    ranks = max(gpus, 2)
+    backend = "nccl" if gpus > 1 else "gloo"
     post(backend)
     queue = torch.multiprocessing.get_context("fork").SimpleQueue()
-    result = {"ranks": ranks, "backend": backend, "megabytes": _REDUCED_FLOATS * 4 / 1e6}
+    megabytes = _REDUCED_FLOATS * 4 / 1e6
     with tempfile.TemporaryDirectory() as folder:
         try:
-            torch.multiprocessing.start_processes(_rank, (ranks, backend, folder, queue), ranks, start_method="fork")
+            arguments = (ranks, backend, folder, queue)
+            torch.multiprocessing.start_processes(_run_rank, arguments, ranks, start_method="fork")
         except torch.multiprocessing.ProcessRaisedException:
-            return {**result, "error": queue.get()}
-    return {**result, "seconds": queue.get()}
+            return AllReduce(ranks, backend, megabytes, error=queue.get())
+    return AllReduce(ranks, backend, megabytes, seconds=queue.get())
 
 
-def _rank(rank: int, ranks: int, backend: str, folder: str, queue: Any) -> None:
+def _run_rank(rank: int, ranks: int, backend: str, folder: str, queue: "SimpleQueue[float | str]") -> None:
+    """Take part in the all-reduce. Rank 0 puts the time into the queue, and a rank that fails puts its error."""
     try:
         seconds = groups.time_all_reduce(rank, ranks, backend, folder, _REDUCED_FLOATS)
     except Exception as error:
