@@ -34,7 +34,7 @@ def run(*words):
     return result.exit_code, result.output
 
 
-def test_a_real_run_with_hostile_text_and_half_written_lines(tmp_path):
+def test_hostile_text_is_escaped_and_half_written_lines_are_ignored(tmp_path):
     faults = [{"kind": "nan_input", "batch": 2}, {"kind": "model:oom", "batch": 4}, {"kind": "poison", "batch": 13}]
     train_toy(0, 1, tmp_path, {"checkpoint": {"every_steps": 5}}, faults=faults, batches=30)
     event = {"kind": "skip", "step": 9, "cause": HOSTILE, "message": HOSTILE, "device": HOSTILE, "incident": HOSTILE}
@@ -80,7 +80,7 @@ def test_the_page_does_not_grow_with_the_run(tmp_path):
     assert (tmp_path / "page.html").stat().st_size < 100_000
 
 
-def test_the_time_lost_to_each_kind_of_fault(tmp_path):
+def test_lost_time_is_charged_to_the_fault_that_caused_it(tmp_path):
     rows = [(1, 101), (2, 105), (3, 106), (4, 107), (3, 118), (4, 119), (5, 120), (4, 123)]
     write_run(tmp_path, rows, [("skip", 103), ("restart", 109), ("resume", 116), ("rollback", 121)])
     lost = {kind: time.split(",")[0] for kind, time in summary.build(tmp_path).lost}
@@ -105,6 +105,6 @@ def test_memory_and_the_page_do_not_grow_with_the_events(tmp_path):
     assert more_memory < 1.4 * memory and larger_page < 1.3 * page < 500_000
 
 
-def test_a_folder_without_a_run(tmp_path):
+def test_a_folder_without_a_run_is_a_usage_error(tmp_path):
     code, output = run(tmp_path)
     assert code == 2 and "holds no safetrain run" in output

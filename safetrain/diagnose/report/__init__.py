@@ -1,1 +1,1 @@
-"""`safetrain report`."""
+"""`safetrain report` tells what has happened in a run, from its events and its metrics. It needs no torch."""
