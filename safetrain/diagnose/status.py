@@ -1,7 +1,6 @@
 """`safetrain status`: a run as seen from outside. It reads only the ends of files, and imports nothing heavy."""
 
 import contextlib
-import functools
 import math
 import os
 import re
@@ -10,7 +9,7 @@ import statistics
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetrain import files
 from safetrain.errors import UsageError
@@ -19,79 +18,123 @@ from safetrain.records.folder import Folder
 from safetrain.records.status_file import RunState
 from safetrain.text import duration, one_line
 
-SILENCE = 60.0  # seconds without a write, after which a run on another machine is dead
-_TAIL, _RECENT = 1 << 18, 5
+SILENCE = 60.0  # A run on another machine is dead once it has written nothing for this many seconds.
+_POLL_SECONDS = 0.1
+_TAIL_BYTES = 1 << 18
+_METRICS_TAIL_BYTES = 1 << 14
+_EVENTS_SHOWN = 5
 _EXP_DIR_FLAGS = ("--exp-dir", "--exp_dir")
 _POINT = re.compile(r"epoch-(\d+)-(end-)?step-(\d+)\.pt")
 
+_Record = dict[str, Any]  # This is the content of a status file.
+
+
+class _Row(NamedTuple):
+    """A row of metrics.csv."""
+
+    step: int
+    epoch: int
+    time: float
+    seconds: float
+    loss: float
+
+
+class _PointFile(NamedTuple):
+    """A resume point on disk. The fields are in such an order that the newest point is the largest."""
+
+    epoch: int
+    step: int
+    ends_epoch: bool
+    path: Path
+    written: float
+
 
 def folder_of(exp_dir: Path) -> Folder:
-    """Its `safetrain` folder stands for an experiment too."""
+    """Return the run's folder, given the experiment or its `safetrain` folder. Without a run it is a `UsageError`."""
     path = Path(os.path.abspath(exp_dir))
-    folder = Folder(path.parent if path.name == "safetrain" and not Folder(path).root.is_dir() else path)
-    if not any(
-        each.exists() for each in (folder.status, folder.starting, folder.events, folder.metrics, folder.checkpoints)
-    ):
+    folder = Folder(path)
+    if path.name == "safetrain" and not folder.root.is_dir():
+        folder = Folder(path.parent)
+    signs_of_a_run = (folder.status, folder.starting, folder.events, folder.metrics, folder.checkpoints)
+    if not any(each.exists() for each in signs_of_a_run):
         reason = f"there is no {folder.status}" if path.is_dir() else "it is not a folder"
         raise UsageError(f"{exp_dir} holds no safetrain run: {reason}")
     return folder
 
 
-def current_record(folder: Folder) -> dict[str, Any]:
-    """The status file's, or else that of a launch which has not got so far yet."""
-    record, starting = status_file.read(folder), status_file.read(folder, starting=True)
+def current_record(folder: Folder) -> _Record:
+    """Return the status file's record. If only a launch that is still starting is alive, return that one's."""
+    record = status_file.read(folder)
+    starting = status_file.read(folder, starting=True)
     if starting and starting.get("id") != record.get("id"):
         now = files.disk_time(folder.root)
-        is_taken = record and _state(record, folder, now)[0] == "running"
-        if not is_taken and _state(starting, folder, now)[0] == "running":
+        if not _is_running(record, folder, now) and _is_running(starting, folder, now):
             return starting
     return record
 
 
 def status(folder: Folder) -> dict[str, Any]:
-    record, now = current_record(folder), files.disk_time(folder.root)
-    if isinstance(version := record.get("version"), int) and version > status_file.VERSION:
+    """Return the object that `status --json` prints for the run."""
+    record = current_record(folder)
+    now = files.disk_time(folder.root)
+    version = record.get("version")
+    if isinstance(version, int) and version > status_file.VERSION:
         raise UsageError(f"{folder.status} has version {version}, and this safetrain reads version 1. Upgrade it.")
-    rows, recent, point = _last_rows(folder), list(events.parse(files.tail(folder.events, _TAIL))), _last_point(folder)
-    if record and not _is_overtaken(record, folder):
+    rows = _last_rows(folder)
+    recent = list(events.parse(files.tail(folder.events, _TAIL_BYTES)))
+    point = _last_point(folder)
+    if record and not _is_outdated(record, folder):
         state, message = _state(record, folder, now)
     else:
-        record, (state, message) = {}, _without_record(folder, rows, recent, point)
-    last = rows[-1] if rows else None
-    losses = [row[4] for row in rows[-50:] if math.isfinite(row[4])]
-    pace = statistics.fmean(row[3] for row in rows) if rows else 0
+        record = {}
+        state, message = _state_without_record(folder, rows, recent, point)
+
+    epoch, step = _progress(state, record, rows, point)
+    losses = [row.loss for row in rows[-50:] if math.isfinite(row.loss)]
+    step_seconds = statistics.fmean(row.seconds for row in rows) if rows else 0
     interventions = [events.brief(each) for each in recent[-100:] if each["kind"] not in ("warning", "resume")]
-    step = _first(None if state == "dead" and last else record.get("step"), last and int(last[0]), point and point[1])
+    warnings = [events.brief(each) for each in recent if each["kind"] == "warning"]
     # A live run's status file lags behind its validations.
-    validated = validations.parse(files.tail(folder.validations, _TAIL), None if state == "running" else step)
+    validated = validations.parse(files.tail(folder.validations, _TAIL_BYTES), None if state == "running" else step)
     return {
         "exp_dir": str(folder.exp_dir),
         "state": state,
         "message": message,
         "host": str(record.get("machine", "")).partition(" ")[0] or None,
-        "epoch": _first(record.get("epoch"), last and int(last[1]), point and point[0]),
+        "epoch": epoch,
         "last_epoch": record.get("last_epoch"),
         "step": step,
         "loss": statistics.median(losses) if losses else None,
-        "validations": [asdict(each) for own in validated.values() for each in validations.latest(own)],
-        "steps_per_second": 1 / pace if pace else None,
-        "seconds_left": _seconds_left(record, pace) if state == "running" else None,
-        "last_point": point and str(point[3]),
-        "last_point_age": point and max(0.0, (now or time.time()) - point[4]),
-        "data": {str(epoch): page.as_dict() for epoch, page in ledger.read(folder).items()},
-        "interventions": interventions[-_RECENT:],
-        "warnings": record.get("warnings")
-        or [events.brief(each) for each in recent if each["kind"] == "warning"][-_RECENT:],
+        "validations": [asdict(each) for results in validated.values() for each in validations.latest(results)],
+        "steps_per_second": 1 / step_seconds if step_seconds else None,
+        "seconds_left": _seconds_left(record, step_seconds) if state == "running" else None,
+        "last_point": str(point.path) if point else None,
+        "last_point_age": max(0.0, (now or time.time()) - point.written) if point else None,
+        "data": {str(number): page.as_dict() for number, page in ledger.read(folder).items()},
+        "interventions": interventions[-_EVENTS_SHOWN:],
+        "warnings": record.get("warnings") or warnings[-_EVENTS_SHOWN:],
         "next": _next_command(state, record, folder),
     }
 
 
-def _first(*values: Any) -> Any:
-    return next((value for value in values if value is not None), None)
+def _progress(
+    state: RunState, record: _Record, rows: list[_Row], point: _PointFile | None
+) -> tuple[int | None, int | None]:
+    """Return the epoch and the step. What the record lacks comes from the last row, or else from the last point."""
+    epoch = record.get("epoch")
+    step = record.get("step")
+    if state == "dead" and rows:
+        step = rows[-1].step  # A run that has died has not recorded its last step.
+    latest = rows[-1] if rows else point
+    if latest and epoch is None:
+        epoch = latest.epoch
+    if latest and step is None:
+        step = latest.step
+    return epoch, step
 
 
-def _is_overtaken(record: dict[str, Any], folder: Folder) -> bool:
-    """Whether a release that keeps no record has trained here since."""
+def _is_outdated(record: _Record, folder: Folder) -> bool:
+    """Tell whether a release that keeps no status file has trained here since the record was written."""
     return (
         record.get("state") != "running"
         and folder.metrics.exists()
@@ -99,98 +142,147 @@ def _is_overtaken(record: dict[str, Any], folder: Folder) -> bool:
     )
 
 
-def _state(record: dict[str, Any], folder: Folder, now: float | None) -> tuple[RunState, str]:
-    if (state := record.get("state")) in ("finished", "stopped", "gave_up"):
+def _is_running(record: _Record, folder: Folder, now: float | None) -> bool:
+    if not record:
+        return False
+    state, _ = _state(record, folder, now)
+    return state == "running"
+
+
+def _state(record: _Record, folder: Folder, now: float | None) -> tuple[RunState, str]:
+    """Return the run's state and its message. `now` is the time by the disk's clock, if that could be read."""
+    state = record.get("state")
+    if state in ("finished", "stopped", "gave_up"):
         return state, str(record.get("message", ""))
-    is_starting = bool(record.get("is_starting"))
-    read_again = functools.partial(status_file.read, folder, starting=is_starting)
-    who = f"process {record.get('pid')} on {one_line(str(record.get('machine')).partition(' ')[0])}"
+    host = one_line(str(record.get("machine")).partition(" ")[0])
+    process = f"process {record.get('pid')} on {host}"
     if record.get("machine") == status_file.this_machine():
-        lives, why = status_file.start_of(record["pid"]) == record.get("start"), f"{who} is gone, and left no word"
+        is_alive = status_file.start_of(record["pid"]) == record.get("start")
+        why_dead = f"{process} is gone, and left no word"
     else:
         silence = (now or time.time()) - record["written"]
-        lives, why = silence < SILENCE, f"{who} has given no sign of life for {duration(silence)}"
-        for _ in range(
-            0 if lives or now else int(2.5 * status_file.PERIOD / 0.1)
-        ):  # this machine's clock proves nothing
-            time.sleep(0.1)
-            if lives := read_again().get("written") != record["written"]:
-                break
-    if not lives and (newer := read_again()) and newer["written"] != record["written"]:
-        return _state(newer, folder, now)  # it has ended in the meantime
-    return ("running", "it is starting" if is_starting else "") if lives else ("dead", why)
+        is_alive = silence < SILENCE
+        if not is_alive and not now:  # This machine's clock may be wrong, so the silence proves nothing.
+            is_alive = _is_written_soon(record, folder)
+        why_dead = f"{process} has given no sign of life for {duration(silence)}"
+    if is_alive:
+        return "running", "it is starting" if record.get("is_starting") else ""
+    newer = _read_again(record, folder)
+    if newer and newer["written"] != record["written"]:
+        return _state(newer, folder, now)  # The run has ended in the meantime.
+    return "dead", why_dead
 
 
-def _without_record(
-    folder: Folder, rows: list[list[float]], recent: list[events.Event], point: tuple[Any, ...] | None
+def _read_again(record: _Record, folder: Folder) -> _Record:
+    return status_file.read(folder, starting=bool(record.get("is_starting")))
+
+
+def _is_written_soon(record: _Record, folder: Folder) -> bool:
+    """Wait for as long as a live run may take to write its record again, and tell whether it has."""
+    for _ in range(int(2.5 * status_file.PERIOD / _POLL_SECONDS)):
+        time.sleep(_POLL_SECONDS)
+        if _read_again(record, folder).get("written") != record["written"]:
+            return True
+    return False
+
+
+def _state_without_record(
+    folder: Folder, rows: list[_Row], recent: list[events.Event], point: _PointFile | None
 ) -> tuple[RunState, str]:
+    """Infer the state of a run that keeps no status file from its lock, its last event and its last point."""
     if locks.is_held(folder):
         return "running", "it keeps no status file, and holds its lock"
-    last = recent[-1] if recent else {"kind": None}
-    if last["kind"] in ("stop", "preempt") and (not rows or rows[-1][2] <= (last.get("time") or math.inf) + 1):
-        return "gave_up" if last["kind"] == "stop" else "stopped", one_line(last.get("message"), 2000)
+    if recent and recent[-1]["kind"] in ("stop", "preempt"):
+        event = recent[-1]
+        has_trained_since = bool(rows) and rows[-1].time > (event.get("time") or math.inf) + 1
+        if not has_trained_since:
+            state: RunState = "gave_up" if event["kind"] == "stop" else "stopped"
+            return state, one_line(event.get("message"), 2000)
     doubt = "It keeps no status file, so it is not known"
-    if point and point[2] and (not rows or rows[-1][0] <= point[1]):
-        return "finished", f"it has ended epoch {point[0]}. {doubt} whether that was its last"
+    if point and point.ends_epoch and (not rows or rows[-1].step <= point.step):
+        return "finished", f"it has ended epoch {point.epoch}. {doubt} whether that was its last"
     return "dead", f"it ended within an epoch, and holds no lock. {doubt} whether an older release still runs it"
 
 
-def _last_rows(folder: Folder) -> list[list[float]]:
+def _last_rows(folder: Folder) -> list[_Row]:
+    """Return the whole rows at the end of metrics.csv."""
     rows = []
-    for line in files.tail(folder.metrics, 1 << 14):
-        with contextlib.suppress(ValueError):
-            row = list(map(float, line.split(b",")))
-            rows += [row] if len(row) == 7 and line.endswith(b"\n") and all(map(math.isfinite, row[:4])) else []
+    for line in files.tail(folder.metrics, _METRICS_TAIL_BYTES):
+        try:
+            step, epoch, ended, seconds, loss, _grad_norm, _grad_scale = map(float, line.split(b","))
+        except ValueError:  # This is the header, or a row that was cut short.
+            continue
+        if line.endswith(b"\n") and all(map(math.isfinite, (step, epoch, ended, seconds))):
+            rows.append(_Row(int(step), int(epoch), ended, seconds, loss))
     return rows
 
 
-def _last_point(folder: Folder) -> tuple[int, int, bool, Path, float] | None:
-    """Its epoch, its step, whether it ends the epoch, its path and its time."""
+def _last_point(folder: Folder) -> _PointFile | None:
     found = []
     for path in folder.checkpoints.glob("epoch-*.pt"):
-        with contextlib.suppress(OSError):  # it has just been pruned
-            if match := _POINT.fullmatch(path.name):
-                found.append((int(match[1]), int(match[3]), bool(match[2]), path, path.stat().st_mtime))
+        if match := _POINT.fullmatch(path.name):
+            epoch, end, step = match.groups()
+            with contextlib.suppress(OSError):  # The file may have been pruned just now.
+                found.append(_PointFile(int(epoch), int(step), bool(end), path, path.stat().st_mtime))
     return max(found, default=None)
 
 
-def _seconds_left(record: dict[str, Any], pace: float) -> float | None:
-    epoch, last, batches, done = (record.get(key) for key in ("epoch", "last_epoch", "batches", "done"))
-    if epoch is None or last is None or not batches or done is None or not pace:
+def _seconds_left(record: _Record, step_seconds: float) -> float | None:
+    epoch = record.get("epoch")
+    last_epoch = record.get("last_epoch")
+    epoch_batches = record.get("batches")
+    done = record.get("done")
+    if epoch is None or last_epoch is None or not epoch_batches or done is None or not step_seconds:
         return None
-    return float(round(pace * (max(0, last - epoch) * batches + max(0, batches - done))))
+    in_this_epoch = max(0, epoch_batches - done)
+    in_later_epochs = max(0, last_epoch - epoch) * epoch_batches
+    return float(round(step_seconds * (in_this_epoch + in_later_epochs)))
 
 
-def _next_command(state: RunState, record: dict[str, Any], folder: Folder) -> str | None:
-    if state in ("stopped", "dead") and record.get("command") and (command := _command_for(record, folder)):
-        there = "" if record.get("workdir") == os.getcwd() else f"cd {shlex.quote(str(record.get('workdir')))} && "
-        return f"{there}{command}"
-    return None if state in ("running", "finished") else shlex.join(["safetrain", "report", str(folder.exp_dir)])
-
-
-def _command_for(record: dict[str, Any], folder: Folder) -> str | None:
-    """The run's own command, for this folder, which may have been copied or moved. None if no flag can name it."""
-    command, workdir = str(record["command"]), Path(str(record.get("workdir")))
-    words = shlex.split(command)
-    places = [place for place, word in enumerate(words) if word.partition("=")[0] in _EXP_DIR_FLAGS]
-    if places:
-        flag, _, value = words[places[-1]].partition("=")
-        end = places[-1] + (1 if value else 2)
-        before = record.get("exp_dir") or workdir / (value or words[end - 1])
-        words[places[-1] : end] = [flag, str(folder.exp_dir)]
-    else:
-        before = record.get("exp_dir")  # the first release did not record it
-        words += [_EXP_DIR_FLAGS[0], str(folder.exp_dir)]
-    if before and os.path.realpath(before) == os.path.realpath(folder.exp_dir):
+def _next_command(state: RunState, record: _Record, folder: Folder) -> str | None:
+    """Return the command that resumes a run that has ended early, or else the one that tells why it has."""
+    if state in ("running", "finished"):
+        return None
+    command = None
+    if state in ("stopped", "dead") and record.get("command"):
+        command = _command_for(record, folder)
+    if not command:
+        return shlex.join(["safetrain", "report", str(folder.exp_dir)])
+    if record.get("workdir") == os.getcwd():
         return command
-    if places or _takes_the_flag(words, workdir):
+    return f"cd {shlex.quote(str(record.get('workdir')))} && {command}"
+
+
+def _command_for(record: _Record, folder: Folder) -> str | None:
+    """Return the run's own command, made to name this folder, since that may have been copied or moved.
+
+    It is None if the folder has moved, and the script has no flag that could name it.
+    """
+    command = str(record["command"])
+    workdir = Path(str(record.get("workdir")))
+    old_exp_dir = record.get("exp_dir")  # The status files of the first release lack it.
+    words = shlex.split(command)
+    flag_positions = [index for index, word in enumerate(words) if word.partition("=")[0] in _EXP_DIR_FLAGS]
+    if flag_positions:
+        start = flag_positions[-1]
+        flag, _, value = words[start].partition("=")
+        end = start + 1 if value else start + 2
+        old_exp_dir = old_exp_dir or workdir / (value or words[start + 1])
+        words[start:end] = [flag, str(folder.exp_dir)]
+    else:
+        words += [_EXP_DIR_FLAGS[0], str(folder.exp_dir)]
+    if old_exp_dir and os.path.realpath(old_exp_dir) == os.path.realpath(folder.exp_dir):
+        return command
+    if flag_positions or _takes_exp_dir(words, workdir):
         return shlex.join(words)
-    return None if before else command
+    return None if old_exp_dir else command
 
 
-def _takes_the_flag(words: list[str], workdir: Path) -> bool:
-    """Whether the command's script declares it, or its recipe gives it."""
-    for word in (word for word in words if word.lower().endswith((".py", ".yaml", ".yml"))):
-        with contextlib.suppress(OSError):
-            return bool(re.search(r"--exp-dir|exp[-_]dir\s*:", (workdir / word).read_text(errors="replace")))
+def _takes_exp_dir(words: list[str], workdir: Path) -> bool:
+    """Tell whether the command's script declares --exp-dir, or its recipe gives it."""
+    for word in words:
+        if word.lower().endswith((".py", ".yaml", ".yml")):
+            with contextlib.suppress(OSError):
+                text = (workdir / word).read_text(errors="replace")
+                return bool(re.search(r"--exp-dir|exp[-_]dir\s*:", text))
     return False

@@ -43,7 +43,7 @@ def test_only_the_repairs_that_a_resume_makes_are_listed(tmp_path):
     assert repairs("epoch-1.pt", poisoned=True) == repairs("safetrain/checkpoints/epoch-1-end-step-8.pt") == []
 
 
-def test_checkpoints_ours_and_icefalls(tmp_path):
+def test_the_health_of_resume_points_and_icefall_checkpoints_is_shown(tmp_path):
     train_toy(0, 1, tmp_path, {})
     ours = facts(tmp_path / "safetrain/checkpoints/epoch-1-end-step-8.pt")
     assert (ours["healthy"], ours["step"], ours["epoch"], ours["format"]) == (
@@ -105,7 +105,7 @@ def test_a_file_that_would_run_code_is_refused(tmp_path):
 
 
 @needs_safe_torch
-def test_truncated_and_foreign_files_get_one_line(tmp_path):
+def test_truncated_and_foreign_files_get_a_one_line_error(tmp_path):
     torch.save({"model": {"w": torch.ones(999)}}, tmp_path / "truncated.pt")
     os.truncate(tmp_path / "truncated.pt", 2000)
     (tmp_path / "text.pt").write_text("hello")
@@ -131,7 +131,7 @@ def test_an_old_torch_needs_trust(tmp_path, monkeypatch):
 
 @needs_safe_torch
 @pytest.mark.filterwarnings("ignore:`torch.jit")
-def test_every_kind_of_file_that_torch_loads(tmp_path):
+def test_every_kind_of_file_that_torch_loads_can_be_inspected(tmp_path):
     model = torch.nn.Linear(3, 2)
     model.bias.data[0] = float("nan")
     older = {"_use_new_zipfile_serialization": False}
