@@ -163,3 +163,19 @@ def test_a_filter_that_drops_much_of_the_audio_for_its_length(tmp_path, cuts, ke
     warned = run(tmp_path, bucketed(kept), cuts[0]).warned
     assert list(warned) == (["filtered_out"] if is_by_duration else [])
     assert not warned or "to 1.5 s, and the corpus has cuts of" in warned["filtered_out"]["message"]
+
+
+def test_a_manifest_of_noise_needs_no_transcripts_and_has_its_own_scale(tmp_path, cuts):
+    noise = cuts[30:40]
+    change_features(noise, lambda x: x + 20.8)
+    for cut in noise:
+        cut.supervisions = []
+    lazy(tmp_path / "cuts_train.jsonl.gz", cuts[:20])
+    lazy(tmp_path / "cuts_dev.jsonl.gz", cuts[20:30])
+    lazy(tmp_path / "musan_cuts.jsonl.gz", noise)
+    code, output = check("--read", *tmp_path.glob("*.jsonl.gz"))
+    assert code == 0 and output.startswith("40 cuts")
+
+    lazy(tmp_path / "cuts_with_noise.jsonl.gz", [noise[0], *cuts[:20]])  # This is speech, whatever its name.
+    code, output = check(tmp_path / "cuts_with_noise.jsonl.gz")
+    assert code == 1 and "no supervision: 1," in output

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,10 +23,24 @@ _NOT_SPEECH = ("musan", "noise", "rir")
 
 def is_speech(path: Path) -> bool:
     """Tell by its name whether the file is a manifest of speech, as opposed to one of noise that is mixed in."""
-    words = path.name.lower().replace("-", "_").replace(".", "_").split("_")
-    is_manifest = bool({"jsonl", "json", "yaml"} & set(words))
-    is_noise = any(word.rstrip("s") in _NOT_SPEECH for word in words)
-    return is_manifest and not is_noise
+    is_manifest = bool({"jsonl", "json", "yaml"} & set(_words_of_name(path)))
+    return is_manifest and not _is_named_noise(path)
+
+
+def holds_noise(path: Path) -> bool:
+    """Tell whether the manifest is named like one of noise, and none of its first cuts has a supervision.
+
+    The name alone is not enough, since speech with noise mixed into it is often named so too.
+    """
+    return _is_named_noise(path) and not any(cut.supervisions for cut in _first_cuts(path))
+
+
+def _words_of_name(path: Path) -> list[str]:
+    return re.split(r"[-._]", path.name.lower())
+
+
+def _is_named_noise(path: Path) -> bool:
+    return any(word.rstrip("s") in _NOT_SPEECH for word in _words_of_name(path))
 
 
 def good_cuts(path: Path) -> list[Cut]:

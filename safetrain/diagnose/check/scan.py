@@ -16,7 +16,7 @@ import torch
 
 from safetrain import files
 from safetrain.data.rules import Rules
-from safetrain.diagnose.check import manifests, shar
+from safetrain.diagnose.check import manifests, sampling, shar
 from safetrain.diagnose.check.duplicates import Fingerprints
 from safetrain.diagnose.check.judging import UNLOADABLE, BadLine, ChunkResult, Judge
 from safetrain.diagnose.check.manifests import Chunk
@@ -87,9 +87,10 @@ def scan(
     """Judge every line of the manifests, and raise a `UsageError` if they hold no cut at all.
 
     `read` loads each cut's features or audio too. `noise` names those of the `paths` whose cuts are mixed in, and so
-    need no transcript. `progress` is called with each further number of bytes that has been read.
+    need no transcript. Other manifests of noise are recognised by their names and their cuts. `progress` is called
+    with each further number of bytes that has been read.
     """
-    noise_files = {file for file, path in enumerate(paths) if path in noise}
+    noise_files = {file for file, path in enumerate(paths) if path in noise or sampling.holds_noise(path)}
     judge = Judge(rules, read, noise_files)
     result = Result(paths, examples)
     fingerprints = Fingerprints()

@@ -10,7 +10,7 @@ from safetrain.corpus import filtering, locations, lost_text, order, scale, stre
 from safetrain.corpus.lost_text import LostText
 from safetrain.corpus.streams import Stream
 from safetrain.data.rules import SILENT, Rules, Utterance
-from safetrain.diagnose.check import manifests
+from safetrain.diagnose.check import manifests, sampling
 from safetrain.policy.alarms import Alarm
 
 LHOTSES_BUFFER = 20_000  # This is how many cuts DynamicBucketingSampler mixes by default.
@@ -28,9 +28,11 @@ class Roles:
 
 
 def by_names(paths: Sequence[Path], buffer: int) -> Roles:
-    """Sort manifests into training and validation by their names. This serves where no recipe's loaders tell."""
+    """Sort the manifests of speech into training and validation by their names, for want of a recipe's loaders."""
     roles = Roles()
     for path in paths:
+        if sampling.holds_noise(path):
+            continue
         if manifests.is_document(path):
             # lhotse holds such a manifest in memory and shuffles all of it, so its order does not matter.
             stream = Stream([manifests.cuts_in_document(path)], title=path.name)
