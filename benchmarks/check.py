@@ -24,7 +24,7 @@ def write(path, number):
             source = {"type": "file", "channels": [0], "source": f"download/LibriSpeech/{name}.flac"}
             recording = {"id": name, "sources": [source], "sampling_rate": 16000, "num_samples": frames * 160}
             features = {"type": "kaldi-fbank", "num_frames": frames, "num_features": 80, "frame_shift": 0.01, **span}
-            features.update(sampling_rate=16000, storage_type="lilcom_chunky", storage_path="data/fbank/feats.lca")
+            features.update(sampling_rate=16000, storage_type="lilcom_chunky", storage_path=os.devnull)
             features.update(storage_key=f"{index},40000,30000", channels=0)
             supervision = {
                 "id": name,

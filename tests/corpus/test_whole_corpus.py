@@ -179,3 +179,15 @@ def test_a_manifest_of_noise_needs_no_transcripts_and_has_its_own_scale(tmp_path
     lazy(tmp_path / "cuts_with_noise.jsonl.gz", [noise[0], *cuts[:20]])  # This is speech, whatever its name.
     code, output = check(tmp_path / "cuts_with_noise.jsonl.gz")
     assert code == 1 and "no supervision: 1," in output
+
+
+def test_check_names_a_moved_corpus_without_reading_its_files(tmp_path, cuts, monkeypatch):
+    for cut in cuts:
+        cut.features.storage_path = "features"
+    lazy(tmp_path / "cuts.jsonl.gz", cuts)
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    code, output = check(tmp_path / "cuts.jsonl.gz")
+    assert code == 1 and ": 0 bad" in output and f"Run from {tmp_path}, where they are found" in output
+    monkeypatch.chdir(tmp_path)
+    assert check(tmp_path / "cuts.jsonl.gz")[0] == 0

@@ -46,10 +46,11 @@ def by_names(paths: Sequence[Path], buffer: int) -> Roles:
 
 
 def flaws(roles: Roles, rules: Rules) -> Iterator[Alarm]:
-    """Yield the flaws in the order of the cuts, the filters, the scale of the features and the text."""
+    """Yield the flaws in the cuts' order, the filters, the place and the scale of the features, and the text."""
     found = [order.unshuffled(stream) for stream in roles.training]
     found += [filtering.filtered_out(loader) for loader in roles.train_loaders]
     if roles.reads_features:
+        found += moved(roles)
         found.append(scale.other_scale(roles.training, roles.validation))
     found.append(_lost_text(roles.training, rules))
     yield from filter(None, found)
