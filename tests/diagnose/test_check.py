@@ -89,6 +89,14 @@ def test_each_reason_is_counted_with_its_line_and_the_rest_is_written(tmp_path, 
     assert "outlier" not in check(tmp_path / "cuts.jsonl", "--keep-outliers")[1]
 
 
+@pytest.mark.parametrize(("name", "value"), [("start", float("inf")), ("start", None), ("duration", "1.5")])
+def test_a_time_that_is_no_finite_number_is_named(tmp_path, lines, name, value):
+    first = json.dumps({**json.loads(lines[0]), name: value})
+    (tmp_path / "cuts.jsonl").write_text("\n".join([first, *lines[1:]]), encoding="utf-8")
+    code, output = check("--read", tmp_path / "cuts.jsonl")
+    assert code == 1 and ": 1 bad" in output and f"line 1: cut cut-00000 has the {name} {json.dumps(value)}," in output
+
+
 def test_a_truncated_gzip_is_reported_and_what_it_holds_is_checked(tmp_path, lines):
     (tmp_path / "cuts.jsonl.gz").write_bytes(gzip.compress("\n".join(lines).encode())[:-200])
     code, output = check(tmp_path / "cuts.jsonl.gz")

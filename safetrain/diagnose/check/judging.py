@@ -1,6 +1,8 @@
 """Applying the rules for a bad cut to one chunk of a manifest."""
 
 import itertools
+import json
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,6 +16,7 @@ from safetrain.diagnose.check import manifests, shar
 from safetrain.diagnose.check.duplicates import Fingerprints
 from safetrain.diagnose.check.manifests import Chunk
 from safetrain.diagnose.check.outliers import Distributions
+from safetrain.text import one_line
 
 UNLOADABLE = "lhotse cannot load the file"  # This is the rule for a flaw of a file that spoils no cut.
 _BROKEN_LINE = "broken line"
@@ -93,6 +96,8 @@ class Judge:
     def _judge_cut(self, cut: Cut, *, is_noise: bool) -> Violation | Utterance:
         """Return the first rule that the cut breaks, or else its utterance, in which the rules have put the tokens."""
         try:
+            if violation := _judge_times(cut):
+                return violation
             utterance = Utterance(cut) if is_noise else Utterance.of(cut)
             if violation := self.rules.judge(utterance):
                 return violation
@@ -102,3 +107,14 @@ class Judge:
         if self.reads_files and (violation := self.rules.judge(Utterance.stored(cut))):
             return violation
         return utterance
+
+
+def _judge_times(cut: Cut) -> Violation | None:
+    """Name a start or a duration that is no finite number. lhotse loads any value, and fails on it much later."""
+    for name in ("start", "duration"):
+        value = getattr(cut, name)
+        if not isinstance(value, (int, float)) or not math.isfinite(value):
+            return Violation(
+                "invalid", f"has the {name} {one_line(json.dumps(value), 60)}, which is not a finite number"
+            )
+    return None
