@@ -12,6 +12,8 @@ from lhotse import CutSet, load_manifest_lazy
 from lhotse.dataset import DynamicBucketingSampler, K2SpeechRecognitionDataset
 from torch.utils.data import DataLoader
 
+from safetrain.corpus import locations
+from safetrain.corpus.streams import Stream
 from safetrain.data import filters
 from safetrain.demo import corpus, train
 from tests.diagnose.test_check import check, own_environment  # noqa: F401
@@ -44,7 +46,7 @@ def change_features(cuts, change):
     [(lambda x: x + 20.8, True), (lambda x: (x - x.mean()) / x.std(), True), (lambda x: x + 4.6, False)],
     ids=["as Kaldi's", "normalized", "20 dB louder"],
 )
-def test_features_on_another_scale(tmp_path, cuts, change, differs):
+def test_features_on_another_scale_are_warned_of_and_louder_ones_are_not(tmp_path, cuts, change, differs):
     change_features(cuts[:20], change)
     train_cuts = lazy(tmp_path / "cuts_train.jsonl.gz", cuts[:20])
     dev_cuts = lazy(tmp_path / "cuts_dev.jsonl.gz", cuts[20:30])
@@ -54,7 +56,7 @@ def test_features_on_another_scale(tmp_path, cuts, change, differs):
     assert not differs or (result.warned["other_scale"]["step"] <= 1 and "cuts_dev.jsonl.gz has a mean of" in output)
 
 
-def test_blocks_of_one_speaker_and_the_command_that_shuffles_them(tmp_path, cuts):
+def test_blocks_of_one_speaker_are_warned_of_with_a_command_that_shuffles_them(tmp_path, cuts):
     for number, cut in enumerate(cuts):
         cut.supervisions[0].speaker = f"speaker {number // 40}"
     path = tmp_path / "it's sorted.jsonl.gz"
@@ -78,7 +80,7 @@ def test_blocks_of_one_speaker_and_the_command_that_shuffles_them(tmp_path, cuts
     assert check(path)[0] == 0
 
 
-def test_two_corpora_one_after_the_other_and_mixed(tmp_path, cuts):
+def test_two_corpora_are_warned_of_when_chained_and_not_when_mixed(tmp_path, cuts):
     others = corpus.make_cuts(tmp_path, "other", 60, corpus.synthetic)
     first, second = lazy(tmp_path / "a.jsonl", cuts[:60]), lazy(tmp_path / "b.jsonl.gz", others)
     message = run(tmp_path / "chain", bucketed(first + second, shuffle=True), cuts[0]).warned["unshuffled"]["message"]
@@ -123,7 +125,7 @@ def letters_model(path, **options):
         (lambda text: "###", "unknown_tokens", "the tokenizer leaves nothing"),
     ],
 )
-def test_text_that_does_not_survive_the_tokenizer(tmp_path, cuts, change, cause, words):
+def test_text_that_the_tokenizer_loses_is_warned_of(tmp_path, cuts, change, cause, words):
     (tmp_path / "rules.tsv").write_text("23\t\nFF2F\t4F\n")
     sp = letters_model(tmp_path / "bpe.model", normalization_rule_tsv=str(tmp_path / "rules.tsv"))
     for cut in cuts:
@@ -137,7 +139,7 @@ def test_text_that_does_not_survive_the_tokenizer(tmp_path, cuts, change, cause,
 
 
 @pytest.mark.parametrize("words", [5, 300])
-def test_an_absurdly_long_transcript_that_the_loss_accepts(tmp_path, cuts, monkeypatch, words):
+def test_an_absurdly_long_transcript_is_warned_of_though_the_loss_accepts_it(tmp_path, cuts, monkeypatch, words):
     def any_length(scores, targets, *_, **__):
         return -scores[..., 0].sum()
 
@@ -157,9 +159,17 @@ def test_an_absurdly_long_transcript_that_the_loss_accepts(tmp_path, cuts, monke
     ],
     ids=["most are too long", "a few are too long", "a subset"],
 )
-def test_a_filter_that_drops_much_of_the_audio_for_its_length(tmp_path, cuts, keeps, is_by_duration):
+def test_a_filter_is_warned_of_only_if_it_drops_much_audio_for_its_length(tmp_path, cuts, keeps, is_by_duration):
     filters.install()
     kept = lazy(tmp_path / "cuts.jsonl", cuts).filter(keeps)
     warned = run(tmp_path, bucketed(kept), cuts[0]).warned
     assert list(warned) == (["filtered_out"] if is_by_duration else [])
     assert not warned or "to 1.5 s, and the corpus has cuts of" in warned["filtered_out"]["message"]
+
+
+@pytest.mark.parametrize(("size", "words"), [(1, "of 1 cut that was tried"), (3, "of 3 cuts that were tried")])
+def test_a_corpus_that_has_moved_is_reported_with_the_number_of_cuts_tried(tmp_path, size, words):
+    cuts = corpus.make_cuts(tmp_path, "cut", size, corpus.synthetic)
+    for cut in cuts:
+        cut.features.storage_path = str(tmp_path / "gone")
+    assert words in locations.moved(Stream([list(cuts)])).seen
