@@ -6,6 +6,7 @@ Flags = Mapping[str, object]
 
 
 def smaller_batches(flags: Flags) -> str:
+    """Return a clause that says how to make this script's batches smaller."""
     for name in ("max_duration", "batch_size", "max_tokens"):
         if flags.get(name):
             return f"lower --{name.replace('_', '-')}"
@@ -13,11 +14,14 @@ def smaller_batches(flags: Flags) -> str:
 
 
 def wider_floats(flags: Flags) -> str:
-    """For a run that overflows in fp16. Few scripts offer bf16."""
+    """Return a clause that says how to leave fp16, for a run that overflows. Few scripts offer bf16."""
     if "use_bf16" in flags:
         return "use --use-bf16 1 in place of --use-fp16"
-    return "train in fp32, with --use-fp16 0" if "use_fp16" in flags else "train in fp32"
+    if "use_fp16" in flags:
+        return "train in fp32, with --use-fp16 0"
+    return "train in fp32"
 
 
 def sentence(clause: str) -> str:
+    """Return `clause` with a capital first letter."""
     return clause[:1].upper() + clause[1:]

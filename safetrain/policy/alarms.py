@@ -6,14 +6,16 @@ from typing import Any
 
 @dataclass
 class Alarm:
-    cause: str  # the event's
-    seen: str
-    advice: str  # the likely cause, and the remedy
-    fields: dict[str, Any] = field(default_factory=dict)
+    """The evidence for one warning, in the words that the user reads."""
+
+    cause: str  # It names the warning in its event, and in docs/warnings.md.
+    seen: str  # what was observed, as a clause that can follow "warning: "
+    advice: str  # the likely cause and the remedy, in whole sentences
+    fields: dict[str, Any] = field(default_factory=dict)  # further fields of the event, which must be JSON values
 
     @property
     def key(self) -> tuple[str, str | None]:
-        """One warning is given for each."""
+        """Alarms with the same key count as the same warning, which is given only once."""
         return self.cause, self.fields.get("resource")
 
     def __str__(self) -> str:

@@ -8,16 +8,18 @@ from typing import NamedTuple
 from safetrain.resources import Gauge, Reading
 from safetrain.text import count, in_bytes
 
-WARM_UP = 7  # steps, in which an optimizer makes its state and the allocators their pools
-_MATTERS = 0.02  # of the memory. A smaller leak is not why a batch did not fit.
-_NONE_LEFT = 4  # of what is counted
+WARM_UP = 7  # In these first steps, an optimizer makes its state and the allocators make their pools.
+_MATTERS = 0.02  # A leak of less than this share of the memory is not why a batch did not fit.
+_NONE_LEFT = 4  # A resource that is counted, such as files, has run out if only this many are left.
 
 
 class Growth(NamedTuple):
+    """How much of a resource is in use, and how that has changed."""
+
     gauge: Gauge
     now: Reading
-    rise: float = 0  # since the warm-up
-    steps: int = 0  # in which it has risen
+    rise: float = 0  # the increase since the warm-up
+    steps: int = 0  # the steps that this increase has taken
 
     def __str__(self) -> str:
         resource = self.gauge.resource
@@ -30,7 +32,7 @@ class Growth(NamedTuple):
 
     @property
     def has_taken_most(self) -> bool:
-        """Of the room that there was."""
+        """Whether the rise has taken more than half of the room that there was, and is large enough to matter."""
         return self.rise > max(0, self.now.left) and self.rise >= _MATTERS * self.now.used
 
 
@@ -50,13 +52,18 @@ class Series:
         self.growth = Growth(self._gauge, reading, reading.used - self._settled, step - self._settled_at)
 
     def explains(self, step: int, now: Reading, *, most: float) -> Growth | None:
-        """Whether the process itself is why this resource was refused. It has never had more than `most` of it."""
+        """Return the growth, if the process itself is why this resource was refused.
+
+        `now` was read just after the refusal. `most` is the most of the resource that the process has ever had.
+        """
         if self._settled_at is None or self.growth is None:
-            growth, between_steps = Growth(self._gauge, now), 0.0
+            growth = Growth(self._gauge, now)
+            rise_between_steps = 0.0
         else:
             growth = Growth(self._gauge, now, now.used - self._settled, step - self._settled_at)
-            between_steps = self.growth.rise
+            rise_between_steps = self.growth.rise
         if self._gauge.resource.is_counted:
             return growth if now.left <= _NONE_LEFT else None
-        has_leaked = between_steps >= _MATTERS * min(most, now.used + now.left) > 0
+        capacity = min(most, now.used + now.left)
+        has_leaked = capacity > 0 and rise_between_steps >= _MATTERS * capacity
         return growth if step > WARM_UP and (has_leaked or growth.has_taken_most) else None

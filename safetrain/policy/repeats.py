@@ -1,14 +1,17 @@
 """Noticing cuts that come more than once in an epoch, on any rank, in bounded memory."""
 
-from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from safetrain.policy.alarms import Alarm
 from safetrain.text import one_line
 
-_KEPT = 10_000  # cuts. Beyond that, only those whose hash is in a narrower range are followed.
-_FEWEST_BATCHES, _FEWEST_CUTS, _SHARE = 3, 4, 0.01
+_KEPT = 10_000  # Beyond this many cuts, only those whose hash is in a narrower range are followed.
+# A warning takes this many batches that ranks have in common, or this number and share of repeated cuts.
+_FEWEST_BATCHES = 3
+_FEWEST_CUTS = 4
+_SHARE = 0.01
 
 
 class LoaderInfo(NamedTuple):
@@ -28,83 +31,115 @@ class Drawn(NamedTuple):
     cuts: list[tuple[int, str]]  # the hash and the name of those that are followed
 
 
+@dataclass
+class _Tally:
+    steps: int = 0
+    same_batch: int = 0  # the steps in which two ranks had the same batch
+    echoed: int = 0  # the steps in which rank 0 had a batch that another of its workers had just made
+    cuts: int = 0  # Only the cuts that are followed count here, and below.
+    again_on_same_rank: int = 0
+    again_on_other_rank: int = 0
+    example: str = ""  # the first cut that came again
+
+
 class Repeats:
-    """Every rank's copy is given all ranks' batches."""
+    """It counts the repeats in one epoch. Every rank's copy is given the batches of all ranks."""
 
     def __init__(self) -> None:
         self.start_over()
 
     def start_over(self) -> None:
         self._mask = 0
-        self._first: dict[int, int] = {}  # the rank that had each cut first
-        self._tally: Counter[str] = Counter()
-        self._example = ""
+        self._first: dict[int, int] = {}  # the rank that had each cut first, by the cut's hash
+        self._tally = _Tally()
 
     def follows(self, hashed: int) -> bool:
+        """Whether the cut with this hash is among those that are counted."""
         return not hashed & self._mask
 
     def add(self, ranks: Sequence[Sequence[Drawn]]) -> Alarm | None:
-        """Each rank's batches of the same steps."""
-        tally, source = self._tally, None
-        for number, step in enumerate(zip(*ranks, strict=False)):
-            source = step[0].source
-            tally["steps"] += 1
-            tally["same"] += len({each.whole for each in step}) < len(step)
-            neighbours = ranks[0][max(0, number - source.streams + 1) : number]
-            tally["echoed"] += any(each.whole == step[0].whole for each in neighbours)
-            for rank, drawn in enumerate(step):
-                for hashed, name in () if drawn.source.repeats_on_purpose else drawn.cuts:
-                    self._count(hashed, name, rank)
+        """Count each rank's batches of the same steps, and return the alarm if one is due."""
+        source = None
+        for number, batches in enumerate(zip(*ranks, strict=False)):
+            source = batches[0].source
+            from_other_workers = ranks[0][max(0, number - source.streams + 1) : number]
+            self._count_step(batches, from_other_workers)
         while len(self._first) > _KEPT:
             self._mask = 2 * self._mask + 1
             self._first = {hashed: rank for hashed, rank in self._first.items() if self.follows(hashed)}
-        return source and self._judge(source, len(ranks))
+        if source is None:
+            return None
+        return _judge(self._tally, source, len(ranks))
 
-    def _count(self, hashed: int, name: str, rank: int) -> None:
+    def _count_step(self, batches: Sequence[Drawn], from_other_workers: Sequence[Drawn]) -> None:
+        self._tally.steps += 1
+        if len({batch.whole for batch in batches}) < len(batches):
+            self._tally.same_batch += 1
+        if any(earlier.whole == batches[0].whole for earlier in from_other_workers):
+            self._tally.echoed += 1
+        for rank, batch in enumerate(batches):
+            if not batch.source.repeats_on_purpose:
+                for hashed, name in batch.cuts:
+                    self._count_cut(hashed, name, rank)
+
+    def _count_cut(self, hashed: int, name: str, rank: int) -> None:
         if not self.follows(hashed):
             return
-        self._tally["cuts"] += 1
-        if hashed in self._first:
-            self._tally["own" if self._first[hashed] == rank else "shared"] += 1
-            self._example = self._example or name
-        self._first.setdefault(hashed, rank)
-
-    def _judge(self, source: LoaderInfo, world_size: int) -> Alarm | None:
-        tally, steps = self._tally, self._tally["steps"]
-        again = tally["own"] + tally["shared"]
-        unaware = source.sampler_world_size not in (None, world_size)
-        dealing = (
-            f"The sampler has world_size={source.sampler_world_size}, and the run {world_size} ranks. "
-            "Make it after the "
-            "process group is set up, without world_size and rank, or give each rank shards of its own."
-            if unaware
-            else f"Nothing seems to deal {source.name} out among the ranks. Give each its own part, "
-            "as lhotse's samplers "
-            "and DistributedSampler do."
-        )
-        if tally["same"] >= max(_FEWEST_BATCHES, steps / 2):
-            seen, advice = f"ranks got the same batch as each other in {tally['same']} of {steps} steps", dealing
-        elif tally["echoed"] >= max(2, steps / 4):
-            seen = f"{tally['echoed']} of {steps} batches were the same as one just before"
-            advice = (
-                f"Each of the {source.streams} loader workers goes through all the data. Give each its own shards, as "
-                "split_for_dataloading does for Shar, or use one worker."
-            )
-        elif again >= max(_FEWEST_CUTS, world_size, _SHARE * tally["cuts"]):
-            seen = (
-                f"{again / tally['cuts']:.0%} of this epoch's cuts so far had come before, "
-                f"such as {one_line(self._example, 100)}"
-            )
-            advice = (
-                "The manifest may list them twice, or be combined with itself; `safetrain check` finds such lines. "
-                + "Or each loader worker goes through all the data. " * (source.streams > 1)
-                + "To repeat cuts on purpose, use CutSet.repeat."
-            )
-            advice = (
-                dealing
-                if unaware and tally["shared"]
-                else advice + f" {dealing}" * (not tally["own"] and source.sampler_world_size is None)
-            )
+        tally = self._tally
+        tally.cuts += 1
+        if hashed not in self._first:
+            self._first[hashed] = rank
+            return
+        if self._first[hashed] == rank:
+            tally.again_on_same_rank += 1
         else:
-            return None
-        return Alarm("repeated_data", seen, advice)
+            tally.again_on_other_rank += 1
+        tally.example = tally.example or name
+
+
+def _judge(tally: _Tally, source: LoaderInfo, world_size: int) -> Alarm | None:
+    again = tally.again_on_same_rank + tally.again_on_other_rank
+    if tally.same_batch >= max(_FEWEST_BATCHES, tally.steps / 2):
+        seen = f"ranks got the same batch as each other in {tally.same_batch} of {tally.steps} steps"
+        advice = _advice_on_ranks(source, world_size)
+    elif tally.echoed >= max(2, tally.steps / 4):
+        seen = f"{tally.echoed} of {tally.steps} batches were the same as one just before"
+        advice = (
+            f"Each of the {source.streams} loader workers goes through all the data. Give each its own shards, as "
+            "split_for_dataloading does for Shar, or use one worker."
+        )
+    elif again >= max(_FEWEST_CUTS, world_size, _SHARE * tally.cuts):
+        example = one_line(tally.example, 100)
+        seen = f"{again / tally.cuts:.0%} of this epoch's cuts so far had come before, such as {example}"
+        advice = _advice_on_cuts(tally, source, world_size)
+    else:
+        return None
+    return Alarm("repeated_data", seen, advice)
+
+
+def _has_wrong_world_size(source: LoaderInfo, world_size: int) -> bool:
+    return source.sampler_world_size not in (None, world_size)
+
+
+def _advice_on_ranks(source: LoaderInfo, world_size: int) -> str:
+    if _has_wrong_world_size(source, world_size):
+        return (
+            f"The sampler has world_size={source.sampler_world_size}, and the run {world_size} ranks. Make it after "
+            "the process group is set up, without world_size and rank, or give each rank shards of its own."
+        )
+    return (
+        f"Nothing seems to deal {source.name} out among the ranks. Give each its own part, as lhotse's samplers "
+        "and DistributedSampler do."
+    )
+
+
+def _advice_on_cuts(tally: _Tally, source: LoaderInfo, world_size: int) -> str:
+    if tally.again_on_other_rank and _has_wrong_world_size(source, world_size):
+        return _advice_on_ranks(source, world_size)
+    sentences = ["The manifest may list them twice, or be combined with itself; `safetrain check` finds such lines."]
+    if source.streams > 1:
+        sentences.append("Or each loader worker goes through all the data.")
+    sentences.append("To repeat cuts on purpose, use CutSet.repeat.")
+    if not tally.again_on_same_rank and source.sampler_world_size is None:
+        sentences.append(_advice_on_ranks(source, world_size))
+    return " ".join(sentences)

@@ -7,11 +7,13 @@ from safetrain.policy.budget import HEALTHY_SECONDS
 from safetrain.policy.divergence import Divergence
 from safetrain.text import count
 
-SET_UP_STEPS = 3
-_REPEAT_WITHIN = 2000  # steps; trouble that comes later than this after a rollback is new trouble
+SET_UP_STEPS = 3  # Trouble that begins within these first steps comes from the set-up, and is no divergence.
+_REPEAT_WITHIN = 2000  # Trouble that comes more steps than this after a rollback is new trouble.
 
 
 class RollbackHistory:
+    """The rollbacks that still count against a run's limit."""
+
     def __init__(self) -> None:
         self.load_state_dict({})
 
@@ -19,27 +21,38 @@ class RollbackHistory:
         return {"rollbacks": self.made, "trained_seconds": self.trained_seconds}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.made: list[dict[str, Any]] = list(state.get("rollbacks", ()))  # and not yet forgiven
-        self.trained_seconds: float = state.get("trained_seconds", 0.0)  # in the steps that the weights hold
+        self.made: list[dict[str, Any]] = list(state.get("rollbacks", ()))  # those that are not yet forgiven
+        self.trained_seconds: float = state.get("trained_seconds", 0.0)  # Steps that were undone do not count.
 
     def any_in(self, epoch: int) -> bool:
         return any(each["epoch"] == epoch for each in self.made)
 
     def forgive(self, epoch: int, kept_seconds: float) -> None:
-        """Only the training that the coming rollback will keep counts as healthy."""
-        for last in self.made[-1:]:
-            if epoch > last["epoch"] + 1 or kept_seconds - last.get("trained_seconds", 0) >= HEALTHY_SECONDS:
-                self.made = []
+        """Forget the rollbacks if the run has been healthy for long since the last one.
+
+        Only the training that the coming rollback will keep counts as healthy. `kept_seconds` is its length.
+        """
+        if not self.made:
+            return
+        last = self.made[-1]
+        if epoch > last["epoch"] + 1 or kept_seconds - last.get("trained_seconds", 0) >= HEALTHY_SECONDS:
+            self.made = []
 
     def repeated(self, epoch: int, trouble: Divergence) -> int | None:
-        """If the last rollback has failed to cure this trouble, the step that it went back to."""
-        last = self.made[-1] if self.any_in(epoch) else None
-        return last["to_step"] if last and trouble.last_good - last["to_step"] < _REPEAT_WITHIN else None
+        """If the last rollback has failed to cure this trouble, return the step that it went back to."""
+        if not self.any_in(epoch):
+            return None
+        to_step = self.made[-1]["to_step"]
+        return to_step if trouble.last_good - to_step < _REPEAT_WITHIN else None
 
     def refusal(
         self, trouble: Divergence, limit: int, step: int, to_step: int | None, *, earlier_epoch: bool, flags: Flags
     ) -> str:
-        """Why not to go back to `to_step`. `earlier_epoch` says whether there are points of one."""
+        """Return why not to go back to `to_step`, or an empty string if nothing speaks against it.
+
+        `to_step` is None if this epoch has no resume point to go back to. `earlier_epoch` says whether an earlier
+        epoch has one.
+        """
         if trouble.cause == "grad_scale" and trouble.last_good < SET_UP_STEPS:
             return (
                 "The gradients have overflowed since the first steps, so this is a set-up problem and no divergence. "

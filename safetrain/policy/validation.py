@@ -11,10 +11,10 @@ import numpy as np
 
 from safetrain.records.validations import Validation
 
-# A model is given twice its recipe's warm-up to begin to learn. It also gets this many steps,
+# A model is given twice its recipe's warm-up to begin to learn, and at least these numbers of steps.
 _PATIENCE_STEPS = 5000
-_SMALL_CORPUS_STEPS = 800  # or this many on a corpus that it has been through
-_SMALL_CORPUS_EPOCHS = 3  # this often.
+_SMALL_CORPUS_STEPS = 800
+_SMALL_CORPUS_EPOCHS = 3  # A corpus counts as small once the run has been through it this often.
 _FLAT = 0.01  # A loss that falls by less than this share is flat.
 _ALL_EMPTY = 0.95
 USELESS_ERROR_RATE = 0.9
@@ -55,13 +55,15 @@ class Score:
 
 
 def edit_distance(first: Sequence[int], second: Sequence[int]) -> int:
-    """The fewest insertions, deletions and substitutions that turn one into the other."""
+    """Return the fewest insertions, deletions and substitutions that turn one sequence into the other."""
     shorter, longer = sorted((first, second), key=len)
     columns = np.arange(len(longer) + 1)
     tokens = np.asarray(longer)
     row = columns
-    for token in shorter:
-        without_insertions = np.append(row[0] + 1, np.minimum(row[1:] + 1, row[:-1] + (tokens != token)))
+    for token in shorter:  # Each turn computes one row of the usual table, with no loop over its columns.
+        by_deletion = row[1:] + 1
+        by_substitution = row[:-1] + (tokens != token)
+        without_insertions = np.append(row[0] + 1, np.minimum(by_deletion, by_substitution))
         row = np.minimum.accumulate(without_insertions - columns) + columns
     return int(row[-1])
 
@@ -73,7 +75,7 @@ class Finding(NamedTuple):
 
 
 def judge(history: Sequence[Validation], *, warm_up: int, is_from_scratch: bool) -> Finding | None:
-    """`history` has the validations on one set of data, oldest first."""
+    """Return what is wrong with the learning, if anything. `history` has the validations on one set, oldest first."""
     if worse := _worse(history):
         return worse
     now = history[-1]
@@ -83,11 +85,16 @@ def judge(history: Sequence[Validation], *, warm_up: int, is_from_scratch: bool)
 
 
 def _worse(history: Sequence[Validation]) -> Finding | None:
-    """An overfitted model's loss rises while it still recognises well. So the error rate decides, where it is known."""
+    """Find out whether the model is clearly worse than it has been.
+
+    An overfitted model's loss rises while it still recognises well. So the error rate decides, where it is known.
+    """
     decoded = [each for each in history if each.error_rate is not None]
-    if decoded:
-        return _worse_error_rate(decoded) if decoded[-1] is history[-1] else None
-    return _worse_loss(history)
+    if not decoded:
+        return _worse_loss(history)
+    if decoded[-1] is not history[-1]:
+        return None
+    return _worse_error_rate(decoded)
 
 
 def _worse_error_rate(history: Sequence[Validation]) -> Finding | None:
@@ -143,9 +150,8 @@ def _never_learned(history: Sequence[Validation], is_from_scratch: bool) -> Find
     if now.empty_share is None or min(rates) < USELESS_ERROR_RATE:
         return None
     if now.empty_share >= _ALL_EMPTY:
-        return Finding(
-            "empty_outputs", f"{now.empty_share:.0%} of the outputs are empty after {now.step} steps. {flat}"
-        )
+        seen = f"{now.empty_share:.0%} of the outputs are empty after {now.step} steps. {flat}"
+        return Finding("empty_outputs", seen)
     return Finding("not_learning", f"the token error rate is still {now.error_rate:.0%} after {now.step} steps. {flat}")
 
 

@@ -7,11 +7,25 @@ from typing import NamedTuple
 
 from safetrain.policy.alarms import Alarm
 
-_WINDOW, _HICCUPS = 200, 2  # steps
-_LEAST_WAIT, _LEAST_TOTAL = 0.045, 3.0  # seconds, in a step and in all. Less is the noise of a busy machine.
-# A share of the time, and the steps that it must last for. On CPUs, ranks and loaders take each other's cores.
-_GROSS = 1 / 3, 10
-_LOADER_ON_GPUS, _RANK_ON_GPUS = (0.2, 100), (0.1, 100)
+_WINDOW = 200  # the steps that are judged
+_HICCUPS = 2  # This many of the longest waits are left out, such as the one at an epoch's start.
+# Waits below these seconds, in an average step and in all, are the noise of a busy machine.
+_LEAST_WAIT = 0.045
+_LEAST_TOTAL = 3.0
+# A rank is slow if it needs this many times as long as any other, in this share of the steps.
+_SLOWER_BY = 1.2
+_SLOWER_IN = 0.9
+
+
+class _Threshold(NamedTuple):
+    share: float  # the share of the time that is spent waiting
+    steps: int  # the steps that this must last for
+
+
+# On CPUs only gross waits count, since ranks and loaders take each other's cores there.
+_GROSS = _Threshold(1 / 3, 10)
+_LOADER_ON_GPUS = _Threshold(0.2, 100)
+_RANK_ON_GPUS = _Threshold(0.1, 100)
 
 
 class Times(NamedTuple):
@@ -19,47 +33,69 @@ class Times(NamedTuple):
 
     whole: float
     loading: float
-    working: float  # without backward, where a rank also waits for the others' gradients
+    working: float  # This leaves out backward, where a rank also waits for the others' gradients.
 
 
 class Waits:
+    """It keeps the times of the last steps. Every rank's copy is given those of all ranks."""
+
     def __init__(self) -> None:
         self._steps: deque[tuple[Times, ...]] = deque(maxlen=_WINDOW)
 
     def add(self, ranks: Sequence[Sequence[Times]], *, on_gpus: bool, workers: int) -> Iterator[Alarm]:
+        """Take each rank's times of the same steps, and yield the alarms that are due."""
         self._steps.extend(zip(*ranks, strict=False))
-        steps, who = self._steps, "the GPUs wait" if on_gpus else "training waits"
-        if share := self._share([max(each.loading for each in step) for step in steps], on_gpus, _LOADER_ON_GPUS):
-            advice = (
-                f"Each rank has {workers} loader workers. Give it more, as with --num-workers, if there are cores for "
-                "them. If that does not help, the disk is slow, or the sampler and its filters, which run in the "
-                "training process."
-            )
-            yield Alarm("slow_loader", f"{who} for the loader for {share:.0%} of the time", advice, {"share": share})
-        for rank in range(len(ranks)) if len(ranks) > 1 else ():
-            pairs = [
-                (step[rank].working, max(each.working for each in step[:rank] + step[rank + 1 :])) for step in steps
-            ]
-            if sum(own > 1.2 * others for own, others in pairs) < 0.9 * len(pairs):
-                continue
-            if share := self._share([max(0, own - others) for own, others in pairs], on_gpus, _RANK_ON_GPUS):
-                own, others = (statistics.median(column) for column in zip(*pairs, strict=True))
-                seen = (
-                    f"{who} for rank {rank} for {share:.0%} of the time or more. Outside backward it needs {own:.2f} s "
-                    f"for a step, and the others {others:.2f} s"
-                )
-                advice = "Look for another job on its GPU or its cores, and for batches that are larger on that rank."
-                yield Alarm("slow_rank", seen, advice, {"rank": rank, "share": share})
+        if alarm := self._slow_loader(on_gpus, workers):
+            yield alarm
+        if len(ranks) > 1:
+            for rank in range(len(ranks)):
+                if alarm := self._slow_rank(rank, on_gpus):
+                    yield alarm
 
-    def _share(self, waits: list[float], on_gpus: bool, finer: tuple[float, int]) -> float | None:
-        """Of the time, if it is enough for a warning. The longest waits, as at an epoch's start, are left out."""
-        pairs = sorted(zip(waits, (max(each.whole for each in step) for step in self._steps), strict=True))[:-_HICCUPS]
-        waited, whole = sum(wait for wait, _ in pairs), sum(seconds for _, seconds in pairs)
-        if waited < max(_LEAST_TOTAL, _LEAST_WAIT * len(pairs)):
+    def _slow_loader(self, on_gpus: bool, workers: int) -> Alarm | None:
+        waits = [max(times.loading for times in step) for step in self._steps]
+        share = self._share_of_time(waits, [_GROSS, _LOADER_ON_GPUS] if on_gpus else [_GROSS])
+        if share is None:
+            return None
+        seen = f"{_who_waits(on_gpus)} for the loader for {share:.0%} of the time"
+        advice = (
+            f"Each rank has {workers} loader workers. Give it more, as with --num-workers, if there are cores for "
+            "them. If that does not help, the disk is slow, or the sampler and its filters, which run in the "
+            "training process."
+        )
+        return Alarm("slow_loader", seen, advice, {"share": share})
+
+    def _slow_rank(self, rank: int, on_gpus: bool) -> Alarm | None:
+        own = [step[rank].working for step in self._steps]
+        others = [max(times.working for times in step[:rank] + step[rank + 1 :]) for step in self._steps]
+        pairs = list(zip(own, others, strict=True))
+        slow_steps = [seconds for seconds, of_others in pairs if seconds > _SLOWER_BY * of_others]
+        if len(slow_steps) < _SLOWER_IN * len(pairs):
+            return None
+        waits = [max(0, seconds - of_others) for seconds, of_others in pairs]
+        share = self._share_of_time(waits, [_GROSS, _RANK_ON_GPUS] if on_gpus else [_GROSS])
+        if share is None:
+            return None
+        seen = (
+            f"{_who_waits(on_gpus)} for rank {rank} for {share:.0%} of the time or more. Outside backward it needs "
+            f"{statistics.median(own):.2f} s for a step, and the others {statistics.median(others):.2f} s"
+        )
+        advice = "Look for another job on its GPU or its cores, and for batches that are larger on that rank."
+        return Alarm("slow_rank", seen, advice, {"rank": rank, "share": share})
+
+    def _share_of_time(self, waits: list[float], thresholds: list[_Threshold]) -> float | None:
+        """Return the share of the time that these waits take, if it reaches any of the thresholds."""
+        lengths = [max(times.whole for times in step) for step in self._steps]
+        counted = sorted(zip(waits, lengths, strict=True))[:-_HICCUPS]
+        waited = sum(wait for wait, _ in counted)
+        whole = sum(length for _, length in counted)
+        if waited < max(_LEAST_TOTAL, _LEAST_WAIT * len(counted)):
             return None
         share = round(min(1, waited / max(whole, waited)), 2)
-        return (
-            share
-            if any(share >= least and len(pairs) >= steps for least, steps in (_GROSS, finer)[: 1 + on_gpus])
-            else None
-        )
+        if any(share >= threshold.share and len(counted) >= threshold.steps for threshold in thresholds):
+            return share
+        return None
+
+
+def _who_waits(on_gpus: bool) -> str:
+    return "the GPUs wait" if on_gpus else "training waits"

@@ -16,7 +16,7 @@ from safetrain.records.reporter import Reporter
 from safetrain.records.validations import Validation
 from safetrain.state.training import Training
 
-_MOST_KEPT = 400  # validations of each loader. Beyond that, every other old one is forgotten.
+_MOST_KEPT = 400  # Beyond this many validations of one loader, every other old one is forgotten.
 _SAME_DATA = 0.1  # A validation whose frames differ by a larger share is taken to be on other data.
 _NEVER_LEARNED = (
     "The usual cause is a learning rate that is too high, or a warm-up that is too short. Start over with a lower "
@@ -26,7 +26,10 @@ _NEVER_LEARNED = (
 
 
 class LearningWatch:
-    """Every rank's copy is given the same scores. Its history is in the resume points, and so spans the whole run."""
+    """It keeps the history of the validations, and judges each new one against it.
+
+    Every rank's copy is given the same scores. The history is in the resume points, and so spans the whole run.
+    """
 
     def __init__(self, reporter: Reporter, line: lineage.Line, start: Start) -> None:
         self._start = start
@@ -34,7 +37,7 @@ class LearningWatch:
         self._line = line
         self._fuse = Fuse("the watch on validation")
         self._history: dict[str, list[Validation]] = {}
-        self._last_steps: dict[int, int] = {}  # of each epoch
+        self._last_steps: dict[int, int] = {}  # the last step of each epoch
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -52,7 +55,7 @@ class LearningWatch:
         self._last_steps[epoch] = step
 
     def add(self, training: Training, ranks: Iterable[Mapping[str, Score]]) -> list[Alarm]:
-        """`ranks` has each rank's scores, by the loader's name."""
+        """Record one round of validation, and return its alarms. `ranks` has each rank's scores, by loader."""
         totals: dict[str, Score] = {}
         for scores in ranks:
             for loader, score in scores.items():
@@ -79,11 +82,11 @@ class LearningWatch:
         if finding.last_good is None:
             return Alarm(finding.cause, seen, _NEVER_LEARNED)
         checkpoint = self._checkpoint_up_to(finding.last_good.step)
-        fields = {"last_good_step": finding.last_good.step, "checkpoint": checkpoint and str(checkpoint)}
+        fields = {"last_good_step": finding.last_good.step, "checkpoint": str(checkpoint) if checkpoint else None}
         return Alarm(finding.cause, seen, self._way_back(finding.last_good.step, checkpoint), fields)
 
     def _describe(self, training: Training, loader: str, score: Score) -> Validation:
-        measured = loader, self._reporter.epoch, training.step, score.loss / score.frames, score.frames
+        measured = (loader, self._reporter.epoch, training.step, score.loss / score.frames, score.frames)
         if score.decoded_batches < score.batches or not score.utterances:
             return Validation(*measured)
         reference, output = (tokens.spell(ids, training.arguments) for ids in score.example)
@@ -97,6 +100,7 @@ class LearningWatch:
         )
 
     def _remember(self, validation: Validation) -> list[Validation]:
+        """Add a validation to its loader's history, and return the part of it that is on the same data."""
         history = [each for each in self._history.get(validation.loader, ()) if each.step < validation.step]
         if history and abs(history[-1].frames - validation.frames) > _SAME_DATA * validation.frames:
             history = []
@@ -107,7 +111,10 @@ class LearningWatch:
         return self._history[validation.loader]
 
     def _checkpoint_up_to(self, step: int) -> Path | None:
-        """Only the recipe's own files count, because resume points are soon pruned."""
+        """Return this run's last checkpoint from `step` or before.
+
+        Only the recipe's own files count, because resume points are soon pruned.
+        """
         exp_dir = self._line.folder.exp_dir
         by_step = lineage.numbered(exp_dir, "checkpoint")
         for epoch, path in lineage.numbered(exp_dir, "epoch").items():

@@ -55,7 +55,7 @@ ALARMING = [
         (dist.DistBackendError("NCCL error: remote process exited or there was a network error"), Kind.PEER),
     ],
 )
-def test_torchs_own_errors(error, kind):
+def test_torchs_own_errors_get_their_kind(error, kind):
     assert errors.kind_of(error) is kind
 
 

@@ -16,7 +16,7 @@ def runs_out_after(timeout, **signs):
     return None
 
 
-def test_the_timer():
+def test_the_timer_runs_out_one_timeout_after_the_last_step():
     assert runs_out_after(10) == 10 + LOOK
     assert runs_out_after(10, step=lambda now: min(now, 100)) == 110 + LOOK
     assert runs_out_after(10, step=lambda now: now // 9) is None
@@ -48,7 +48,7 @@ def test_work_between_two_steps_may_last_long_but_not_for_ever():
         (Usage(children_cpu=1), True),
     ],
 )
-def test_what_counts_as_work(after, works):
+def test_reading_computing_and_writing_count_as_work_and_waiting_does_not(after, works):
     assert bool(work_between(Usage(), after, 1.0)) == works
 
 

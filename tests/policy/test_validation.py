@@ -41,7 +41,7 @@ def losses(*values):
         (losses(4.0, 1.0, 1.5, 3.0, 3.1), {}, ("worse", 561, 281)),
     ],
 )
-def test_a_model_that_does_not_learn_or_gets_worse(results, options, expected):
+def test_a_model_that_does_not_learn_or_gets_worse_is_warned_of(results, options, expected):
     assert first_finding(results, **options) == expected
 
 
@@ -57,7 +57,7 @@ def test_a_model_that_does_not_learn_or_gets_worse(results, options, expected):
         (losses(4.0, 0.01, 0.05, 0.05, 0.05), {}),
     ],
 )
-def test_a_healthy_model(results, options):
+def test_a_healthy_model_gets_no_warning(results, options):
     assert first_finding(results, **options) is None
 
 

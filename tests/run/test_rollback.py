@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safetrain.policy.divergence import Watch
+from safetrain.policy.divergence import DivergenceDetector
 from safetrain.recipe import rates
 from safetrain.recipe.names import loss_and_weight
 from safetrain.state.training import Training
@@ -147,7 +147,7 @@ def test_with_rollback_off_poison_stops_the_run(tmp_path):
 
 @given(st.integers(0, 10**6), st.floats(0.002, 0.2), st.floats(0, 0.5), st.floats(0, 0.6))
 def test_a_noisy_falling_loss_with_spikes_raises_no_alarm(seed, speed, floor, noise):
-    rng, watch, scale = random.Random(seed), Watch(), 1.0
+    rng, watch, scale = random.Random(seed), DivergenceDetector(), 1.0
     for step in range(1, 600):
         loss = (floor + 5 * math.exp(-speed * step)) * rng.lognormvariate(0, noise) * (20 if rng.random() < 0.02 else 1)
         assert watch.observe(step, loss, scale) is None
@@ -158,7 +158,7 @@ def test_a_noisy_falling_loss_with_spikes_raises_no_alarm(seed, speed, floor, no
 
 @given(st.integers(0, 10**6), st.integers(60, 300), st.floats(4, 100))
 def test_a_lasting_rise_is_found_with_its_start(seed, start, height):
-    rng, watch = random.Random(seed), Watch()
+    rng, watch = random.Random(seed), DivergenceDetector()
     losses = ((step, (height if step >= start else 1) * rng.lognormvariate(0, 0.1)) for step in range(1, start + 40))
     found = next(filter(None, (watch.observe(step, loss, math.nan) for step, loss in losses)))
     assert start - 10 <= found.last_good < start
