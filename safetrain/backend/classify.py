@@ -19,15 +19,21 @@ _LONGEST_MESSAGE = 500
 
 
 def restart_hint(error: BaseException, kind: Kind) -> str | None:
-    """Why a fresh process might get past `error`, which is of that `kind`, or None if it would meet it again."""
-    return _RESTART_HINTS.get(kind) or (_RESTART_HINTS[Kind.PEER] if isinstance(error, NeedsRestart) else None)
+    """Say why a fresh process might get past `error`, which is of that `kind`. Return None if it would not."""
+    if kind in _RESTART_HINTS:
+        return _RESTART_HINTS[kind]
+    if isinstance(error, NeedsRestart):
+        return _RESTART_HINTS[Kind.PEER]
+    return None
 
 
 def describe(error: BaseException) -> str:
-    """The error on one line. A bare `assert` is described by its own text."""
-    frames = [] if str(error) else traceback.extract_tb(error.__traceback__)
+    """Put the error on one line. A bare `assert` is described by its line of code."""
     text = errors.without_footer(str(error))
-    text = text or (str(frames[-1].line) if frames and isinstance(error, AssertionError) else "")
+    if isinstance(error, AssertionError) and not str(error):
+        frames = traceback.extract_tb(error.__traceback__)
+        if frames:
+            text = str(frames[-1].line)
     return one_line(f"{type(error).__name__}: {text}".rstrip(": "), _LONGEST_MESSAGE)
 
 
@@ -42,16 +48,30 @@ def fault_of(error: BaseException, phase: Phase, *, skippable: bool = True) -> F
     kind = errors.kind_of(error)
     if kind is Kind.DEAD_CONTEXT or (kind in (Kind.PEER, Kind.NETWORK) and phase != "fetch"):
         raise error
-    cause: Cause = "oom" if kind is Kind.OUT_OF_MEMORY else "load" if phase == "fetch" else "exception"
-    fault = Fault(cause, phase, describe(error), text, storage=errors.is_storage_error(error))
+    cause = _cause(kind, phase)
+    fault = Fault(cause, phase, describe(error), text, storage=errors.is_storage_error(error), place=_origin(error))
     fault.unreadable = cause == "load" and errors.is_read_error(error)
-    frames = traceback.extract_tb(error.__traceback__)[-1:]
-    fault.place = " ".join([type(error).__name__, *(f"{each.filename}:{each.lineno}" for each in frames)])
     if restart_hint(error, kind):
-        fault.severity, fault.original = "restart", error
+        fault.severity = "restart"
+        fault.original = error
     elif not skippable or not isinstance(error, Exception) or isinstance(error, SafetrainError):
-        fault.severity, fault.original = "stop", error
+        fault.severity = "stop"
+        fault.original = error
     else:
         for link in errors.chain(error):
             traceback.clear_frames(link.__traceback__)
     return fault
+
+
+def _cause(kind: Kind, phase: Phase) -> Cause:
+    if kind is Kind.OUT_OF_MEMORY:
+        return "oom"
+    return "load" if phase == "fetch" else "exception"
+
+
+def _origin(error: BaseException) -> str:
+    """Return the error's type, and the line that raised it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if not frames:
+        return type(error).__name__
+    return f"{type(error).__name__} {frames[-1].filename}:{frames[-1].lineno}"

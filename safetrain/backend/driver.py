@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 CPU = "cpu"
 # With these, a kernel's error is raised by the call that launched it.
@@ -16,7 +16,8 @@ ON_THE_CPU = 'train on the CPU with CUDA_VISIBLE_DEVICES=""'
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 _DRIVER = Path("/proc/driver/nvidia/version")
 _PCI = Path("/sys/bus/pci/devices")
-_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+_NVIDIA_VENDOR = "0x10de"
+_DISPLAY_CLASS = "0x03"
 
 
 def device_names(count: int) -> list[str]:
@@ -28,12 +29,12 @@ def full_name(name: str) -> str:
 
 
 def names_a_gpu(name: str) -> bool:
-    """`name` is a device's, as in `cuda:1`, or as events have it, in `host/cuda:1`."""
+    """Whether a device's name is a GPU's. It may be as torch has it, `cuda:1`, or as events have it, `host/cuda:1`."""
     return name.rpartition("/")[2].startswith("cuda")
 
 
 def only(device: str, environment: Mapping[str, str]) -> dict[str, str]:
-    """`environment`, changed so that `device`, which is `cpu` or `cuda:N`, is the only one that a script can pick."""
+    """Return a copy of `environment` in which a script can pick only `device`, which is `cpu` or `cuda:N`."""
     if device == CPU:
         return {**environment, VISIBLE: ""}
     index = int(device.partition(":")[2] or 0)
@@ -42,26 +43,30 @@ def only(device: str, environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def visible(environment: Mapping[str, str], count: int) -> list[str]:
-    """The names of the GPUs that a process sees, in its order, if the machine has `count`."""
+    """Return the names of the GPUs that a process sees, in its order, on a machine that has `count` of them."""
     if VISIBLE not in environment:
         return list(map(str, range(count)))
-    return [] if gpus_are_hidden(environment) else list(filter(None, map(str.strip, environment[VISIBLE].split(","))))
+    if gpus_are_hidden(environment):
+        return []
+    names = [name.strip() for name in environment[VISIBLE].split(",")]
+    return [name for name in names if name]
 
 
 def toolkit_version() -> str | None:
-    """The CUDA that torch was built with, if torch has been imported."""
+    """Return the version of CUDA that torch was built with, if torch has been imported."""
     return getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None)
 
 
 def version() -> str | None:
-    """Of NVIDIA's driver, if it is loaded."""
+    """Return the version of NVIDIA's driver, if it is loaded."""
     with contextlib.suppress(OSError):
         if found := re.search(r"\d+(\.\d+)+", _DRIVER.read_text()):
             return found[0]
     return None
 
 
-def is_supported_by(k2: Any) -> bool:
+def is_supported_by(k2: ModuleType) -> bool:
+    """Whether this build of k2 can use a GPU."""
     return bool(k2.with_cuda)
 
 
@@ -71,6 +76,7 @@ def gpus_are_hidden(environment: Mapping[str, str] = os.environ) -> bool:
 
 
 def cards() -> int:
-    """NVIDIA GPUs on this machine's bus, whether or not they have a driver."""
-    vendors = [path for path in _PCI.glob("*/vendor") if path.read_text().startswith(_NVIDIA)]
-    return sum(path.with_name("class").read_text().startswith(_DISPLAY_CLASS) for path in vendors)
+    """Count the NVIDIA GPUs on this machine's bus, whether or not they have a driver."""
+    vendors = [path for path in _PCI.glob("*/vendor") if path.read_text().startswith(_NVIDIA_VENDOR)]
+    classes = [path.with_name("class").read_text() for path in vendors]
+    return sum(1 for each in classes if each.startswith(_DISPLAY_CLASS))

@@ -12,18 +12,19 @@ import traceback
 
 
 class Kind(enum.Enum):
-    DEAD_CONTEXT = enum.auto()  # every later CUDA call in this process fails too
+    DEAD_CONTEXT = enum.auto()  # Every later CUDA call in this process fails too.
     OUT_OF_MEMORY = enum.auto()
-    EXHAUSTED = enum.auto()  # no more files, threads or processes
-    GPU_BUSY = enum.auto()  # another process has it to itself
-    GPU_CALL = enum.auto()  # one call failed, and the GPU still works
-    PEER = enum.auto()  # another rank has gone, or does not answer
-    NETWORK = enum.auto()  # NCCL failed on this rank
+    EXHAUSTED = enum.auto()  # There are no more files, threads or processes to be had.
+    GPU_BUSY = enum.auto()  # Another process has the GPU to itself.
+    GPU_CALL = enum.auto()  # One call has failed, and the GPU still works.
+    PEER = enum.auto()  # Another rank has gone, or does not answer.
+    NETWORK = enum.auto()  # NCCL has failed on this rank.
     SHARED_MEMORY = enum.auto()
     LOADER_WORKER = enum.auto()
     OTHER = enum.auto()
 
 
+# These match the beginnings of torch's messages. The first that matches decides.
 _OPENINGS = {
     Kind.OUT_OF_MEMORY: re.compile(
         r"CUDA( (driver )?error:)? out of memory|(CUDA|cuDNN|cuFFT) error: \w+_ALLOC(ATION)?_FAILED|std::bad_alloc"
@@ -45,7 +46,7 @@ _OPENINGS = {
     Kind.GPU_BUSY: re.compile(r"CUDA error: (all )?CUDA-capable device"),
     Kind.GPU_CALL: re.compile(r"(CUDA|CUDA driver|cuDNN|cuFFT) error"),
 }
-# Used only where there is no GPU to probe, as when the very first allocation on it has failed.
+# This is used only where there is no GPU to probe, as when the very first allocation on it has failed.
 _FATAL_OPENING = re.compile(
     r"CUDA error: (an illegal|device-side assert|misaligned address|unspecified launch failure|uncorrectable"
     r"|the launch timed out|hardware stack error|invalid program counter|unknown error)"
@@ -58,37 +59,45 @@ _TIMED_OUT = re.compile(r"[Tt]imed out|operation timeout")
 _CUDA_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 # torch raises a loader worker's or TorchScript's error again, with the real message after a traceback.
-_RETOLD = re.compile(
+_RERAISED = re.compile(
     r"Caught \w+ in (DataLoader worker|pin memory|replica)|The following operation failed in the Torch"
 )
 _REAL_MESSAGE = re.compile(r"^[\w.]+Error: ", re.MULTILINE)
-# What follows a message and says nothing of this error. lhotse's "extra info" holds whole manifests.
+# These begin text that follows a message and says nothing of the error. lhotse's "extra info" holds whole manifests.
 _FOOTER = re.compile(
     r"Search for `cudaError|CUDA kernel errors might be|For debugging consider passing|Compile with `TORCH_USE_CUDA"
     r"|If reserved (but unallocated )?memory is|Exception raised from |frame #\d+: |\[extra info\]"
 )
 
 _STORAGE_ERRNOS = {
-    *(errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE, errno.ENOSPC),
-    *(errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETUNREACH),
+    errno.EIO,
+    errno.ESTALE,
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ENOSPC,
+    errno.ETIMEDOUT,
+    errno.ENOTCONN,
+    errno.EHOSTDOWN,
+    errno.EHOSTUNREACH,
+    errno.ENETUNREACH,
 }
 # lhotse keeps only the text of each audio backend's error.
 _LHOTSE_ERRNO = re.compile(r"^Exception #\d+ \(<[^>]*>\): <class '\w+'>: \[Errno (\d+)\]", re.MULTILINE)
 
 
 def kind_of(error: BaseException) -> Kind:
-    """On a GPU, this waits for the work that is under way."""
+    """Return what `error` means, by it and the errors that led to it. On a GPU, this waits for the work under way."""
     if dead_context(error) is not None:
         return Kind.DEAD_CONTEXT
     kinds = [_kind_of_link(link) for link in chain(error)]
-    if Kind.SHARED_MEMORY in kinds:  # torch reports the worker's death on top of its cause
+    if Kind.SHARED_MEMORY in kinds:  # torch reports the worker's death on top of its cause.
         return Kind.SHARED_MEMORY
     return next((kind for kind in kinds if kind is not Kind.OTHER), Kind.OTHER)
 
 
 def dead_context(error: BaseException) -> BaseException | None:
-    """If the CUDA context is dead after `error`, the error that shows it."""
-    if is_hardware_error(error):  # even if the next call works, the GPU's memory is not to be trusted
+    """If the CUDA context is dead after `error`, return the error that shows it."""
+    if is_hardware_error(error):  # Even if the next call works, the GPU's memory is not to be trusted.
         return error
     if "torch" in sys.modules:
         from safetrain.backend import devices
@@ -99,6 +108,7 @@ def dead_context(error: BaseException) -> BaseException | None:
 
 
 def _kind_of_link(error: BaseException) -> Kind:
+    """Return what one error of a chain means by itself."""
     name = type(error).__name__
     if isinstance(error, MemoryError) or name == "OutOfMemoryError" or errno.ENOMEM in _error_numbers(error):
         return Kind.OUT_OF_MEMORY
@@ -117,8 +127,11 @@ def _kind_of_link(error: BaseException) -> Kind:
 
 
 def _is_refused_fork(error: BaseException) -> bool:
-    frames = traceback.extract_tb(error.__traceback__) if isinstance(error, BlockingIOError) else []
-    return any(frame.name in ("_launch", "_execute_child") for frame in frames[-1:])  # multiprocessing, subprocess
+    """Whether the system has refused a new process to multiprocessing or to subprocess."""
+    if not isinstance(error, BlockingIOError):
+        return False
+    frames = traceback.extract_tb(error.__traceback__)
+    return bool(frames) and frames[-1].name in ("_launch", "_execute_child")
 
 
 def _is_from_fetching_a_tensor(error: BaseException) -> bool:
@@ -137,10 +150,14 @@ def is_hardware_error(error: BaseException) -> bool:
 
 
 def _torch_message(error: BaseException) -> str:
+    """Return the message that torch first gave the error. It is empty for a type that torch does not raise."""
     if not isinstance(error, RuntimeError):
         return ""
     message = str(error)
-    return _REAL_MESSAGE.split(message.rpartition("Traceback")[2], 1)[-1] if _RETOLD.match(message) else message
+    if not _RERAISED.match(message):
+        return message
+    last_traceback = message.rpartition("Traceback")[2]
+    return _REAL_MESSAGE.split(last_traceback, 1)[-1]
 
 
 def _error_numbers(error: BaseException) -> set[int | None]:
@@ -169,24 +186,28 @@ def is_timeout(error: BaseException) -> bool:
 
 
 def watchdog_error(last_words: list[str]) -> RuntimeError | None:
-    """If these are the last lines of a process that NCCL's watchdog aborted, the error that it had met."""
-    said = "\n".join(last_words).partition("what():")[2].partition("watchdog thread terminated with exception:")[2]
+    """If these are the last lines of a process that NCCL's watchdog aborted, return the error that it had met."""
+    uncaught = "\n".join(last_words).partition("what():")[2]
+    said = uncaught.partition("watchdog thread terminated with exception:")[2]
+    if not said:
+        return None
     if said.strip().startswith("CUDA error"):
         return RuntimeError(said.strip().splitlines()[0])
-    return RuntimeError(f"NCCL error:{said}") if said else None
+    return RuntimeError(f"NCCL error:{said}")
 
 
 def is_fatal_on_the_gpu(error: BaseException) -> bool:
-    """By its words alone."""
+    """Whether the error's words alone say that the CUDA context is dead."""
     return bool(_FATAL_OPENING.match(_torch_message(error)))
 
 
 def without_footer(message: str) -> str:
+    """Return the message without the general advice and the dumps that torch and lhotse append."""
     return _FOOTER.split(message, 1)[0]
 
 
 def chain(error: BaseException | None) -> list[BaseException]:
-    """`error`, and those that led to it."""
+    """Return `error`, and then the errors that led to it."""
     links: list[BaseException] = []
     while error is not None and error not in links:
         links.append(error)

@@ -4,7 +4,7 @@ import collections
 import pickle
 import pickletools
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -17,8 +17,9 @@ from safetrain.errors import UsageError
 from safetrain.state import health
 from safetrain.text import one_line, some
 
-_MAX_ELEMENTS = 1 << 34  # a tensor with zero strides can claim any size in a few bytes
-_OLDER_PICKLES = 4  # in torch's older format: three of the header, and then the contents
+_MAX_ELEMENTS = 1 << 34  # A tensor with zero strides can claim any size in a few bytes.
+_OLDER_PICKLES = 4  # torch's older format has three pickles for the header, and then one for the contents.
+_TRUST = "If you know where it came from, add --trust, which lets it run code."
 
 
 class Export(dict[str, torch.Tensor]):
@@ -45,14 +46,21 @@ class Inert:
 
 
 def _numpy_scalar(dtype: Inert, data: bytes) -> Any:
+    """Stand in for NumPy's function that unpickles a scalar. Return a Python number, or None for any other type."""
     kind = np.dtype(str(vars(dtype)["_args"][0]))
     return np.frombuffer(data, kind)[0].item() if kind.kind in "biuf" else None
 
 
-_ALLOWED: dict[str, Any] = {
-    **{f"pathlib{part}.{name}": PurePosixPath for part in ("", "._local") for name in ("PosixPath", "WindowsPath")},
-    **{f"numpy.{core}.multiarray.scalar": _numpy_scalar for core in ("core", "_core")},
-    **{f"numpy.{core}.multiarray._reconstruct": Inert for core in ("core", "_core")},
+# These are the names that a file may ask for, each with the harmless thing that it gets. lhotse's all get `Inert`.
+_ALLOWED: dict[str, Callable[..., object]] = {
+    "pathlib.PosixPath": PurePosixPath,
+    "pathlib.WindowsPath": PurePosixPath,
+    "pathlib._local.PosixPath": PurePosixPath,
+    "pathlib._local.WindowsPath": PurePosixPath,
+    "numpy.core.multiarray.scalar": _numpy_scalar,
+    "numpy._core.multiarray.scalar": _numpy_scalar,
+    "numpy.core.multiarray._reconstruct": Inert,
+    "numpy._core.multiarray._reconstruct": Inert,
     "numpy.dtype": Inert,
     "numpy.ndarray": Inert,
     "torch.torch_version.TorchVersion": str,
@@ -62,11 +70,15 @@ _ALLOWED: dict[str, Any] = {
 
 
 def load(path: Path, *, trust: bool = False, own: bool = False) -> Any:
-    """`own` is for a file of the running experiment, which the recipe itself would unpickle. `trust` runs anything."""
-    safe = TORCH >= (2, 6)
+    """Load a torch file to the CPU, or raise `UsageError` with the reason why not.
+
+    With `trust`, the file may run any code. `own` is for a file of the running experiment, which the recipe itself
+    would unpickle. Such a file is loaded even by a torch that is too old to do so safely.
+    """
+    can_restrict = TORCH >= (2, 6)
     if not path.is_file():
         raise UsageError(f"{path} {'is a folder, not a file' if path.is_dir() else 'does not exist'}")
-    if not (safe or trust or own):
+    if not (can_restrict or trust or own):
         raise UsageError(
             f"torch {torch.__version__} cannot load {path} without the risk of running code from it. "
             "Add --trust if you know where it came from, or use torch 2.6 or newer."
@@ -74,13 +86,9 @@ def load(path: Path, *, trust: bool = False, own: bool = False) -> Any:
     try:
         if _is_torchscript(path):
             return _load_torchscript(path, trust=trust)
-        if zipfile.is_zipfile(path):
-            _check_sums(path)
-        elif words := mismatches.truncated(path):
-            raise UsageError(words)
-        elif not (trust or _is_in_the_older_format(path)):
-            raise UsageError(f"{path} was not written by torch.save")
-        value = torch.load(path, "cpu", weights_only=False) if trust or not safe else _load_restricted(path)
+        _check_format(path, trust=trust)
+        is_restricted = can_restrict and not trust
+        value = _load_restricted(path) if is_restricted else torch.load(path, "cpu", weights_only=False)
         if any(tensor.numel() > _MAX_ELEMENTS for _, tensor in health.float_tensors(value)):
             raise UsageError(f"{path} claims a tensor of more than 2^34 elements")
     except UsageError:
@@ -93,7 +101,14 @@ def load(path: Path, *, trust: bool = False, own: bool = False) -> Any:
     return value
 
 
-_TRUST = "If you know where it came from, add --trust, which lets it run code."
+def _check_format(path: Path, *, trust: bool) -> None:
+    """Raise an error if the file is damaged, or is not one of torch's."""
+    if zipfile.is_zipfile(path):
+        _check_sums(path)
+    elif words := mismatches.truncated(path):
+        raise UsageError(words)
+    elif not (trust or _is_in_the_older_format(path)):
+        raise UsageError(f"{path} was not written by torch.save")
 
 
 def _is_torchscript(path: Path) -> bool:
@@ -110,23 +125,32 @@ def _load_torchscript(path: Path, *, trust: bool) -> Export:
 
 
 def _is_in_the_older_format(path: Path) -> bool:
-    """torch wrote it before 1.6, and still does on request. It is a row of pickles, the first of a magic number."""
+    """Whether the file has the format that torch wrote before 1.6, and still writes on request.
+
+    That is a row of pickles, of which the first holds a magic number.
+    """
     with open(path, "rb") as file:
         return torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in file.read(32)
 
 
 def _globals_in(path: Path) -> list[str]:
-    """The functions and classes that unpickling the file would call, other than torch's own."""
+    """Return the functions and classes that unpickling the file would call, other than torch's own."""
     if zipfile.is_zipfile(path):
         return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    names = set()
     with open(path, "rb") as file:
-        operations = (each for _ in range(_OLDER_PICKLES) for each in pickletools.genops(file))
-        names = {str(name).replace(" ", ".") for operation, name, _ in operations if operation.name == "GLOBAL"}
-    return [name for name in names if name in _ALLOWED or name.startswith("lhotse.")]  # torch refuses any other
+        for _ in range(_OLDER_PICKLES):
+            for operation, argument, _position in pickletools.genops(file):
+                if operation.name == "GLOBAL":
+                    names.add(str(argument).replace(" ", "."))
+    return [name for name in names if name in _ALLOWED or name.startswith("lhotse.")]  # torch refuses any other.
 
 
 def _check_sums(path: Path) -> None:
-    """torch writes a checksum for each tensor, and never reads it. It can be told to write 0 instead."""
+    """Read the archive through, so that zipfile raises an error for a wrong checksum.
+
+    torch writes a checksum for each tensor, and never reads it. It can be told to write 0 instead.
+    """
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             with archive.open(member) as file:
@@ -145,6 +169,7 @@ def _load_restricted(path: Path) -> Any:
 
 
 def load_mapping(path: Path, *, trust: bool = False, own: bool = False) -> dict[str, Any]:
+    """Load a checkpoint as `load` does, and raise `UsageError` if it has no model."""
     value = load(path, trust=trust, own=own)
     if not isinstance(value, Mapping) or not isinstance(value.get("model"), Mapping):
         raise UsageError(f"{path} is not a checkpoint: it has no `model`")

@@ -24,7 +24,7 @@ from safetrain.text import in_bytes, some
 _MISMATCH = re.compile(
     r"size mismatch for (\S+): copying a param with shape torch.Size\(\[(.*?)\]\).*?torch.Size\(\[(.*?)\]\)"
 )
-_BY_TOKEN = re.compile(r"embed|output|ctc|simple_(am|lm)|lm_head|classifier")  # layers with a row for each token
+_BY_TOKEN = re.compile(r"embed|output|ctc|simple_(am|lm)|lm_head|classifier")  # These have a row for each token.
 _SHAPES_THE_MODEL = re.compile(
     r"(^|_)(dims?|layers?|heads?|nhead|kernels?|channels|width|hidden|depth|bins|causal|attention|lora|adapters?)($|_)"
     r"|sampling_factor|context_size|^use_(ctc|transducer)|^model(_name|_size)?$"
@@ -32,18 +32,19 @@ _SHAPES_THE_MODEL = re.compile(
 _ABOUT_THE_RUN = re.compile(
     r"dir$|ckpt|finetune|^(start|num)_|lr|seed|world|port|duration|workers|interval|tensorboard"
 )
+_ZIP_MAGIC = b"PK\x03\x04"
 _SAME_FLAGS = "Give it the flags that the checkpoint was trained with"
 
 
 def same_tokens(flags: Mapping[str, object]) -> str:
-    """The remedy for a checkpoint of another token set."""
+    """Return the remedy for a checkpoint of another token set."""
     tokenizer = "--bpe-model" if "bpe_model" in flags else "token file"
     how = ", with --init-modules encoder" if "init_modules" in flags else ""
     return f"Use the {tokenizer} that it was made with. To fine-tune for new tokens, load only the encoder{how}."
 
 
 def other_flags(saved: Mapping[str, object], live: Mapping[str, object]) -> str | None:
-    """For a checkpoint that does not fit: the words for the settings in it that differ from this run's."""
+    """Say which settings in a checkpoint that does not fit differ from this run's. The words follow the file's name."""
     plain = (bool, int, float, str)
     differing = [
         name
@@ -67,15 +68,18 @@ def other_flags(saved: Mapping[str, object], live: Mapping[str, object]) -> str 
 
 
 def other_tokens(message: str, flags: Mapping[str, object]) -> str | None:
-    """If the error of `load_state_dict` shows that only the number of tokens differs, the words for that."""
-    found = [(name, saved.split(", "), live.split(", ")) for name, saved, live in _MISMATCH.findall(message)]
-    pairs = {pair for _, saved, live in found for pair in zip(saved, live, strict=False) if pair[0] != pair[1]}
-    if len(pairs) != 1:
+    """Say so if the error of `load_state_dict` shows that only the number of tokens differs."""
+    names = []
+    differences = set()
+    for name, saved_shape, live_shape in _MISMATCH.findall(message):
+        names.append(name)
+        sizes = zip(saved_shape.split(", "), live_shape.split(", "), strict=False)
+        differences |= {(saved, live) for saved, live in sizes if saved != live}
+    if len(differences) != 1:
         return None
-    ((saved, live),), names = pairs, [name for name, *_ in found]
-    if int(live) != flags.get("vocab_size") and not all(
-        _BY_TOKEN.search(name) and "encoder_embed" not in name for name in names
-    ):
+    saved, live = differences.pop()
+    are_token_layers = all(_BY_TOKEN.search(name) and "encoder_embed" not in name for name in names)
+    if int(live) != flags.get("vocab_size") and not are_token_layers:
         return None
     return (
         f"was made with another token set: it has {saved} tokens, and this run has {live} ({some(names, 2)}). "
@@ -84,64 +88,82 @@ def other_tokens(message: str, flags: Mapping[str, object]) -> str | None:
 
 
 def differing_tokens(theirs: Sequence[int], ours: Sequence[int], source: object, loop: Training) -> str:
-    own = loop.params.get("bpe_model") or loop.params.get("lang_dir") or "its tokenizer"
+    """Describe two results of `tokens.token_set`. `source` is the file that the checkpoint's came from, if known."""
+    their_count, their_checksum = theirs
+    our_count, our_checksum = ours
+    their_source = f" from {source}" if source else ""
+    our_source = loop.params.get("bpe_model") or loop.params.get("lang_dir") or "its tokenizer"
     return (
-        "was made with another token set: "
-        f"{theirs[0]} tokens{f' from {source}' * bool(source)} (checksum {theirs[1]:x}), "
-        f"and this run has {ours[0]} from {own} (checksum {ours[1]:x})"
+        f"was made with another token set: {their_count} tokens{their_source} (checksum {their_checksum:x}), "
+        f"and this run has {our_count} from {our_source} (checksum {our_checksum:x})"
     )
 
 
 def truncated(path: Path) -> str | None:
-    """The words for a file that begins as torch's do, and has no end."""
+    """Say so if a file begins as torch's files do but has no end, and name a whole checkpoint beside it."""
     with contextlib.suppress(OSError), open(path, "rb") as file:
-        if b"PK\x03\x04".startswith(file.read(4)) and not zipfile.is_zipfile(file):
-            others = [each for each in path.parent.glob("*.pt") if each.name.startswith(("epoch-", "checkpoint-"))]
-            whole = max(filter(zipfile.is_zipfile, others), key=os.path.getmtime, default=None)
-            text = (
-                f"{path} is truncated, as by a kill or a full disk while it was written: "
-                f"it has {in_bytes(path.stat().st_size)}"
-            )
-            if whole is None:
-                return f"{text}, and lacks the index at its end. Use a whole copy, or an earlier checkpoint."
-            return (
-                f"{text}, and {whole.name} has {in_bytes(whole.stat().st_size)}. Go on from that one, "
-                f"with --resume-from {whole}"
-            )
+        if not _ZIP_MAGIC.startswith(file.read(len(_ZIP_MAGIC))) or zipfile.is_zipfile(file):
+            return None
+        size = in_bytes(path.stat().st_size)
+        text = f"{path} is truncated, as by a kill or a full disk while it was written: it has {size}"
+        whole = _newest_whole_checkpoint(path.parent)
+        if whole is None:
+            return f"{text}, and lacks the index at its end. Use a whole copy, or an earlier checkpoint."
+        return (
+            f"{text}, and {whole.name} has {in_bytes(whole.stat().st_size)}. Go on from that one, "
+            f"with --resume-from {whole}"
+        )
     return None
+
+
+def _newest_whole_checkpoint(folder: Path) -> Path | None:
+    checkpoints = [path for path in folder.glob("*.pt") if path.name.startswith(("epoch-", "checkpoint-"))]
+    return max(filter(zipfile.is_zipfile, checkpoints), key=os.path.getmtime, default=None)
 
 
 class ScriptLoads:
     """What the script itself has asked of `torch.load`."""
 
     def __init__(self) -> None:
-        self.path: Path | None = None
-        self.bpe_model: object = None  # that the last checkpoint was trained with
-        self._sums: dict[str, float] = {}
+        self.path: Path | None = None  # the last file that it has tried to load
+        self.bpe_model: object = None  # the tokenizer's file that the last checkpoint was trained with
+        self._sums: dict[str, float] = {}  # the fingerprints of that checkpoint's token layers
         self._settings: dict[str, object] = {}  # the plain entries of the last checkpoint
 
     def install(self, patches: Patches) -> None:
         def wrap(load: Callable[..., Any]) -> Callable[..., Any]:
-            def noting_load(*args: Any, **kwargs: Any) -> Any:
+            def noting_load(*args: Any, **kwargs: Any) -> Any:  # `explain` looks for this name in a traceback.
                 file = args[0] if args else kwargs.get("f")
-                is_path = isinstance(file, (str, os.PathLike))
-                self.path = Path(file) if is_path else self.path  # type: ignore[arg-type]
+                if not isinstance(file, (str, os.PathLike)):
+                    return load(*args, **kwargs)
+                self.path = Path(file)
                 loaded = load(*args, **kwargs)
-                if is_path and isinstance(loaded, Mapping):
-                    self._settings = changes.flags_of(loaded)
-                if is_path and isinstance(loaded, Mapping) and loaded.get("bpe_model"):
-                    with contextlib.suppress(Exception):
-                        self._sums, self.bpe_model = _sums(loaded["model"]), loaded["bpe_model"]
+                if isinstance(loaded, Mapping):
+                    self._note(loaded)
                 return loaded
 
             return noting_load
 
         patches.wrap(torch, "load", wrap)
 
+    def _note(self, checkpoint: Mapping[str, Any]) -> None:
+        self._settings = changes.flags_of(checkpoint)
+        if checkpoint.get("bpe_model"):
+            with contextlib.suppress(Exception):  # The file may hold anything.
+                self._sums = _token_layer_sums(checkpoint["model"])
+                self.bpe_model = checkpoint["bpe_model"]
+
     def mismatches(self, loop: Training) -> list[Alarm]:
-        """Call it before any step. Going on from another token set's run is refused, and fine-tuning is warned of."""
-        theirs, ours = tokens.token_set_in(self.bpe_model, loop.arguments), tokens.token_set(loop.arguments)
-        if not (theirs and ours and theirs != ours and self._sums.items() & _sums(loop.module.state_dict()).items()):
+        """Look for token layers that were loaded from a checkpoint of another token set. Call it before any step.
+
+        Going on from such a run raises `BadSetUp`. Fine-tuning from one gives an alarm.
+        """
+        theirs = tokens.token_set_in(self.bpe_model, loop.arguments)
+        ours = tokens.token_set(loop.arguments)
+        if not theirs or not ours or theirs == ours:
+            return []
+        loaded_layers = self._sums.items() & _token_layer_sums(loop.module.state_dict()).items()
+        if not loaded_layers:
             return []
         seen = f"{self.path} {differing_tokens(theirs, ours, self.bpe_model, loop)}"
         if loop.step:
@@ -149,17 +171,23 @@ class ScriptLoads:
         return [Alarm("other_tokens", f"{seen}. Its output layers were loaded", same_tokens(loop.params))]
 
     def explain(self, error: BaseException, flags: Mapping[str, object]) -> str | None:
-        """Why the script could not load its checkpoint, if `error` is about that. `flags` are the script's."""
+        """Say why the script could not load its checkpoint, if `error` is about that. `flags` are the script's."""
         functions = {frame.name for frame in traceback.extract_tb(error.__traceback__)}
         if self.path is not None and "noting_load" in functions:
             return truncated(self.path)
         if "load_state_dict" not in functions:
             return None
         words = other_tokens(str(error), flags) or other_flags(self._settings, flags)
-        return words and f"{self.path or 'the checkpoint'} {words}"
+        if words is None:
+            return None
+        return f"{self.path or 'the checkpoint'} {words}"
 
 
-def _sums(state: Mapping[str, torch.Tensor]) -> dict[str, float]:
-    chosen = {name.removeprefix("module."): each for name, each in state.items() if each.ndim == 2}
-    by_token = (name for name in chosen if _BY_TOKEN.search(name) and not name.startswith("encoder"))
-    return {name: float(chosen[name][-1].cpu().double().sum()) for name in by_token}
+def _token_layer_sums(state: Mapping[str, torch.Tensor]) -> dict[str, float]:
+    """Return a fingerprint of each matrix that has a row for each token. It is the sum of the last row."""
+    matrices = {name.removeprefix("module."): tensor for name, tensor in state.items() if tensor.ndim == 2}
+    return {
+        name: float(matrix[-1].cpu().double().sum())
+        for name, matrix in matrices.items()
+        if _BY_TOKEN.search(name) and not name.startswith("encoder")
+    }

@@ -9,8 +9,8 @@ from safetrain.data.rules import BY_NAME, Rules
 from safetrain.policy.alarms import Alarm
 from safetrain.text import one_line
 
-ENOUGH = 2000  # transcripts
-_FEWEST = 3
+ENOUGH = 2000  # There is no need to look at more transcripts than this.
+_FEWEST_DAMAGED = 3
 _FEWEST_SEEN = 20
 _SHARE_OF_CUTS = 0.1  # A tokenizer may leave out the rarest characters on purpose.
 _SHARE_OF_CHARACTERS = 0.02
@@ -27,7 +27,10 @@ class LostText:
     example: str = ""
 
     def add(self, text: str, tokens: Sequence[int], rules: Rules) -> None:
-        """Letter case, spacing and Unicode's forms may change, since tokenizers normalize those on purpose."""
+        """Count the characters of `text` that its `tokens` do not spell.
+
+        Letter case, spacing and Unicode's forms may change, since tokenizers normalize those on purpose.
+        """
         if rules.spell is None:
             return
         returned = rules.spell([each for each in tokens if each not in (rules.unknown_token, rules.blank_token)])
@@ -50,7 +53,7 @@ class LostText:
         )
 
     def alarm(self) -> Alarm | None:
-        if self.damaged < _FEWEST or self.cuts < _FEWEST_SEEN:
+        if self.damaged < _FEWEST_DAMAGED or self.cuts < _FEWEST_SEEN:
             return None
         share = self.lost.total() / self.characters
         if self.damaged < _SHARE_OF_CUTS * self.cuts and share < _SHARE_OF_CHARACTERS:

@@ -11,16 +11,16 @@ from safetrain.corpus import streams
 from safetrain.corpus.streams import Stream
 from safetrain.policy.alarms import Alarm
 
-CUTS_READ = 16  # of each manifest
+CUTS_READ = 16  # the cuts of each manifest whose features are read
 _FEWEST_CUTS = 4
-_MOST_MANIFESTS = 16  # on each side
+_MOST_MANIFESTS = 16  # This holds for training and for validation, each by itself.
 # Louder or quieter recordings move log-mel features by about one standard deviation, and leave that as it is.
 _DEVIATIONS_APART = 2.5
 _DEVIATION_RATIO = 2.5
 
 
 class _Scale(NamedTuple):
-    """The median over some cuts, so that a few bad ones do not count."""
+    """The level and the spread of one manifest's features. Both are medians, so that a few bad cuts do not count."""
 
     name: str
     mean: float
@@ -35,6 +35,7 @@ class _Scale(NamedTuple):
 
 
 def other_scale(training: Sequence[Stream], validation: Sequence[Stream]) -> Alarm | None:
+    """Warn if any training manifest's features are on another scale than any validation manifest's."""
     if not (training and validation):
         return None
     for trained, validated in itertools.product(_scales(training), _scales(validation)):
@@ -57,7 +58,8 @@ def _measure(stream: Stream) -> _Scale | None:
     cuts = streams.sample(stream, one_in=1, most=50 * CUTS_READ)
     means = []
     deviations = []
-    for cut in cuts[:: max(1, len(cuts) // CUTS_READ)][:CUTS_READ]:
+    stride = max(1, len(cuts) // CUTS_READ)
+    for cut in cuts[::stride][:CUTS_READ]:
         with contextlib.suppress(Exception):  # A cut that does not load is found by the rules.
             features = cut.load_features()
             if features.dtype.kind == "f" and math.isfinite(features.max() - features.min()):

@@ -14,13 +14,18 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetrain.data import layouts, samplers
 
-Manifest = Path | Sequence[Any]  # a file with one cut a line, or cuts in memory
+if TYPE_CHECKING:
+    from lhotse import CutSet
+    from lhotse.cut import Cut
+    from lhotse.dataset.sampling.base import CutSampler
 
-_LAZY_SHUFFLE_BUFFER = 10_000  # lhotse's, when SimpleCutSampler shuffles a lazy CutSet
+Manifest = Path | Sequence["Cut"]  # a file with one cut a line, or cuts in memory
+
+_LAZY_SHUFFLE_BUFFER = 10_000  # lhotse uses this size when SimpleCutSampler shuffles a lazy CutSet.
 _KEEP_THE_ORDER = ("LazyManifestIterator", "LazyFilter", "LazyMapper", "LazyRepeater", "LazyFlattener")
 
 
@@ -38,8 +43,8 @@ class Stream:
         return self.title or " + ".join(names)
 
 
-def of_loader(loader: Any) -> list[Stream]:
-    """It is empty for a loader that is not built on one of lhotse's usual samplers."""
+def of_loader(loader: object) -> list[Stream]:
+    """Return the streams that a loader reads. There are none unless it is built on one of lhotse's usual samplers."""
     sampler = samplers.of_loader(loader)
     if not samplers.is_known(sampler):
         return []
@@ -47,14 +52,15 @@ def of_loader(loader: Any) -> list[Stream]:
     return of_cuts(cuts, _buffer_of(sampler, cuts))
 
 
-def reads_features(loader: Any) -> bool:
+def reads_features(loader: object) -> bool:
     """Whether the loader reads stored features, as opposed to computing its own."""
     dataset = getattr(loader, "dataset", None)
     parts = getattr(getattr(dataset, "dataset", dataset), "__dict__", {}).values()
     return any(type(part).__name__ == "PrecomputedFeatures" for part in parts)
 
 
-def _buffer_of(sampler: Any, cuts: Any) -> float:
+def _buffer_of(sampler: "CutSampler", cuts: "CutSet") -> float:
+    """Return the most cuts that the sampler shuffles together."""
     if not sampler.shuffle:
         return 0
     for name in ("buffer_size", "shuffle_buffer_size"):
@@ -64,7 +70,7 @@ def _buffer_of(sampler: Any, cuts: Any) -> float:
 
 
 def of_cuts(cuts: Any, buffer: float = 0) -> list[Stream]:
-    """`cuts` is a CutSet, or one of the lazy iterators inside it."""
+    """Return the streams of a CutSet, or of one of the lazy iterators inside it."""
     if layouts.is_cut_set(cuts):
         return of_cuts(cuts.data, buffer)
     if isinstance(cuts, list):
@@ -84,19 +90,23 @@ def of_cuts(cuts: Any, buffer: float = 0) -> list[Stream]:
     streams = [stream for part in parts for stream in part]
     is_in_order = kind == "LazyIteratorChain" and not fields.get("shuffle_iters")
     if is_in_order and parts and all(len(part) == 1 for part in parts):
-        return [Stream([each for stream in streams for each in stream.manifests], max(s.buffer for s in streams))]
+        manifests = [manifest for stream in streams for manifest in stream.manifests]
+        return [Stream(manifests, max(stream.buffer for stream in streams))]
     return streams
 
 
-def sample(stream: Stream, *, one_in: int, most: int, seconds: float = math.inf) -> list[Any]:
-    """One cut, chosen at random, of each `one_in` that follow each other. It stops at `most`, or when time is up."""
+def sample(stream: Stream, *, one_in: int, most: int, seconds: float = math.inf) -> list["Cut"]:
+    """Return one random cut of each `one_in` that follow each other. It stops at `most` cuts, or when time is up."""
     from lhotse.serialization import decode_json_line, deserialize_item
 
     deadline = time.monotonic() + seconds
     generator = random.Random(0)
     entries = itertools.chain.from_iterable(map(_entries, stream.manifests))
-    cuts: list[Any] = []
-    while len(cuts) < most and time.monotonic() < deadline and (group := list(itertools.islice(entries, one_in))):
+    cuts: list[Cut] = []
+    while len(cuts) < most and time.monotonic() < deadline:
+        group = list(itertools.islice(entries, one_in))
+        if not group:
+            break
         entry = generator.choice(group)
         with contextlib.suppress(Exception):  # A broken line is reported where it does harm.
             cut = deserialize_item(decode_json_line(entry)) if isinstance(entry, bytes) else entry
@@ -105,7 +115,8 @@ def sample(stream: Stream, *, one_in: int, most: int, seconds: float = math.inf)
     return cuts
 
 
-def _entries(manifest: Manifest) -> Iterator[Any]:
+def _entries(manifest: Manifest) -> Iterator["bytes | Cut"]:
+    """Yield the manifest's cuts, or the lines of its file as far as that can be read."""
     from lhotse.serialization import open_best
 
     if not isinstance(manifest, Path):

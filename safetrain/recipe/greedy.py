@@ -4,6 +4,7 @@ CTC goes by the scores that torch's or k2's loss is given. A pruned transducer g
 prunes, and runs the model's own decoder and joiner on it, with at most one token a frame, as icefall's search does.
 """
 
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,11 +28,11 @@ class Decoded(NamedTuple):
 class _Transducer:
     """The inputs of one pruned transducer loss."""
 
-    encoder_out: torch.Tensor  # as the joiner takes it: (utterances, frames, channels)
-    autocast: Any
+    encoder_out: torch.Tensor  # It has the shape that the joiner takes: (utterances, frames, channels).
+    autocast: devices.Autocast
     joiner_options: dict[str, Any] | None = None
     symbols: torch.Tensor | None = None
-    boundary: torch.Tensor | None = None  # k2's. Its last two columns hold the numbers of tokens and of frames.
+    boundary: torch.Tensor | None = None  # In k2's layout, the last two columns count the tokens and the frames.
 
 
 class GreedySearch:
@@ -64,7 +65,7 @@ class GreedySearch:
         return seen is not None and seen.joiner_options is not None and seen.boundary is not None
 
     def decode(self) -> list[Decoded]:
-        """The transducer's result if the model has one, or else the first CTC head's. Other models give nothing."""
+        """Return the transducer's result if the model has one, or else the first CTC head's. Other models give none."""
         with torch.no_grad():
             if self.runs_modules:
                 assert self._transducer is not None
@@ -105,8 +106,8 @@ class GreedySearch:
 
 
 def _collapse(path: Sequence[int], blank: int) -> list[int]:
-    """From one token for each frame to CTC's output."""
-    return [token for token, before in zip(path, [blank, *path], strict=False) if token not in (before, blank)]
+    """Turn one token for each frame into CTC's output, by merging repeats and dropping blanks."""
+    return [token for token, _ in itertools.groupby(path) if token != blank]
 
 
 def _search_torch_ctc(given: dict[str, Any]) -> list[Decoded]:
@@ -131,14 +132,14 @@ def _search_k2_ctc(log_probs: torch.Tensor, segments: torch.Tensor, lattice: Any
     labels = aligned.labels.tolist()
     decoded = []
     for number, (row, start, frames) in enumerate(segments.tolist()):
-        alignment = labels[first_arcs[number] : first_arcs[number + 1]][:-1]  # the last arc leads to the final state
+        alignment = labels[first_arcs[number] : first_arcs[number + 1]][:-1]  # The last arc leads to the final state.
         if alignment:
             decoded.append(Decoded(_collapse(alignment, 0), _collapse(paths[row][start : start + frames], 0)))
     return decoded
 
 
 def _search_transducer(model: Any, seen: _Transducer) -> list[Decoded]:
-    """Nothing is read from the device until the last frame is done."""
+    """Search all utterances at once. Nothing is read from the device until the last frame is done."""
     assert seen.joiner_options is not None and seen.symbols is not None and seen.boundary is not None
     blank = model.decoder.blank_id
     unknown = getattr(model, "unk_id", blank)
@@ -166,6 +167,9 @@ def _search_transducer(model: Any, seen: _Transducer) -> list[Decoded]:
 
 
 def _masks_negative_ids(decoder: torch.nn.Module) -> bool:
-    """Newer decoders take -1 for "no token yet". An older one would index its embedding with it, and kill a GPU job."""
+    """Whether the decoder takes -1 for "no token yet", as newer ones do.
+
+    An older one would index its embedding with it, and so kill a job on a GPU.
+    """
     code = getattr(type(decoder).forward, "__code__", None)
     return code is not None and "clamp" in code.co_names

@@ -13,14 +13,18 @@ from safetrain.policy.faults import NotFinite
 
 
 class Checker(Protocol):
-    @property
-    def active(self) -> bool: ...
+    """What runs the passes, and reads the checks' results together with the loss."""
 
-    def check_later(self, what: str, tensor: torch.Tensor) -> None: ...
+    @property
+    def active(self) -> bool:
+        """Whether a guarded pass is running."""
+
+    def check_later(self, what: str, tensor: torch.Tensor) -> None:
+        """Check `tensor` for NaN and +inf when the pass has ended."""
 
 
 def install(patches: Patches, checker: Checker) -> None:
-    """Does nothing unless the recipe has imported k2."""
+    """Make k2's losses check their scores in a guarded pass. It does nothing unless the recipe has imported k2."""
     k2 = sys.modules.get("k2")
     if k2 is None:
         return
@@ -29,8 +33,9 @@ def install(patches: Patches, checker: Checker) -> None:
         def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(function)
             def checked(*args: Any, **kwargs: Any) -> Any:
-                for tensor in filter(_is_scores, (*args, *kwargs.values())) if checker.active else ():
-                    check(checker, f"the network output given to k2.{name}", tensor)
+                if checker.active:
+                    for scores in filter(_is_scores, (*args, *kwargs.values())):
+                        check(checker, f"the network output given to k2.{name}", scores)
                 return function(*args, **kwargs)
 
             return checked
@@ -41,8 +46,8 @@ def install(patches: Patches, checker: Checker) -> None:
     if hasattr(k2, "DenseFsaVec"):
         patches.wrap(k2.DenseFsaVec, "__init__", checking("DenseFsaVec", _check_now))
     for name in ("rnnt_loss", "rnnt_loss_simple", "rnnt_loss_smoothed"):
-        patches.wrap(k2, name, checking(name, _defuse))
-    # Its kernels assert nothing, and nothing is indexed by its result.
+        patches.wrap(k2, name, checking(name, _zero_and_check_later))
+    # The pruned loss may run on bad scores: its kernels assert nothing, and nothing is indexed by its result.
     patches.wrap(k2, "rnnt_loss_pruned", checking("rnnt_loss_pruned", _check_later))
 
 
@@ -51,7 +56,8 @@ def _is_scores(value: Any) -> bool:
 
 
 def _check_now(checker: Checker, what: str, scores: torch.Tensor) -> None:
-    if not float(peak(scores)) < math.inf:
+    highest = float(peak(scores))
+    if math.isnan(highest) or highest == math.inf:
         raise NotFinite(f"{what} has NaN or +inf")
 
 
@@ -59,15 +65,16 @@ def _check_later(checker: Checker, what: str, scores: torch.Tensor) -> None:
     checker.check_later(what, scores)
 
 
-def _defuse(checker: Checker, what: str, scores: torch.Tensor) -> None:
+def _zero_and_check_later(checker: Checker, what: str, scores: torch.Tensor) -> None:
     """Zero any NaN and +inf on the device, which needs no sync. The step fails later, when its loss is read."""
-    if scores.is_leaf or not scores.is_contiguous():  # a parameter or an input, or a view that cannot be written
-        return _check_now(checker, what, scores)
+    if scores.is_leaf or not scores.is_contiguous():
+        _check_now(checker, what, scores)  # A parameter, an input or such a view must not be written to.
+        return
     checker.check_later(what, scores)
     scores.data.nan_to_num_(nan=0.0, posinf=0.0, neginf=-math.inf)
 
 
 def peak(tensor: torch.Tensor) -> torch.Tensor:
-    """NaN or +inf if `tensor` holds one. -inf is a legal log-probability."""
+    """Return the highest value, which is NaN or +inf if `tensor` holds one. -inf is a legal log-probability."""
     with torch.no_grad():
         return tensor.amax()

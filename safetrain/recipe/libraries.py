@@ -21,17 +21,20 @@ class Mistake(NamedTuple):
 
 
 def explain(message: str) -> Mistake | None:
-    """`message` is an error's type and text."""
+    """Return the mistake in the installation that an error shows, if any. `message` is the error's type and text."""
     k2 = sys.modules.get("k2")
     if k2 is not None and _K2_FAILED.search(message) and devices.gpus_in_use() and not driver.is_supported_by(k2):
         return Mistake("k2 was built without CUDA, and the model is on a GPU", K2_FOR_TORCH)
-    if (found := _MISSING_ATTRIBUTE.search(message)) and (remedy := _other_version(found[1])):
-        return Mistake(f"{found[1]} has no `{found[2]}`", remedy)
-    return None
+    missing = _MISSING_ATTRIBUTE.search(message)
+    if missing is None:
+        return None
+    module, name = missing.groups()
+    remedy = _other_version(module)
+    return Mistake(f"{module} has no `{name}`", remedy) if remedy else None
 
 
 def remedy_for_import(error: ImportError, failed_in: Path) -> str:
-    """`failed_in` is the file whose line has raised the error."""
+    """Return the remedy for a failed import, which may be empty. `failed_in` is the file that has raised the error."""
     module = error.name or ""
     package = module.partition(".")[0]
     if isinstance(error, ModuleNotFoundError) and module == package:
@@ -39,7 +42,9 @@ def remedy_for_import(error: ImportError, failed_in: Path) -> str:
     if failed_in.parent.name == "k2" and package in ("", "_k2"):  # k2 checks torch's version, and then loads its core.
         return K2_FOR_TORCH
     if isinstance(error, ModuleNotFoundError) or error.msg.startswith("cannot import name"):
-        return "" if "circular import" in error.msg else _other_version(module) or ""
+        if "circular import" in error.msg:
+            return ""
+        return _other_version(module) or ""
     return "The module is there, and does not load. `safetrain doctor` tests torch, k2 and lhotse."
 
 
@@ -52,7 +57,7 @@ def _how_to_install(package: str) -> str:
 
 
 def _other_version(module: str) -> str | None:
-    """For a module that lacks a name. There is no remedy to give for one of the user's own."""
+    """Return the remedy for a module that lacks a name. There is none to give for one of the user's own."""
     package = module.partition(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None)
     if package == "icefall" and file:

@@ -5,25 +5,29 @@ from typing import Any
 
 from safetrain.state.training import Training
 
-# Kept in the optimizer's groups, so that it travels in the recipe's own checkpoints too.
+# The factor is kept in the optimizer's groups, so that it travels in the recipe's own checkpoints too.
 _FACTOR = "safetrain_lr_factor"
-_APPLIED = "_safetrain_lr_factor"
-_RATE_FLAGS = ("base_lr", "initial_lr", "lr", "learning_rate", "lr_factor")  # the rate is proportional to each
+_APPLIED = "_safetrain_lr_factor"  # This attribute of a scheduler holds the factor that its base rates include.
+_RATE_FLAGS = ("base_lr", "initial_lr", "lr", "learning_rate", "lr_factor")  # The rate is proportional to each.
 
 
 def flags(params: Mapping[str, Any]) -> dict[str, float]:
-    """The seed and the learning rate that the script was given. Restoring a checkpoint must not undo a new one."""
+    """Return the seed and the learning rate that the script was given. A checkpoint must not undo new ones."""
     return {key: params[key] for key in ("seed", *_RATE_FLAGS) if type(params.get(key)) in (int, float)}
 
 
 def factor(loop: Training) -> float:
-    groups = (group for optimizer in loop.optimizers.values() for group in getattr(optimizer, "param_groups", ()))
-    return next((group.get(_FACTOR, 1.0) for group in groups), 1.0)
+    """Return the factor by which safetrain has changed the recipe's learning rate."""
+    for optimizer in loop.optimizers.values():
+        for group in getattr(optimizer, "param_groups", ()):
+            return group.get(_FACTOR, 1.0)
+    return 1.0
 
 
 def set_factor(loop: Training, wanted: float) -> None:
     """Make the learning rate `wanted` times what the recipe would use. Call it after loading state, too."""
-    if (ratio := wanted / factor(loop)) != 1:
+    ratio = wanted / factor(loop)
+    if ratio != 1:
         _scale_loaded_state(loop, ratio)
         for optimizer in loop.optimizers.values():
             for group in optimizer.param_groups:
@@ -37,7 +41,10 @@ def set_factor(loop: Training, wanted: float) -> None:
 
 
 def follow_changed_flag(loop: Training, saved: Mapping[str, float], given: Mapping[str, float]) -> list[str]:
-    """Call it after loading state that was saved with other `flags`. Returns a note if the rate has changed."""
+    """Apply a learning rate that was `given` to state that was `saved` with another, and return a note if so.
+
+    Both are results of `flags`. Call it after loading that state.
+    """
     for key in _RATE_FLAGS:
         if saved.get(key) and given.get(key) and saved[key] != given[key]:
             _scale_loaded_state(loop, given[key] / saved[key])
@@ -47,7 +54,7 @@ def follow_changed_flag(loop: Training, saved: Mapping[str, float], given: Mappi
 
 def _scale_loaded_state(loop: Training, ratio: float) -> None:
     for optimizer in loop.optimizers.values():
-        if hasattr(optimizer, "rate") and hasattr(optimizer, "factor"):  # Noam
+        if hasattr(optimizer, "rate") and hasattr(optimizer, "factor"):  # This is icefall's Noam.
             optimizer.factor *= ratio
         for group in optimizer.param_groups:
             group["lr"] *= ratio

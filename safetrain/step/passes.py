@@ -15,7 +15,7 @@ from safetrain.backend import classify, devices, internals
 from safetrain.backend.ddp import Replica
 from safetrain.config import GuardConfig
 from safetrain.data.blame import TrialResult
-from safetrain.data.rules import Rules, Utterance
+from safetrain.data.rules import Rules, Utterance, Violation
 from safetrain.errors import SafetrainError
 from safetrain.patching import Lifetime, Patches
 from safetrain.policy import faults
@@ -48,71 +48,86 @@ class Call:
     ) -> None:
         self.function = function
         self.autocast = devices.autocast_state()
-        self.arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
-        # For each argument that is the batch or a part of it, the keys that lead to it.
-        places = dict(_places(batch, (), depth=2))
-        self.from_batch = {name: places[id(value)] for name, value in self.arguments.items() if id(value) in places}
-        constant = {*map(id, shared), *places}
-        made = [value for value in self.arguments.values() if id(value) not in constant and _holds_rows(value)]
-        self.repeatable = bool(self.from_batch) and not made
+        self.arguments: dict[int | str, Any] = dict(enumerate(args))  # by their position or their keyword
+        self.arguments.update(kwargs.items())
+        # For each argument that is the batch or a part of it, this has the keys that lead to it.
+        paths = dict(_paths(batch, (), depth=2))
+        self.from_batch = {name: paths[id(value)] for name, value in self.arguments.items() if id(value) in paths}
+        # An argument that the loop has made from the batch could not be made again for another batch.
+        known = {*map(id, shared), *paths}
+        has_derived = any(id(value) not in known and _holds_rows(value) for value in self.arguments.values())
+        self.repeatable = bool(self.from_batch) and not has_derived
 
     def __call__(self, batch: Any = None) -> Any:
+        """Make the call, on `batch` if one is given."""
         given = dict(self.arguments)
         if batch is not None:
-            given.update({name: entry_at(batch, place) for name, place in self.from_batch.items()})
+            given.update({name: entry_at(batch, path) for name, path in self.from_batch.items()})
         args = [value for name, value in given.items() if isinstance(name, int)]
-        return self.function(*args, **{name: value for name, value in given.items() if isinstance(name, str)})
+        kwargs = {name: value for name, value in given.items() if isinstance(name, str)}
+        return self.function(*args, **kwargs)
 
     def with_tensors(self, names: Collection[int | str], change: Callable[[Any], Any]) -> "Call":
-        """A copy, in which `change` has been applied to the tensors in those arguments."""
+        """Return a copy of the call, in which `change` has been applied to the tensors in those arguments."""
         changed = copy.copy(self)
         changed.arguments = self.arguments | {name: results.map_tensors(self.arguments[name], change) for name in names}
         return changed
 
 
-def _holds_rows(value: Any) -> bool:
+def _holds_rows(value: object) -> bool:
     """Whether the loop may have made it from the batch, with something for each utterance."""
     if isinstance(value, Mapping):
         return any(map(_holds_rows, value.values()))
     return isinstance(value, (torch.Tensor, np.ndarray, list, tuple))
 
 
-def entry_at(batch: Any, place: Collection[Any]) -> Any:
-    return functools.reduce(operator.getitem, place, batch)
+def entry_at(batch: Any, path: Collection[Any]) -> Any:
+    """Return the part of a batch that the keys in `path` lead to."""
+    return functools.reduce(operator.getitem, path, batch)
 
 
-def _places(value: Any, place: tuple[Any, ...], depth: int) -> Iterator[tuple[int, tuple[Any, ...]]]:
-    """The id of each part of a batch that is no mere number or text, and the way to it."""
-    if isinstance(value, Mapping) or (isinstance(value, (list, tuple)) and not place):
-        for key, entry in (value.items() if isinstance(value, Mapping) else enumerate(value)) if depth else ():
-            if isinstance(entry, (torch.Tensor, list, dict)):
-                yield from _places(entry, (*place, key), depth - 1)
-    yield id(value), place
+def _paths(value: object, path: tuple[Any, ...], depth: int) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    """Yield the `id` of each part of a batch that is no mere number or text, with the keys that lead to it."""
+    entries: Iterable[tuple[object, object]] = ()
+    if depth > 0 and isinstance(value, Mapping):
+        entries = value.items()
+    elif isinstance(value, (list, tuple)) and not path:  # A list further down holds rows, and is not entered.
+        entries = enumerate(value)
+    for key, entry in entries:
+        if isinstance(entry, (torch.Tensor, list, dict)):
+            yield from _paths(entry, (*path, key), depth - 1)
+    yield id(value), path
 
 
 @dataclass
 class Forward:
+    """The outcome of one forward pass."""
+
     result: Any = None
     fault: Fault | None = None
-    entered: bool = False  # the model was called
+    entered: bool = False  # The model was called.
     loss: float = math.nan
     scale: float = math.nan
-    seen: list[Utterance] = field(default_factory=list)  # by the tokenizer and by the loss
+    seen: list[Utterance] = field(default_factory=list)  # what the tokenizer and the loss functions were given
 
     def ballot(self) -> Ballot:
+        """Return the loss for a vote. It is the recipe's own sum with its frames, where the result has those."""
         info = results.info_of(self.result)
-        loss, frames = (info and loss_and_weight(info)) or (self.loss, 1.0)
+        reported = loss_and_weight(info) if info else None
+        loss, frames = reported or (self.loss, 1.0)
         return Ballot(loss=loss, frames=frames, scale=self.scale)
 
 
 class Passes:
+    """It runs the passes of one rank, and turns their errors and their bad numbers into faults."""
+
     def __init__(self, loop: Training, replica: Replica, config: GuardConfig) -> None:
-        self.phase: faults.Phase | None = None  # of the pass that is running
+        self.phase: faults.Phase | None = None  # It is None unless a pass is running.
         self.sanitizer = Sanitizer(loop.module, config.sanitize)
         self._loop = loop
         self._replica = replica
         self._config = config
-        self._pending: list[str] = []  # what each of the readings so far is the peak of
+        self._pending: list[str] = []  # This names the tensors whose peaks are the first of the readings.
         self._readings = devices.Readings()
 
     @property
@@ -132,22 +147,29 @@ class Passes:
         self._readings.add(k2_checks.peak(tensor))
 
     def forward(self, run: Callable[[], Any], *, training: bool, closely: bool = False) -> Forward:
-        """`PassProbe` says what it means to watch `closely`."""
-        outcome, probe = Forward(), PassProbe(self._loop.arguments, closely=closely)
-        inside = False
+        """Run a forward pass, and check its output and its loss with one sync.
+
+        `PassProbe` says what it means to watch `closely`.
+        """
+        outcome = Forward()
+        probe = PassProbe(self._loop.arguments, closely=closely)
+        is_in_model = False
         model_forward = self._loop.model.forward
 
         def watched_forward(*args: Any, **kwargs: Any) -> Any:
-            nonlocal inside
-            outcome.entered = inside = True
+            nonlocal is_in_model
+            outcome.entered = True
+            is_in_model = True
             output = model_forward(*args, **kwargs)
-            inside = False
+            is_in_model = False
             for _, tensor in health.float_tensors(output):
-                if tensor.numel() > 1:  # a scalar is a loss, and is judged as one
+                if tensor.numel() > 1:  # A scalar is a loss, and is judged as one.
                     self.check_later("the network output", tensor)
             return output
 
-        self.phase, self._pending, self._readings = "forward" if training else "validation", [], devices.Readings()
+        self.phase = "forward" if training else "validation"
+        self._pending = []
+        self._readings = devices.Readings()
         try:
             with Patches(Lifetime.PASS) as patches:
                 patches.set(self._loop.model, "forward", watched_forward)
@@ -155,35 +177,46 @@ class Passes:
                     probe.install(patches)
                 result = run()
             outcome.fault = self._judge(result, outcome, training)
-            outcome.result, outcome.seen = result, probe.utterances()
+            outcome.seen = probe.utterances()
+            outcome.result = result
         except (Skip, SafetrainError):
             raise
         except BaseException as error:
             outcome.fault = _fault(error, "forward")
-            outcome.fault.in_model, outcome.seen = inside, probe.utterances() if closely else []
+            outcome.fault.in_model = is_in_model
+            outcome.seen = probe.utterances() if closely else []
         finally:
             self.phase = None
         return outcome
 
-    def _judge(self, result: Any, outcome: Forward, training: bool) -> Fault | None:
+    def _judge(self, result: object, outcome: Forward, training: bool) -> Fault | None:
+        """Read the pending peaks, the losses and the grad scale at once. Fill in the last two in `outcome`."""
         scalars = [tensor for tensor in results.tensors(result) if tensor.numel() == 1 and tensor.is_floating_point()]
-        losses = [tensor for tensor in scalars if tensor.requires_grad or not training]
+        for scalar in scalars:
+            if scalar.requires_grad or not training:
+                self._readings.add(scalar)
         scale = internals.scale_tensor(self._loop.scaler)
-        for number in losses if scale is None else (*losses, scale):
-            self._readings.add(number)
+        if scale is not None:
+            self._readings.add(scale)
+
         values = self._readings.read()
-        outcome.scale = math.nan if scale is None else values.pop()
-        for what, value in zip(self._pending, values, strict=False):
-            if not value < math.inf:
+        if scale is not None:
+            outcome.scale = values.pop()
+        for what, peak in zip(self._pending, values, strict=False):
+            if math.isnan(peak) or peak == math.inf:
                 return Fault("output", "forward", f"{what} has NaN or +inf")
-        for value in values[len(self._pending) :]:
-            if not math.isfinite(value):
-                return Fault("loss", "forward", f"loss is {value}")
-        outcome.loss = values[len(self._pending)] if losses else math.nan
+        losses = values[len(self._pending) :]
+        for loss in losses:
+            if not math.isfinite(loss):
+                return Fault("loss", "forward", f"loss is {loss}")
+        if losses:
+            outcome.loss = losses[0]
         return None
 
     def backward(self, run: Callable[[], object]) -> Fault | None:
-        before, self.phase = self.phase, "backward"
+        """Run a backward pass, and return its fault if it raises an error."""
+        before = self.phase
+        self.phase = "backward"
         try:
             run()
         except BaseException as error:
@@ -195,17 +228,21 @@ class Passes:
     def check_gradients(
         self, trainable: Sequence[torch.Tensor], names_of: Callable[[Sequence[torch.Tensor]], list[str]]
     ) -> tuple[float, Fault | None]:
-        """The norm of the gradients. The fault's cause is `gradient` if one of them is not finite."""
+        """Return the norm of the gradients, and a fault with the cause `gradient` if one of them is not finite.
+
+        With a gradient scaler that is no fault, since the scaler skips such a step itself.
+        """
         try:
-            norm = internals.total_norm([grad for each in trainable if (grad := each.grad) is not None])
+            gradients = [parameter.grad for parameter in trainable]
+            norm = internals.total_norm([gradient for gradient in gradients if gradient is not None])
             if math.isfinite(norm) or self._loop.scaling:
                 return norm, None
-            return norm, _gradient_fault(names_of(trainable), [each.grad for each in trainable])
+            return norm, _gradient_fault(names_of(trainable), gradients)
         except BaseException as error:
             return math.nan, _fault(error, "backward")
 
     def measure(self, call: Call) -> Ballot:
-        """The loss of `call` on this rank alone. The caller rewinds the state."""
+        """Return the loss of `call` on this rank alone. The caller rewinds the state."""
         with self._replica.alone(), devices.autocast(call.autocast):
             forward = self.forward(call, training=True)
         self.sanitizer.reset()
@@ -214,30 +251,40 @@ class Passes:
         return Ballot(faults=1) if forward.fault else forward.ballot()
 
     def trial(self, run: Callable[[], Any], trainable: Mapping[str, torch.Tensor] | None) -> TrialResult:
-        """A forward pass on this rank alone, and with `trainable` a backward pass. The caller rewinds the state."""
+        """Run a forward pass on this rank alone, and with `trainable` a backward pass. The caller rewinds the state."""
         with self._replica.alone(), torch.enable_grad():
             forward = self.forward(run, training=True, closely=True)
         fault = forward.fault
         outputs = [each for each in results.tensors(forward.result) if each.requires_grad]
         if fault is None and trainable and outputs:
-            losses = results.single_losses(outputs) or outputs
-            found: list[torch.Tensor | None] = []
-
-            def differentiate() -> None:
-                # Unlike backward, this accumulates nothing and so fires none of DDP's hooks.
-                incoming = list(map(torch.ones_like, losses))
-                found.extend(torch.autograd.grad(losses, list(trainable.values()), incoming, allow_unused=True))
-
-            fault = self.backward(differentiate)
-            if fault is None and not self._loop.scaling:
-                fault = _gradient_fault(list(trainable), found)
+            fault = self._try_backward(results.single_losses(outputs) or outputs, trainable)
         self.sanitizer.reset()
         if fault is not None and fault.original is not None:
             raise fault.original
-        return TrialResult(
-            fault,
-            next(filter(None, (Rules().judge(each) for each in forward.seen if each.output_frames is not None)), None),
-        )
+        return TrialResult(fault, _violation_in_lengths(forward.seen))
+
+    def _try_backward(self, losses: Sequence[torch.Tensor], trainable: Mapping[str, torch.Tensor]) -> Fault | None:
+        gradients: list[torch.Tensor | None] = []
+
+        def differentiate() -> None:
+            # Unlike backward, this accumulates nothing and so fires none of DDP's hooks.
+            incoming = [torch.ones_like(loss) for loss in losses]
+            gradients.extend(torch.autograd.grad(losses, list(trainable.values()), incoming, allow_unused=True))
+
+        fault = self.backward(differentiate)
+        if fault is None and not self._loop.scaling:
+            return _gradient_fault(list(trainable), gradients)
+        return fault
+
+
+def _violation_in_lengths(seen: Iterable[Utterance]) -> Violation | None:
+    """Return the first rule that is broken by the lengths that a loss function was given."""
+    for utterance in seen:
+        if utterance.output_frames is not None:
+            violation = Rules().judge(utterance)
+            if violation is not None:
+                return violation
+    return None
 
 
 def _fault(error: BaseException, phase: faults.Phase) -> Fault:
@@ -249,7 +296,7 @@ def _fault(error: BaseException, phase: faults.Phase) -> Fault:
 def _gradient_fault(all_names: Sequence[str], gradients: Sequence[torch.Tensor | None]) -> Fault | None:
     names = health.non_finite(dict(zip(all_names, map(_dense, gradients), strict=True)))
     if not names:
-        return None  # large enough to overflow the norm, but finite
+        return None  # The gradients are finite, and only large enough to overflow the norm.
     return Fault("gradient", "backward", f"the gradient has NaN or inf in {some(names, 3)}", in_model=True)
 
 

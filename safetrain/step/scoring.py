@@ -14,19 +14,20 @@ from safetrain.state.snapshot import ModelState
 from safetrain.state.training import Training
 from safetrain.step.passes import Forward
 
-_SHARE = 0.005  # of a process's time may go to greedy search,
-_ALLOWANCE = 1.0  # and this many seconds besides.
+# The greedy search may take this share of a process's time, and this many seconds besides.
+_SHARE = 0.005
+_ALLOWANCE = 1.0
 
 
 class Scorer:
-    """One rank's. It lasts as long as the session."""
+    """It scores one rank's validation batches, and keeps the search within its time. It lasts from epoch to epoch."""
 
     def __init__(self, model_state: ModelState, generators: rng.Generators) -> None:
         self._model_state = model_state
         self._generators = generators
         self._fuse = Fuse("the greedy search on validation batches")
         self._began = time.monotonic()
-        self._spent = 0.0  # Seconds, by the slowest rank. So the ranks agree on which validations are searched.
+        self._spent = 0.0  # These are the slowest rank's seconds, so the ranks agree on which validations to search.
         self._unreported = 0.0
         self._searches = True
 
@@ -35,12 +36,13 @@ class Scorer:
         self._searches = self._spent <= _ALLOWANCE + _SHARE * (time.monotonic() - self._began)
 
     def take_seconds(self) -> float:
-        """The time that this rank has searched for since the last call."""
+        """Return the time that this rank has searched for since the last call."""
         seconds = self._unreported
         self._unreported = 0.0
         return seconds
 
     def charge(self, seconds: float) -> None:
+        """Count time against the allowance. Every rank must be given the same."""
         self._spent += seconds
 
     def score(self, training: Training, run: Callable[[], Forward]) -> tuple[Forward, Score]:
@@ -66,6 +68,7 @@ class Scorer:
         return forward, score
 
     def _decode(self, search: GreedySearch) -> list[Decoded]:
+        """Run the search, and take back what it does to the model's state and to the random generators."""
         with contextlib.ExitStack() as stack:
             if search.runs_modules:
                 stack.callback(self._generators.restore, self._generators.capture())
