@@ -7,17 +7,21 @@ from typing import NamedTuple
 from safetrain.errors import UsageError
 from safetrain.text import one_line, suggest
 
-_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+Value = str | list[str] | None
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 class Argument(NamedTuple):
-    name: str  # with dashes inside and none in front
-    value: str | list[str] | None  # None leaves the script's default
-    where: str  # the prefix for a message about it
+    """One entry of a recipe's `args`."""
+
+    name: str  # It has dashes inside and none in front, as in "exp-dir".
+    value: Value  # None leaves the script's default.
+    where: str  # A message about the entry begins with this.
 
 
 def flag_value(argv: Sequence[str], name: str) -> str | None:
-    """The last value of `--name` in `argv`, however it is spelled."""
+    """Return the last value of `--name` in `argv`, whether it is spelled with dashes, underscores or `=`."""
     found = None
     for word, following in zip(argv, [*argv[1:], None], strict=False):
         flag, equals, value = word.partition("=")
@@ -26,56 +30,78 @@ def flag_value(argv: Sequence[str], name: str) -> str | None:
     return found
 
 
+def location_of(args: Sequence[Argument], name: str) -> str:
+    """Return the prefix for a message about a flag. It is empty unless the flag is among `args`."""
+    return next((arg.where for arg in args if arg.name == name), "")
+
+
 def render(args: Sequence[Argument]) -> list[str]:
-    """The likeliest command line, for use while the script's parser is not known."""
-    return [word for arg in args if arg.value is not None for word in _with_value(f"--{arg.name}", _joined(arg.value))]
+    """Return the likeliest command line, for use while the script's parser is not known."""
+    words = []
+    for arg in args:
+        if arg.value is not None:
+            words += _with_value(f"--{arg.name}", _joined(arg.value))
+    return words
 
 
 def render_for(args: Sequence[Argument], parser: argparse.ArgumentParser) -> list[str]:
-    """The command line in the spelling and shape that `parser` declares."""
-    options = {
-        flag.lstrip("-").replace("_", "-"): (flag, action)
-        for action in parser._actions
-        for flag in action.option_strings
-    }
+    """Return the command line in the spelling and shape that `parser` declares."""
+    options = {}
+    for action in parser._actions:
+        for flag in action.option_strings:
+            options[flag.lstrip("-").replace("_", "-")] = (flag, action)
     words = []
     for arg in args:
         if arg.name not in options:
             raise UsageError(f"{arg.where}the script has no flag --{one_line(arg.name)}.{suggest(arg.name, options)}")
         if arg.value is not None:
-            words += _words(arg, arg.value, *options[arg.name])
+            flag, action = options[arg.name]
+            words += _words(flag, action, arg.value, arg.where)
     return words
 
 
-def _words(arg: Argument, value: str | list[str], flag: str, action: argparse.Action) -> list[str]:
-    text = _joined(value)
-    truth = {**_TRUTH, "1": True, "0": False}.get(text.lower())
+def _words(flag: str, action: argparse.Action, value: str | list[str], where: str) -> list[str]:
     if action.nargs == 0:
-        if truth is None:
-            raise UsageError(f"{arg.where}{flag} is a switch: write true or false, not {one_line(text)}")
-        if isinstance(action, argparse.BooleanOptionalAction) and not truth:
-            return [action.option_strings[-1]]
-        return [flag] if truth else []
+        return _switch(flag, action, _joined(value), where)
     items = value if isinstance(value, list) else [value]
     if action.nargs not in (None, "?"):
         return [flag, *items]
     if isinstance(action, argparse._AppendAction):
         return [word for item in items for word in _with_value(flag, item)]
-    if truth is not None and action.type is bool:  # bool("false") is True
-        text = "1" if truth else ""
-    elif truth is not None and (action.type is int or "bool" in getattr(action.type, "__name__", "")):
-        text = str(int(truth))
-    elif action.type is int:
-        text = _whole_number(text)
-    return _with_value(flag, text)
+    return _with_value(flag, _spelled_for(action.type, _joined(value)))
+
+
+def _switch(flag: str, action: argparse.Action, text: str, where: str) -> list[str]:
+    is_on = _BOOLEANS.get(text.lower())
+    if is_on is None:
+        raise UsageError(f"{where}{flag} is a switch: write true or false, not {one_line(text)}")
+    if is_on:
+        return [flag]
+    if isinstance(action, argparse.BooleanOptionalAction):
+        return [action.option_strings[-1]]  # This is the `--no-...` form.
+    return []
+
+
+def _spelled_for(flag_type: object, text: str) -> str:
+    """Spell a boolean or a whole number so that the flag's `type` function reads it as it was meant."""
+    boolean = _BOOLEANS.get(text.lower())
+    if boolean is not None:
+        if flag_type is bool:  # `bool("false")` and `bool("0")` are True.
+            return "1" if boolean else ""
+        if flag_type is int or "bool" in getattr(flag_type, "__name__", ""):
+            return "1" if boolean else "0"
+    return _whole_number(text) if flag_type is int else text
 
 
 def _whole_number(text: str) -> str:
-    """`1e4` and `1000.0` as int() takes them. Anything else is left for the parser to judge."""
+    """Spell `1e4` and `1000.0` as `int` takes them. Anything else is left for the parser to judge."""
+    if not any(character in text for character in ".eE"):
+        return text
     try:
-        return str(int(float(text))) if set(text) & set(".eE") and float(text).is_integer() else text
+        number = float(text)
     except ValueError:
         return text
+    return str(int(number)) if number.is_integer() else text
 
 
 def _joined(value: str | list[str]) -> str:
@@ -83,4 +109,5 @@ def _joined(value: str | list[str]) -> str:
 
 
 def _with_value(flag: str, text: str) -> list[str]:
+    """A value that begins with a dash is attached with `=`, or argparse would take it for a flag."""
     return [f"{flag}={text}"] if text.startswith("-") else [flag, text]

@@ -75,6 +75,9 @@ def parsed(recipe):
         ("classes: [504, 100]", "classes", [504, 100]),
         ("each: [a, b]", "each", ["a", "b"]),
         ("<<: {steps: 3}", "steps", 3),
+        ("<<: [{steps: 3}, {steps: 4}]", "steps", 3),
+        ("<<: {steps: 3}\n  <<: {text: a}", "steps", 3),
+        ("base_lr: 2\n  <<: {base-lr: 1}", "base_lr", 2.0),
     ],
 )
 def test_values_reach_the_script_as_meant(write, line, name, value):
@@ -91,7 +94,7 @@ def test_any_text_arrives_unchanged(tmp_path_factory, text):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_crlf_and_byte_order_marks(write, encoding):
+def test_windows_line_ends_and_byte_order_marks_are_read(write, encoding):
     text = "script: train.py\r\nargs:\r\n  text: 语音\r\nguard:\r\n  on-bad-batch: salvage\r\n  contiguous: no\r\n"
     recipe = load_recipe(write(text, encoding))
     assert parsed(recipe)["text"] == "语音"
@@ -118,6 +121,12 @@ def test_crlf_and_byte_order_marks(write, encoding):
         ("script: !!python/object/apply:os.system [id]", "line 1: YAML tags"),
         ("script: train.py\nargs: &a {x: *a}", "nested too deeply"),
         ("script:\u00a0train.py\nargs: {}", "no-break spaces"),
+        ("script: train.py\nargs:\n\u00a0\u00a0steps: 1", "line 3: .*no-break spaces"),
+        ("script: train.py\nenv:\n  A\u00a0: 1", "line 3: .*no-break spaces"),
+        ("```yaml\nscript: train.py\n```", "line 1: .*Delete the lines with ```"),
+        ("scirpt: train.py", "line 1: unknown key scirpt. Did you mean script?"),
+        ("script: train.py\nenv:\n  A=1: 2", "line 3: write env like"),
+        ("script: train.py\nargs:\n  <<: 3", "line 3: .*expected a mapping"),
         ("", "a recipe is a mapping"),
         ("#" * (1 << 20) + "\n", "larger than 1 MiB"),
     ],
