@@ -1,1 +1,1 @@
-"""The launcher: the elastic agent, worker start-up, threads and devices."""
+"""`safetrain run`: the recipe file, the launcher, its workers and their watchdog."""

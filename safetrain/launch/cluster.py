@@ -1,10 +1,13 @@
 """Which machines take part in a run, and how they find each other. The names are torchrun's."""
 
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING
 
 from safetrain.backend import network
 from safetrain.errors import UsageError
+
+if TYPE_CHECKING:
+    from safetrain.backend.elastic import RendezvousHandler
 
 MAX_WORKERS = 256
 _LOOPBACK_NAMES = ("localhost", "127.", "[::1]")
@@ -25,13 +28,17 @@ class Cluster:
             return
         if not self.rdzv_endpoint:
             raise UsageError("--nnodes needs --rdzv-endpoint HOST:PORT, the same on every machine")
-        if self._backend == "static" and not (self.node_rank is not None and self.node_rank < self.nnodes):
+        if self._backend == "static" and (self.node_rank is None or self.node_rank >= self.nnodes):
             raise UsageError(f"the static rendezvous needs a --node-rank from 0 to {self.nnodes - 1} on each machine")
 
     def options(self) -> list[str]:
-        """As they are typed."""
-        given = {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
-        return [word for name, value in given.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+        """Return the options that differ from their defaults, as words of a command line."""
+        words = []
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if value != option.default:
+                words += [f"--{option.name.replace('_', '-')}", str(value)]
+        return words
 
     @property
     def _backend(self) -> str:
@@ -43,20 +50,29 @@ class Cluster:
 
     @property
     def _host(self) -> str:
-        return str(self.rdzv_endpoint).rpartition(":")[0].strip("[]") or str(self.rdzv_endpoint)
+        endpoint = str(self.rdzv_endpoint)
+        host, _, _ = endpoint.rpartition(":")
+        return host.strip("[]") or endpoint
 
     @property
     def address(self) -> str | None:
         """Where the others can reach this machine. Elastic would give them its name, which may not resolve."""
         if self.on_loopback:
             return "127.0.0.1"
-        return self.local_addr or (
-            self._host if network.is_this_machine(self._host) else network.address_towards(self._host)
-        )
+        if self.local_addr:
+            return self.local_addr
+        if network.is_this_machine(self._host):
+            return self._host
+        return network.address_towards(self._host)
 
     def workers(self, world_size: int | None) -> int:
-        """Ranks on this machine. The script's `--world-size` counts those of all machines."""
-        workers = self.nproc_per_node or (self.nnodes if world_size is None else world_size) // self.nnodes
+        """Return the number of ranks on this machine. The script's `--world-size` counts those of all machines."""
+        if self.nproc_per_node:
+            workers = self.nproc_per_node
+        elif world_size is None:
+            workers = 1
+        else:
+            workers = world_size // self.nnodes
         if world_size is not None and workers * self.nnodes != world_size:
             each = f"--nproc-per-node {workers}" if self.nproc_per_node else "an equal number of ranks"
             raise UsageError(
@@ -66,7 +82,7 @@ class Cluster:
             raise UsageError(f"--world-size gives {workers} ranks on this machine, and must give 1 to {MAX_WORKERS}")
         return workers
 
-    def rendezvous(self) -> Any:
+    def rendezvous(self) -> "RendezvousHandler":
         from safetrain.backend import elastic
 
         if self.nnodes == 1:

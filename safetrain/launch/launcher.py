@@ -10,7 +10,7 @@ from safetrain import processes
 from safetrain.backend import driver, network
 from safetrain.commands import Invocation
 from safetrain.errors import Preempted, UsageError
-from safetrain.launch import machine, signals, threads
+from safetrain.launch import arguments, machine, signals, threads
 from safetrain.launch import mailbox as mail
 from safetrain.launch.cluster import Cluster
 from safetrain.launch.control import RunControl
@@ -23,34 +23,31 @@ from safetrain.policy import spares
 from safetrain.records import notify
 from safetrain.records.folder import Folder
 
-_LOADER_WORKERS = 2  # icefall's default
+_LOADER_WORKERS = 2  # This is icefall's default for --num-workers.
 
 
 @dataclass(frozen=True)
 class Options:
+    """What `safetrain run` was given besides the recipe."""
+
     invocation: Invocation
     resume_from: Path | None = None
     trust: bool = False
     cluster: Cluster = Cluster()
     fresh: bool = False
-    worker: str = "safetrain.launch.worker"  # the module whose `main` is a rank
+    worker: str = "safetrain.launch.worker"  # Each rank runs this module's `main`.
 
 
 def launch(recipe: Recipe, options: Options) -> None:
     """Train to the end, or raise the `SafetrainError` that says why not. It must be called on the main thread."""
-    # A requeued job no longer needs the file that it began from, and the user may have deleted it.
-    may_go_on = Folder(recipe.workdir / (recipe.flag("exp-dir") or ".")).root.exists() or not recipe.flag("exp-dir")
-    if options.resume_from is not None and not options.resume_from.is_file() and not may_go_on:
-        raise UsageError(f"--resume-from: {options.resume_from} is not a file")
+    if options.resume_from is not None:
+        _check_resume_from(recipe, options.resume_from)
     workers = options.cluster.workers(_whole_number(recipe, "world-size"))
     config = _worker_config(recipe, options)
     if options.fresh and (int(config.start_flags.get("start-epoch", 0)) > 1 or "start-batch" in config.start_flags):
         raise UsageError("--fresh would move the file that --start-epoch or --start-batch goes on from. Drop one.")
     notify.check_urls(recipe.settings.notify.urls)
-    loader_workers = recipe.flag("num-workers") or ""
-    cores = machine.check_cores(workers, int(loader_workers) if loader_workers.isdecimal() else _LOADER_WORKERS)
-    for warning in filter(None, [cores, signals.check_slurm()]):
-        say(warning)
+    _warn_of_job_setup(recipe, workers)
     with Patches(Lifetime.LAUNCHER) as patches:
         config.slots = patches.enter_context(machine.memory_slots())
         if not config.slots:
@@ -59,24 +56,46 @@ def launch(recipe: Recipe, options: Options) -> None:
         patches.enter_context(control.starting())
         supervisor = Supervisor(recipe.settings.restart, config.slots, options.cluster.nnodes, control, patches)
         for number in signals.stop_signals():
-            patches.callback(signal.signal, number, signal.signal(number, supervisor.on_signal))
+            previous_handler = signal.signal(number, supervisor.on_signal)
+            patches.callback(signal.signal, number, previous_handler)
         mailbox = Mailbox(Path(patches.enter_context(mail.temporary_folder())))
         with supervisor.announcing_the_end():
             try:
                 _attempt_until_done(recipe, options, workers, mailbox, config, supervisor)
             except KeyboardInterrupt:
-                control.on_purpose = True
+                control.was_interrupted = True
                 raise Preempted("quit at once. The same command goes on from the last resume point.") from None
             supervisor.conclude()
+
+
+def _check_resume_from(recipe: Recipe, path: Path) -> None:
+    """Refuse a missing file, unless the run may have begun already.
+
+    A requeued job no longer needs the file that it began from, and the user may have deleted it.
+    """
+    exp_dir = recipe.flag("exp-dir")
+    may_have_begun = not exp_dir or Folder(recipe.workdir / exp_dir).root.exists()
+    if not path.is_file() and not may_have_begun:
+        raise UsageError(f"--resume-from: {path} is not a file")
+
+
+def _warn_of_job_setup(recipe: Recipe, workers: int) -> None:
+    given = recipe.flag("num-workers") or ""
+    loader_workers = int(given) if given.isdecimal() else _LOADER_WORKERS
+    for warning in (machine.check_cores(workers, loader_workers), signals.check_slurm()):
+        if warning:
+            say(warning)
 
 
 def _attempt_until_done(
     recipe: Recipe, options: Options, workers: int, mailbox: Mailbox, config: WorkerConfig, supervisor: Supervisor
 ) -> None:
+    """Run the agent. If the script turns out to start another number of ranks, run it again with that number."""
     try:
         while True:
             _supervise(recipe, options, workers, mailbox, config, supervisor)
-            if (result := supervisor.result).ending != "resize" or result.first is None:
+            result = supervisor.result
+            if result.ending != "resize" or result.first is None:
                 return
             workers = result.first.details["workers"]
             if config.fixed_size:
@@ -88,23 +107,36 @@ def _attempt_until_done(
 
 def _whole_number(recipe: Recipe, name: str) -> int | None:
     text = recipe.flag(name)
-    if text is not None and not (text.isascii() and text.isdigit()):
-        where = next((arg.where for arg in recipe.args if arg.name == name), "")
+    if text is None:
+        return None
+    if not (text.isascii() and text.isdigit()):
+        where = arguments.location_of(recipe.args, name)
         raise UsageError(f"{where}--{name} is {text!r}, and must be a whole number")
-    return None if text is None else int(text)
+    return int(text)
+
+
+def _start_flags(recipe: Recipe) -> dict[str, str]:
+    """Return the script's own flags that say where to start. `--start-batch 0` means the same as none."""
+    flags = {}
+    epoch = _whole_number(recipe, "start-epoch")
+    if epoch is not None:
+        flags["start-epoch"] = str(epoch)
+    batch = _whole_number(recipe, "start-batch")
+    if batch:
+        flags["start-batch"] = str(batch)
+    return flags
 
 
 def _worker_config(recipe: Recipe, options: Options) -> WorkerConfig:
-    starts = {name: _whole_number(recipe, name) for name in ("start-epoch", "start-batch")}
     return WorkerConfig(
         script=str(recipe.script),
         workdir=str(recipe.workdir),
         args=list(recipe.args),
         extra=recipe.extra,
-        settings={**recipe.settings.chosen(), "notify": {}},
+        settings={**recipe.settings.chosen(), "notify": {}},  # Only the launcher notifies.
         resume_from=str(options.resume_from.absolute()) if options.resume_from else None,
         trust=options.trust,
-        start_flags={name: str(value) for name, value in starts.items() if value or (value == 0 and "epoch" in name)},
+        start_flags=_start_flags(recipe),
         invocation=asdict(options.invocation),
         launch_id=uuid.uuid4().hex,
         launcher_pid=os.getpid(),

@@ -9,27 +9,34 @@ from safetrain.backend import driver
 from safetrain.errors import GpuLost, UsageError
 from safetrain.text import count, one_line
 
-_CLOSE_ON_EXEC = 1
+_SLOTS = 2
+_CLOSE_ON_EXEC = 1  # This is Linux's MFD_CLOEXEC.
 
 
 @contextlib.contextmanager
 def memory_slots() -> Iterator[list[str]]:
-    """The paths of two files for resume points in memory, or none on a system that cannot make them.
+    """Yield the paths of two files for resume points in memory, or none on a system that cannot make them.
 
     They are anonymous. So they take no room in /dev/shm, no other user can open them, and the kernel frees them with
     the last process of the run, however that ends.
     """
-    create = getattr(ctypes.CDLL(None), "memfd_create", lambda *_: -1)  # conda's Python has no os.memfd_create
+    memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)  # conda's Python has no `os.memfd_create`.
     with contextlib.ExitStack() as stack:
-        descriptors = [each for each in (create(b"safetrain-point", _CLOSE_ON_EXEC) for _ in range(2)) if each >= 0]
-        for descriptor in descriptors:
-            stack.callback(os.close, descriptor)
-            os.fchmod(descriptor, 0o600)
-        yield [f"/proc/{os.getpid()}/fd/{each}" for each in descriptors] if len(descriptors) == 2 else []
+        paths = []
+        for _ in range(_SLOTS):
+            descriptor = memfd_create(b"safetrain-point", _CLOSE_ON_EXEC) if memfd_create else -1
+            if descriptor >= 0:
+                stack.callback(os.close, descriptor)
+                os.fchmod(descriptor, 0o600)
+                paths.append(f"/proc/{os.getpid()}/fd/{descriptor}")
+        yield paths if len(paths) == _SLOTS else []
 
 
 def check_gpus(ranks: int, had: int) -> str | None:
-    """For a worker. `had` is the number of GPUs before this restart. Returns a warning, if there is one."""
+    """Raise if this machine's `ranks` lack GPUs, and return a warning if they train on the CPU unasked.
+
+    Only a worker may call it, since it starts CUDA. `had` is the number of GPUs before this restart.
+    """
     from safetrain.backend import devices
 
     found = devices.gpu_count()
@@ -50,8 +57,9 @@ def check_gpus(ranks: int, had: int) -> str | None:
 
 
 def check_cores(ranks: int, loader_workers: int) -> str | None:
-    """A warning if a scheduler or `taskset` has confined this process to fewer cores than the run has processes."""
-    allowed, wanted = len(os.sched_getaffinity(0)), ranks * (1 + loader_workers)
+    """Return a warning if a scheduler or `taskset` allows this process fewer cores than the run has processes."""
+    allowed = len(os.sched_getaffinity(0))
+    wanted = ranks * (1 + loader_workers)
     if allowed >= min(wanted, os.cpu_count() or 1):
         return None
     return (

@@ -3,14 +3,19 @@
 import contextlib
 import io
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 from safetrain.patching import Lifetime, Patches
 from safetrain.text import printable
 
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
-class _Forgiving(io.FileIO):
-    def write(self, data: Any) -> int:
+
+class _LossyFile(io.FileIO):
+    """A file that drops what it cannot write, and reports it as written."""
+
+    def write(self, data: "ReadableBuffer") -> int:
         try:
             written = super().write(data)
         except OSError:
@@ -19,6 +24,7 @@ class _Forgiving(io.FileIO):
 
 
 def say(message: str) -> None:
+    """Print one of safetrain's messages to stderr, if that can still be written to."""
     with contextlib.suppress(OSError):
         print(f"safetrain: {printable(message)}", file=sys.stderr, flush=True)
 
@@ -29,7 +35,6 @@ def ignore_failed_writes() -> None:
         old = getattr(sys, name)
         if old is not None and old is getattr(sys, f"__{name}__"):
             old.flush()
-            raw: Any = _Forgiving(old.fileno(), "w", closefd=False)
-            Patches(Lifetime.PROCESS).set(
-                sys, name, io.TextIOWrapper(raw, old.encoding, old.errors, write_through=True)
-            )
+            raw = _LossyFile(old.fileno(), "w", closefd=False)
+            new = io.TextIOWrapper(raw, old.encoding, old.errors, write_through=True)
+            Patches(Lifetime.PROCESS).set(sys, name, new)

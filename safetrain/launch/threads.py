@@ -1,4 +1,7 @@
-"""Thread set-up that is safe to repeat, and its other half: keeping a recipe's `profile.py` out of torch's imports."""
+"""Setting torch's thread counts in a way that is safe to repeat.
+
+That imports torch, so this module also keeps a recipe's `profile.py` from shadowing the module that torch needs.
+"""
 
 import contextlib
 import importlib
@@ -31,26 +34,28 @@ def setup_threads(intra: int = 1, interop: int = 1) -> None:
 
 
 def make_repeats_harmless() -> None:
-    """This patch lasts for the life of the process, as torch's own setting does."""
+    """Let only the first call of `torch.set_num_interop_threads` count, and never let it abort the process.
+
+    This patch lasts for the life of the process, as torch's own setting does.
+    """
     load_standard_modules()
     import torch
 
     from safetrain.backend.internals import TORCH
 
-    original, settled = torch.set_num_interop_threads, False
-    if getattr(original, "__module__", None) == __name__:
+    original = torch.set_num_interop_threads
+    if getattr(original, "__module__", None) == __name__:  # It has been patched already.
         return
+    is_settled = False
 
     def set_num_interop_threads(count: int) -> None:
-        nonlocal settled
-        if (
-            not settled
-            and count != torch.get_num_interop_threads()
-            and (TORCH >= (2, 13) or _survives(original, count))
-        ):
+        nonlocal is_settled
+        would_change = not is_settled and count != torch.get_num_interop_threads()
+        # A call that comes too late raises in newer versions of torch, and may abort in older ones.
+        if would_change and (TORCH >= (2, 13) or _survives(original, count)):
             with contextlib.suppress(RuntimeError):
                 original(count)
-        settled = True
+        is_settled = True
 
     Patches(Lifetime.PROCESS).set(torch, "set_num_interop_threads", set_num_interop_threads)
 
@@ -61,7 +66,7 @@ def _survives(function: Callable[[int], None], count: int) -> bool:
     import resource
 
     child = os.fork()
-    if not child:
+    if child == 0:
         try:
             faulthandler.disable()
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -69,11 +74,12 @@ def _survives(function: Callable[[int], None], count: int) -> bool:
             function(count)
         finally:
             os._exit(0)
-    return os.waitpid(child, 0)[1] == 0
+    _, status = os.waitpid(child, 0)
+    return status == 0
 
 
 def load_standard_modules() -> None:
-    """Import the standard library's own, so that no file of the same name beside a script is imported instead."""
+    """Import `LATE_IMPORTS` from the standard library, so that no file beside a script is imported in their place."""
     standard = sysconfig.get_path("stdlib")
     sys.path.insert(0, standard)
     try:

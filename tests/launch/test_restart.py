@@ -168,7 +168,7 @@ def test_two_launchers_train_as_one(tmp_path, backend):
 
 def test_a_machine_that_finishes_early_waits_for_the_other_while_that_lives(tmp_path):
     """The launchers' patience with a silent one is cut from 90 s to 1 s. Rank 1 then runs on for longer than that."""
-    program = "from safetrain.launch import agent; agent.SILENCE = 1; from safetrain.cli import main; main()"
+    program = "from safetrain.launch import peers; peers.SILENCE = 1; from safetrain.cli import main; main()"
 
     def launchers(name, fault):
         options = ["--nnodes=2", f"--rdzv-endpoint={free_endpoint()}", "--nproc-per-node=1"]
