@@ -1,8 +1,10 @@
-"""The command line: parsing and printing only. A command imports torch inside its function, never at the top."""
+"""The command line, which only parses and prints.
+
+A command imports torch and other heavy libraries inside its function, so that `--help` and shell completion are quick.
+"""
 
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import click
@@ -17,7 +19,7 @@ class _Commands(click.Group):
     """Each command is the `command` of the module that bears its name."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [name for name in _COMMANDS if find_spec(f"{__name__}.{name}")]
+        return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return import_module(f"{__name__}.{cmd_name}").command if cmd_name in _COMMANDS else None

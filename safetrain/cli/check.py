@@ -1,3 +1,5 @@
+"""`safetrain check`."""
+
 import os
 import sys
 from dataclasses import replace
@@ -7,12 +9,13 @@ from typing import TYPE_CHECKING
 import click
 
 from safetrain.backend import driver
-from safetrain.cli import recipes
+from safetrain.cli import completion, recipes
 from safetrain.errors import UsageError
 from safetrain.policy.alarms import Alarm
 from safetrain.text import count, one_line, printable
 
 if TYPE_CHECKING:
+    from safetrain.diagnose.check.corpus import Corpus
     from safetrain.diagnose.check.scan import Result
 
 
@@ -22,11 +25,25 @@ if TYPE_CHECKING:
     metavar=f"{recipes.METAVAR} | CUTS.jsonl.gz... | SHAR_FOLDER...",
     nargs=-1,
     required=True,
+    shell_complete=completion.paths,
 )
 @recipes.set_option
 @click.option("--read", is_flag=True, help="Also read every feature file, or the audio of a cut that has none.")
-@click.option("--output", "-o", type=Path, metavar="FILE", help="Write the good cuts of one manifest to a new file.")
-@click.option("--bpe-model", type=Path, metavar="FILE", help="Count tokens with this SentencePiece model.")
+@click.option(
+    "--output",
+    "-o",
+    type=Path,
+    metavar="FILE",
+    shell_complete=completion.paths,
+    help="Write the good cuts of one manifest to a new file.",
+)
+@click.option(
+    "--bpe-model",
+    type=Path,
+    metavar="FILE",
+    shell_complete=completion.paths,
+    help="Count tokens with this SentencePiece model.",
+)
 @click.option(
     "--loss",
     type=click.Choice(["ctc", "transducer"]),
@@ -55,47 +72,43 @@ def command(
     """Find bad cuts, and flaws of the whole corpus. Exits 1 if there are any."""
     os.environ.update(driver.only(driver.CPU, {}))
     named, flags = recipes.split(words)
-    is_recipe, targets = recipes.is_recipe(named[0]), list(map(Path, named))
-    if missing := [target for target in targets if not (target.is_file() or target.is_dir())]:
-        raise UsageError(f"{missing[0]} is not a file or a folder")
+    targets = [Path(word) for word in named]
+    for target in targets:
+        if not (target.is_file() or target.is_dir()):
+            raise UsageError(f"{target} is not a file or a folder")
     from tqdm import tqdm
 
-    from safetrain.data.rules import Rules
     from safetrain.diagnose.check import corpus, scan, shar, whole
-    from safetrain.launch.recipe_file import load_recipe
 
+    # The paths are made absolute, since a recipe changes the working folder.
     if output is not None:
-        scan.refuse_existing(output := output.absolute())
-    bpe_model, noise = bpe_model and bpe_model.absolute(), []
-    paths, rules = (
-        [path for each in targets for path in (shar.manifests_in(each) if each.is_dir() else [each])],
-        Rules(),
-    )
-    roles = None
-    if overrides and not is_recipe:
-        raise UsageError("--set needs a recipe")
-    if is_recipe:
-        if named[1:]:
-            raise UsageError("give one recipe, or any number of manifests")
-        recipe = load_recipe(targets[0], overrides, flags)
-        if bpe_model and b"--bpe-model" in recipe.script.read_bytes():  # the script has a flag of that name too
-            recipe.extra.extend(["--bpe-model", str(bpe_model)])
-        paths, rules, roles = corpus.of_recipe(recipe, _note)
-        paths.sort(key=lambda path: not corpus.is_speech(path))
+        output = output.absolute()
+        scan.refuse_existing(output)
+    if bpe_model is not None:
+        bpe_model = bpe_model.absolute()
+
+    if recipes.is_recipe(named[0]):
+        paths, rules, roles = _corpus_of_recipe(targets, overrides, flags, bpe_model)
         noise = [path for path in paths if not corpus.is_speech(path)]
-        paths = paths if output is None else [path for path in paths if path not in noise]
-        os.chdir(recipe.workdir)  # where the manifests' relative paths start
-    if output is not None and any(map(shar.fields_of, paths)):
-        raise UsageError("--output cannot clean a Shar shard, whose tar files must hold the same cuts as its manifest")
-    if output is not None and len(paths) > 1:
-        raise UsageError(
-            f"--output would mix {len(paths)} manifests. Clean each by itself: {', '.join(map(str, paths))}"
-        )
-    rules = replace(
-        corpus.with_usual_sizes(corpus.with_bpe_model(rules, bpe_model) if bpe_model else rules, paths[0]),
-        ctc=rules.ctc if loss is None else loss == "ctc",
-        subsampling=subsampling or rules.subsampling,
-    )
+        paths = [path for path in paths if path not in noise]
+        if output is None:
+            paths += noise
+    elif overrides:
+        raise UsageError("--set needs a recipe")
+    else:
+        paths, rules, roles = _corpus_of_manifests(targets)
+        noise = []
+    if output is not None:
+        _require_one_plain_manifest(paths)
+
+    if bpe_model is not None:
+        rules = corpus.with_bpe_model(rules, bpe_model)
+    rules = corpus.with_usual_sizes(rules, paths[0])
+    if loss is not None:
+        rules = replace(rules, ctc=loss == "ctc")
+    if subsampling is not None:
+        rules = replace(rules, subsampling=subsampling)
+
     looks_for_files = read or (roles is not None and roles.reads_features)
     if roles is None:
         speech = [path for path in paths if path not in noise and not shar.fields_of(path)]
@@ -133,6 +146,43 @@ def command(
     sys.exit(1 if result.reasons or flaws else 0)
 
 
+def _corpus_of_recipe(
+    targets: list[Path], overrides: tuple[str, ...], flags: list[str], bpe_model: Path | None
+) -> "Corpus":
+    """Find a recipe's manifests, and change to its workdir, where their relative paths start."""
+    from safetrain.diagnose.check import corpus
+    from safetrain.launch.recipe_file import load_recipe
+
+    if len(targets) > 1:
+        raise UsageError("give one recipe, or any number of manifests")
+    recipe = load_recipe(targets[0], overrides, flags)
+    if bpe_model and b"--bpe-model" in recipe.script.read_bytes():  # The script has a flag of that name too.
+        recipe.extra.extend(["--bpe-model", str(bpe_model)])
+    found = corpus.of_recipe(recipe, _note)
+    os.chdir(recipe.workdir)
+    return found
+
+
+def _corpus_of_manifests(targets: list[Path]) -> "Corpus":
+    from safetrain.data.rules import Rules
+    from safetrain.diagnose.check import corpus, shar
+
+    paths: list[Path] = []
+    for target in targets:
+        paths += shar.manifests_in(target) if target.is_dir() else [target]
+    return corpus.Corpus(paths, Rules())
+
+
+def _require_one_plain_manifest(paths: list[Path]) -> None:
+    from safetrain.diagnose.check import shar
+
+    if any(map(shar.fields_of, paths)):
+        raise UsageError("--output cannot clean a Shar shard, whose tar files must hold the same cuts as its manifest")
+    if len(paths) > 1:
+        names = ", ".join(map(str, paths))
+        raise UsageError(f"--output would mix {len(paths)} manifests. Clean each by itself: {names}")
+
+
 def _note(text: str) -> None:
     click.echo(f"safetrain: {one_line(text, 600)}", err=True)
 
@@ -150,7 +200,8 @@ def _show(result: "Result") -> None:
     where = ", ".join(path.name for path in result.paths)
     click.echo(f"{count(result.cuts, 'cut')}, {result.seconds / 3600:.2f} hours, in {one_line(where, 400)}: {bad} bad")
     for rule, reason in sorted(result.reasons.items(), key=lambda item: -item[1].cuts):
-        click.echo(f"\n{rule}: {reason.cuts}" + (f", {reason.seconds / 3600:.3g} hours" * (rule != UNLOADABLE)))
+        hours = "" if rule == UNLOADABLE else f", {reason.seconds / 3600:.3g} hours"
+        click.echo(f"\n{rule}: {reason.cuts}{hours}")
         for example in reason.examples:
             cut = "" if example.cut_id is None else f"cut {one_line(example.cut_id)} "
             line = f", line {example.line}:" if example.line else ""

@@ -1,11 +1,21 @@
+"""`safetrain demo`."""
+
 import tempfile
 from pathlib import Path
 
 import click
 
+from safetrain.cli import completion
+
 
 @click.command()
-@click.option("--exp-dir", type=Path, metavar="DIR", help="Where to work. By default, a new temporary folder.")
+@click.option(
+    "--exp-dir",
+    type=Path,
+    metavar="DIR",
+    shell_complete=completion.folders,
+    help="Where to work. By default, a new temporary folder.",
+)
 @click.option(
     "--speech",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
@@ -18,4 +28,7 @@ def command(exp_dir: Path | None, speech: Path | None, prepare: bool) -> None:
     from safetrain.demo import walkthrough
 
     folder = exp_dir or Path(tempfile.mkdtemp(prefix="safetrain-demo-"))
-    (walkthrough.prepare if prepare else walkthrough.tell)(folder, speech, click.echo)
+    if prepare:
+        walkthrough.prepare(folder, speech, click.echo)
+    else:
+        walkthrough.tell(folder, speech, click.echo)

@@ -1,3 +1,5 @@
+"""`safetrain doctor`."""
+
 import os
 import sys
 from collections.abc import Iterable
@@ -5,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from safetrain.cli import recipes
+from safetrain.cli import completion, recipes
 from safetrain.errors import UsageError
 from safetrain.text import one_line
 
@@ -13,7 +15,7 @@ _COLOURS = {"ok": "green", "note": "cyan", "warning": "yellow", "problem": "red"
 
 
 @click.command(context_settings=recipes.CONTEXT)
-@click.argument("words", metavar=f"[{recipes.METAVAR}]", nargs=-1)
+@click.argument("words", metavar=f"[{recipes.METAVAR}]", nargs=-1, shell_complete=completion.paths)
 @recipes.set_option
 @click.option("--memory", is_flag=True, help="Find the largest --max-duration that fits on a GPU, and nothing else.")
 def command(words: tuple[str, ...], overrides: tuple[str, ...], memory: bool) -> None:
@@ -23,7 +25,7 @@ def command(words: tuple[str, ...], overrides: tuple[str, ...], memory: bool) ->
     from safetrain.launch import threads
     from safetrain.launch.recipe_file import load_recipe
 
-    recipes.split(words)
+    recipes.split(words)  # This refuses a flag that follows no script.
     if (memory or overrides) and not words:
         raise UsageError(f"{'--memory' if memory else '--set'} needs a recipe, or a script with its arguments")
     recipe = load_recipe(Path(words[0]), overrides, words[1:]) if words else None
@@ -35,11 +37,12 @@ def command(words: tuple[str, ...], overrides: tuple[str, ...], memory: bool) ->
         findings: Iterable[Finding] = measure(recipe)
     else:
         findings = examine(recipe)
-    problems = 0
+    has_problem = False
     for finding in findings:
         level = click.style(f"{finding.level:8}", fg=_COLOURS[finding.level])
         click.echo(f"{level} {finding.check:11} {one_line(finding.text, 600)}")
         if finding.remedy:
             click.echo(f"{'':20} {one_line(finding.remedy)}")
-        problems += finding.level == "problem"
-    sys.exit(1 if problems else 0)
+        if finding.level == "problem":
+            has_problem = True
+    sys.exit(1 if has_problem else 0)

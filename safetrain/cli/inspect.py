@@ -1,16 +1,19 @@
+"""`safetrain inspect`."""
+
 import json
 from pathlib import Path
 from typing import Any
 
 import click
 
+from safetrain.cli import completion
 from safetrain.text import one_line, some
 
-_ROWS = 40
+_ROWS = 40  # Beyond this many, a batch's rows are shown only if they have a problem.
 
 
 @click.command()
-@click.argument("file", type=Path)
+@click.argument("file", type=Path, shell_complete=completion.paths)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--trust", is_flag=True, help="Let the file run code while it is loaded.")
 def command(file: Path, as_json: bool, trust: bool) -> None:
@@ -21,18 +24,19 @@ def command(file: Path, as_json: bool, trust: bool) -> None:
     if as_json:
         click.echo(json.dumps(facts, indent=1))
         return
-    click.echo(f"{one_line(facts['file'])}: a {facts['kind']}, {'healthy' if facts['healthy'] else 'NOT HEALTHY'}")
-    for line in _checkpoint(facts) if facts["kind"] == "checkpoint" else _batch(facts):
-        indent = "    " if line.startswith(" ") else "  "
+    health = "healthy" if facts["healthy"] else "NOT HEALTHY"
+    click.echo(f"{one_line(facts['file'])}: a {facts['kind']}, {health}")
+    lines = _checkpoint_lines(facts) if facts["kind"] == "checkpoint" else _batch_lines(facts)
+    for line in lines:
+        indent = "    " if line.startswith(" ") else "  "  # A leading space marks a detail of the line above.
         click.echo(indent + one_line(line, 400))
 
 
-def _checkpoint(facts: dict[str, Any]) -> list[str]:
-    lines = [
-        f"{key.replace('_', ' ')}: {facts[key]}"
-        for key in ("format", "epoch", "step", "grad_scale")
-        if facts[key] is not None
-    ]
+def _checkpoint_lines(facts: dict[str, Any]) -> list[str]:
+    lines = []
+    for key in ("format", "epoch", "step", "grad_scale"):
+        if facts[key] is not None:
+            lines.append(f"{key.replace('_', ' ')}: {facts[key]}")
     lines.append(f"holds: {', '.join(facts['parts'])}")
     if facts["state"]:
         lines += ["and what training has changed:", *(f" {name}" for name in facts["state"])]
@@ -46,11 +50,15 @@ def _checkpoint(facts: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _batch(facts: dict[str, Any]) -> list[str]:
+def _batch_lines(facts: dict[str, Any]) -> list[str]:
     lines = [f"{name}: {shape}" for name, shape in list(facts["shapes"].items())[:_ROWS]]
     rows = facts["rows"]
-    for row in [row for row in rows if row["row"] < _ROWS or row["problems"]]:
+    for row in rows:
+        if row["row"] >= _ROWS and not row["problems"]:
+            continue
         frames = "" if row["frames"] is None else f", {row['frames']} frames"
         lines.append(f"row {row['row']}: {row['cut_id'] or 'no cut id'}{frames}: {' | '.join(row['texts'])}")
         lines += [f" SUSPECT: {problem}" for problem in row["problems"]]
-    return lines + ([f"{len(rows)} rows in all; --json lists them"] if len(rows) > _ROWS else [])
+    if len(rows) > _ROWS:
+        lines.append(f"{len(rows)} rows in all; --json lists them")
+    return lines

@@ -1,3 +1,5 @@
+"""`safetrain verify`."""
+
 import contextlib
 import json
 import os
@@ -11,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from safetrain.cli import recipes
+from safetrain.cli import completion, recipes
 from safetrain.errors import UsageError
 from safetrain.text import count, one_line, some
 
@@ -23,14 +25,25 @@ _COLOURS = {"passed": "green", "failed": "red", "not tested": "yellow"}
 
 
 @click.command(context_settings=recipes.CONTEXT)
-@click.argument("words", metavar=recipes.METAVAR, nargs=-1, required=True)
+@click.argument("words", metavar=recipes.METAVAR, nargs=-1, required=True, shell_complete=completion.paths)
 @recipes.set_option
 @click.option("--steps", type=click.IntRange(4), default=12, help="Batches in each of a trial's two epochs.")
 @click.option("--nproc-per-node", "--nproc_per_node", type=click.IntRange(1), help="Ranks, as for `run`.")
 @click.option(
-    "--scratch", type=Path, metavar="FOLDER", help="Where the trials write, in place of the temporary folder."
+    "--scratch",
+    type=Path,
+    metavar="FOLDER",
+    shell_complete=completion.folders,
+    help="Where the trials write, in place of the temporary folder.",
 )
-@click.option("--may-write", type=Path, multiple=True, metavar="PATH", help="Let the script write there too.")
+@click.option(
+    "--may-write",
+    type=Path,
+    multiple=True,
+    metavar="PATH",
+    shell_complete=completion.paths,
+    help="Let the script write there too.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(
     words: tuple[str, ...],
@@ -51,47 +64,58 @@ def command(
     from safetrain.launch.cluster import Cluster
     from safetrain.launch.recipe_file import load_recipe
 
-    recipes.split(words)
+    recipes.split(words)  # This refuses a flag that follows no script.
     recipe = load_recipe(Path(words[0]), overrides, words[1:])
     cluster = Cluster(nproc_per_node=nproc_per_node)
-    shown = [each for each in overrides if not holds_secret(each)]
-    invocation = Invocation(words[0], list(words[1:]), shown, cluster.options())
-    found = []
+    shown_overrides = [override for override in overrides if not holds_secret(override)]
+    invocation = Invocation(words[0], list(words[1:]), shown_overrides, cluster.options())
+    findings = []
     with _scratch_folder(scratch) as folder:
         writable = list(map(os.path.abspath, may_write))
         verification = Verification(Job(recipe, invocation, cluster), folder, steps, writable, _progress)
         for finding in verification.run():
-            found.append(finding)
+            findings.append(finding)
             if not as_json:
                 _show(finding, CHECKS[finding.check])
-    failed = [each for each in found if each.outcome == "failed"]
-    facts, costs = verification.facts, verification.costs.lines()
+
+    failed = [finding for finding in findings if finding.outcome == "failed"]
+    facts = verification.facts
+    bad_cuts = sorted(verification.bad_cuts)
+    cost_lines = [f"{name}: {value}" for name, value in verification.costs.lines()]
     lines = [f"Device: {facts['device']}"] if facts else []
-    lines += [f"{CHECKS[each.check]}: {each.outcome}, {each.text}" for each in found]
-    lines += [f"{name}: {value}" for name, value in costs]
+    lines += [f"{CHECKS[finding.check]}: {finding.outcome}, {finding.text}" for finding in findings]
     paste = bug_report.block(
         facts.get("versions") or versions(),
         invocation.verify(steps),
         recipe.settings.chosen(),
-        lines,
-        next((each.traceback for each in failed if each.traceback), ""),
+        lines + cost_lines,
+        next((finding.traceback for finding in failed if finding.traceback), ""),
         recipe.environment(),
     )
     if as_json:
-        checks = [{key: value for key, value in asdict(each).items() if key != "traceback"} for each in found]
-        result = {"passed": not failed, "checks": checks, "costs": asdict(verification.costs), "bug_report": paste}
-        click.echo(json.dumps({**result, "bad_cuts": sorted(verification.bad_cuts)}, indent=2))
+        result = {
+            "passed": not failed,
+            "checks": [_without_traceback(finding) for finding in findings],
+            "costs": asdict(verification.costs),
+            "bug_report": paste,
+            "bad_cuts": bad_cuts,
+        }
+        click.echo(json.dumps(result, indent=2))
     else:
-        if bad := verification.bad_cuts:
-            click.echo(one_line(f"The trials went without {count(len(bad), 'bad cut')}: {some(sorted(bad), 3)}"))
-        _section("Measured here", [f"{name}: {value}" for name, value in costs])
+        if bad_cuts:
+            click.echo(one_line(f"The trials went without {count(len(bad_cuts), 'bad cut')}: {some(bad_cuts, 3)}"))
+        _section("Measured here", cost_lines)
         _section("For a bug report", paste.splitlines())
     sys.exit(1 if failed else 0)
 
 
+def _without_traceback(finding: "Finding") -> dict[str, object]:
+    return {key: value for key, value in asdict(finding).items() if key != "traceback"}
+
+
 @contextlib.contextmanager
 def _scratch_folder(parent: Path | None) -> Iterator[Path]:
-    """It goes on Ctrl-C and SIGTERM too."""
+    """Yield a temporary folder, which is deleted on Ctrl-C and SIGTERM too."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         folder = tempfile.TemporaryDirectory(prefix="safetrain-verify-", dir=parent, ignore_cleanup_errors=True)
@@ -103,7 +127,7 @@ def _scratch_folder(parent: Path | None) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _progress(title: str) -> Iterator[Callable[["Notes"], None]]:
-    """A line for each trial. On a terminal it counts the steps, and then makes way for the findings."""
+    """Show a line for a trial. On a terminal it counts the steps, and then makes way for the findings."""
     from tqdm import tqdm
 
     if not sys.stderr.isatty():
@@ -111,7 +135,7 @@ def _progress(title: str) -> Iterator[Callable[["Notes"], None]]:
     with tqdm(desc=f"Trial: {title}", bar_format="{desc}, step {n} [{elapsed}]", leave=False, disable=None) as line:
 
         def tick(notes: "Notes") -> None:
-            line.n = sum(not step["rank"] for step in notes.read("step"))
+            line.n = sum(1 for step in notes.read("step") if step["rank"] == 0)
             line.refresh()
 
         yield tick
