@@ -11,6 +11,7 @@ import psutil
 
 
 def holds_secret(override: str) -> bool:
+    """Whether the value of a `--set` must never be shown or stored."""
     return override.lstrip().startswith("notify")
 
 
@@ -18,10 +19,10 @@ def holds_secret(override: str) -> bool:
 class Invocation:
     """How a run was started. The default is a decorated script in this process."""
 
-    target: str = field(default_factory=lambda: sys.argv[0])  # the recipe or the script
+    target: str = field(default_factory=lambda: sys.argv[0])  # This is the recipe or the script.
     script_args: list[str] = field(default_factory=lambda: sys.argv[1:])
-    overrides: list[str] = field(default_factory=list)  # the values of --set
-    options: list[str] = field(default_factory=list)  # the other options of `safetrain run`, but for --resume-from
+    overrides: list[str] = field(default_factory=list)  # These are the values of --set.
+    options: list[str] = field(default_factory=list)  # These are `run`'s other options, except for --resume-from.
 
     def resume_from(self, path: Path) -> str:
         return self._command("run", "--resume-from", str(path), *self.options)
@@ -38,10 +39,14 @@ class Invocation:
     def doctor_memory(self) -> str:
         return self._command("doctor", "--memory")
 
-    def _command(self, *words: str) -> str:
-        sets = [word for override in self.overrides for word in ("--set", override)]
-        separator = ["--"] if words[0] != "run" and self.script_args else []
-        return shlex.join(["safetrain", *words, *sets, self.target, *separator, *self.script_args])
+    def _command(self, name: str, *options: str) -> str:
+        words = ["safetrain", name, *options]
+        for override in self.overrides:
+            words += ["--set", override]
+        words.append(self.target)
+        if name != "run" and self.script_args:  # The other commands take their own options after the recipe too.
+            words.append("--")
+        return shlex.join(words + self.script_args)
 
 
 @dataclass(frozen=True)
@@ -54,18 +59,18 @@ class Decorated(Invocation):
         return f"@safetrain.guard(resume_from={str(path)!r})  # and start the script again"
 
     def run(self) -> str:
-        """Empty if the same command would start over."""
-        if "TORCHELASTIC_RUN_ID" in os.environ:
-            return shlex.join(psutil.Process(os.getppid()).cmdline()) * self.resumes
+        """Return the command that resumes the run. It is empty if the same command would start over."""
+        if not self.resumes:
+            return ""
+        if "TORCHELASTIC_RUN_ID" in os.environ:  # The parent is torchrun.
+            return shlex.join(psutil.Process(os.getppid()).cmdline())
         module = getattr(sys.modules["__main__"].__spec__, "name", None)
-        return (
-            shlex.join([sys.executable, *(["-m", module] if module else [self.target]), *self.script_args])
-            * self.resumes
-        )
+        program = ["-m", module] if module else [self.target]
+        return shlex.join([sys.executable, *program, *self.script_args])
 
 
 def as_keywords(text: str) -> str:
-    """A message that names the launcher's options, for a user of the decorator."""
+    """Reword a message that names the launcher's options for a user of the decorator."""
     keywords = {"--resume-from": "resume_from", "--trust": "trust=True", "--fresh": "a new exp_dir"}
     return re.sub(rf"(?<!\S)({'|'.join(keywords)})\b", lambda found: keywords[found[0]], text)
 

@@ -13,14 +13,26 @@ from safetrain.text import one_line, suggest
 KeyPath = tuple[str, ...]
 
 
-def _as_list(value: Any) -> Any:
-    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+def _split_at_commas(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    return [part.strip() for part in value.split(",") if part.strip()]
 
 
-def _as_gpus(value: Any) -> Any:
-    """CUDA_VISIBLE_DEVICES takes numbers and UUIDs."""
-    names = _as_list([value] if isinstance(value, int) else value)
-    return list(dict.fromkeys(str(name).strip() for name in names)) if isinstance(names, (list, tuple)) else names
+def _split_at_spaces(value: object) -> object:
+    return value.split() if isinstance(value, str) else value
+
+
+def _split_as_a_shell(value: object) -> object:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _as_gpus(value: object) -> object:
+    """Make a list of distinct names from the numbers and UUIDs that CUDA_VISIBLE_DEVICES takes."""
+    names = [value] if isinstance(value, int) else _split_at_commas(value)
+    if not isinstance(names, (list, tuple)):
+        return names
+    return list(dict.fromkeys(str(name).strip() for name in names))
 
 
 _Gpu = Annotated[str, Field(pattern=r"^(0|[1-9][0-9]*|(GPU|MIG)-[\w/-]+)$")]
@@ -43,7 +55,7 @@ class GuardConfig(_Section):
         None, description="The name of the function that leads from the batch to the loss, where safetrain cannot tell."
     )
     contiguous: bool = Field(True, description="Make the operands of matrix products contiguous.")
-    sanitize: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = Field(
+    sanitize: Annotated[tuple[str, ...], BeforeValidator(_split_at_commas)] = Field(
         (), description="Modules whose NaN and inf outputs become zeros, by their names in `named_modules()`."
     )
     max_consecutive_skips: int = Field(10, ge=0, description="Stop when more steps than this fail in a row.")
@@ -84,20 +96,16 @@ class RestartConfig(_Section):
     )
 
 
-def _as_words(value: Any) -> Any:
-    return shlex.split(value) if isinstance(value, str) else value
-
-
 class NotifyConfig(_Section):
-    command: Annotated[tuple[str, ...], BeforeValidator(_as_words)] = Field(
+    command: Annotated[tuple[str, ...], BeforeValidator(_split_as_a_shell)] = Field(
         (),
         repr=False,
         description="A program to run at a restart, a rollback, a warning and the end. It gets the event as JSON "
         "on its standard input.",
     )
-    urls: Annotated[
-        tuple[str, ...], BeforeValidator(lambda value: value.split() if isinstance(value, str) else value)
-    ] = Field((), repr=False, description="Apprise URLs to tell of the same events. They need `pip install apprise`.")
+    urls: Annotated[tuple[str, ...], BeforeValidator(_split_at_spaces)] = Field(
+        (), repr=False, description="Apprise URLs to tell of the same events. They need `pip install apprise`."
+    )
 
 
 class Settings(_Section):
@@ -108,7 +116,7 @@ class Settings(_Section):
     notify: NotifyConfig = NotifyConfig.model_validate({})
 
     def chosen(self) -> dict[str, dict[str, Any]]:
-        """Only what the user set, as plain values."""
+        """Return only what the user has set, as plain values."""
         return self.model_dump(mode="json", exclude_unset=True)
 
     def overridden_by(self, other: Mapping[str, Mapping[str, Any]]) -> "Settings":
@@ -141,14 +149,14 @@ def parse_settings(values: Mapping[str, Any], where: Callable[[KeyPath], str] = 
 
 
 def shown_key(key: str) -> str:
-    """What was taken for a key may be a misplaced URL or command, with a secret."""
+    """Cut a key off at its first odd character, since it may be a misplaced URL or command with a secret."""
     return one_line(re.sub(r"[^\w.-].*", "...", key, flags=re.DOTALL))
 
 
 def unknown_key_hint(path: KeyPath, top_level: tuple[str, ...] = tuple(KEYS)) -> str:
-    """The nearest key, the section where this key belongs, or all that would fit."""
+    """Return a sentence that names the section where a key belongs, or the nearest key, or all that would fit."""
+    for section, keys in KEYS.items():
+        if path[-1] in keys:
+            return f" Did you mean {section}.{path[-1]}?"
     siblings = KEYS[path[0]] if len(path) > 1 else top_level
-    home = [f"{section}.{path[-1]}" for section, keys in KEYS.items() if path[-1] in keys]
-    if home:
-        return f" Did you mean {home[0]}?"
     return suggest(path[-1], siblings) or f" The keys here are: {', '.join(siblings)}."

@@ -9,7 +9,7 @@ class SafetrainError(Exception):
     exit_code = 3
 
     def __str__(self) -> str:
-        """It may quote a cut's id or text, and Python prints it as it is."""
+        """Spell out control characters, since the text may quote a cut's id or transcript and Python prints it raw."""
         return printable(super().__str__())
 
 
@@ -22,8 +22,8 @@ class UsageError(SafetrainError, ValueError):
 class GaveUp(SafetrainError, RuntimeError):
     """A fault that no remedy cures. Restarting would only repeat it."""
 
-    recorded = False  # in events.jsonl
-    cause: str | None = None  # for that event
+    recorded = False  # It is set once events.jsonl has the event of this error.
+    cause: str | None = None  # That event gets this as its `cause`.
     is_on_all_ranks = True  # Otherwise one rank raises it, and the others lose contact with that one.
 
 

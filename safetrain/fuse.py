@@ -1,4 +1,4 @@
-"""What only watches a run must never end it."""
+"""Keeping an error in code that only watches a run from ending that run."""
 
 import logging
 from collections.abc import Callable
@@ -11,9 +11,9 @@ T = TypeVar("T")
 
 
 class Fuse:
-    """The first error switches off all that runs through it, with one line in the log.
+    """Runs work until the first error, which it logs in one line. From then on it runs nothing.
 
-    It must hold no collective, since it may blow on one rank alone.
+    The work must hold no collective, since the fuse may blow on one rank alone. `what` names the work in the log.
     """
 
     def __init__(self, what: str) -> None:
@@ -21,6 +21,7 @@ class Fuse:
         self.is_blown = False
 
     def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
+        """Return the result of `work`, or None if it fails or the fuse has blown before."""
         if self.is_blown:
             return None
         try:

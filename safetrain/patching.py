@@ -18,8 +18,13 @@ class Lifetime(enum.Enum):
 
 
 class Patch(NamedTuple):
+    """A row of the table. `names` are attributes or globals, and `lifetimes` are members of `Lifetime`.
+
+    Both are lists of words with spaces between them.
+    """
+
     target: str
-    names: str  # of the attributes or globals
+    names: str
     lifetimes: str
     reason: str
 
@@ -93,7 +98,7 @@ TABLE = (
 _LISTED = {(name, Lifetime[each]) for row in TABLE for name in row.names.split() for each in row.lifetimes.split()}
 
 
-def do_nothing(*args: Any, **kwargs: Any) -> None:
+def do_nothing(*args: object, **kwargs: object) -> None:
     return None
 
 
@@ -105,11 +110,14 @@ class Patches(ExitStack):
         self.lifetime = lifetime
 
     def set(self, owner: Any, name: str, value: Any, *, listed_as: str = "") -> None:
-        """Replace an attribute. One that was inherited is inherited again afterwards."""
+        """Replace an attribute. One that was inherited is inherited again afterwards.
+
+        `listed_as` is its name in the table, where the user's own name for it differs.
+        """
         assert (listed_as or name, self.lifetime) in _LISTED, name
         if name in vars(owner):
             self.callback(setattr, owner, name, vars(owner)[name])
-        elif isinstance(owner, FunctionType):
+        elif isinstance(owner, FunctionType):  # A function's `__code__` and the like are not among its `vars`.
             self.callback(setattr, owner, name, getattr(owner, name))
         else:
             self.callback(delattr, owner, name)
@@ -122,7 +130,9 @@ class Patches(ExitStack):
 
     def put(self, namespace: MutableMapping[str, Any], name: str, value: Any, *, listed_as: str = "") -> None:
         """Replace or add a global of a script, or an environment variable."""
-        assert ("environ" if namespace is os.environ else listed_as or name, self.lifetime) in _LISTED, name
+        if namespace is os.environ:
+            listed_as = "environ"
+        assert (listed_as or name, self.lifetime) in _LISTED, name
         if name in namespace:
             self.callback(namespace.__setitem__, name, namespace[name])
         else:

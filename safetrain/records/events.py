@@ -16,8 +16,8 @@ Event = dict[str, Any]
 
 
 class Kind(NamedTuple):
-    meaning: str  # for docs/reference.md
-    noun: str = ""  # for a summary, which leaves out the kinds that have none
+    meaning: str  # docs/reference.md shows this.
+    noun: str = ""  # A summary counts the events by this noun, and leaves out the kinds that have none.
 
 
 KINDS = {
@@ -61,7 +61,7 @@ def record(folder: Folder, kind: str, *, epoch: int | None, step: int | None, **
 
 
 def read(folder: Folder) -> Iterator[Event]:
-    """The events of an experiment, oldest first. A line that a kill or a full disk cut short is passed over."""
+    """Yield an experiment's events, oldest first. A line that a kill or a full disk cut short is passed over."""
     if folder.events.is_file():
         with open(folder.events, "rb") as file:
             yield from parse(file)
@@ -70,13 +70,16 @@ def read(folder: Folder) -> Iterator[Event]:
 def parse(lines: Iterable[bytes]) -> Iterator[Event]:
     for line in lines:
         with contextlib.suppress(ValueError):
-            if isinstance(event := json.loads(line), dict) and isinstance(event.get("kind"), str):
+            event = json.loads(line)
+            if isinstance(event, dict) and isinstance(event.get("kind"), str):
                 yield event
 
 
 def brief(event: Event) -> Event:
-    message = one_line(str(event.get("message") or "").partition("\n")[0])
-    return {**{key: event.get(key) for key in ("kind", "cause", "step", "time")}, "message": message}
+    """Return the few fields of an event that a status shows, with the first line of its message."""
+    first_line, _, _ = str(event.get("message") or "").partition("\n")
+    fields = {key: event.get(key) for key in ("kind", "cause", "step", "time")}
+    return {**fields, "message": one_line(first_line)}
 
 
 class Follower:
@@ -86,7 +89,8 @@ class Follower:
         self._path = folder.events
         self._offset = self._path.stat().st_size if self._path.is_file() else 0
 
-    def new(self) -> list[Event]:
+    def read_new(self) -> list[Event]:
+        """Return the events since the last call. A line that is still being written is left for the next."""
         with contextlib.suppress(OSError), open(self._path, "rb") as file:
             file.seek(self._offset)
             lines = [line for line in file if line.endswith(b"\n")]
@@ -96,10 +100,10 @@ class Follower:
 
 
 def summarize(tally: Mapping[str, int]) -> str:
-    """Interventions in a few words: "3 skipped steps, 1 restart"."""
-    parts = [
-        count(tally[kind], noun, noun + "es" if noun.endswith("ch") else "")
-        for kind, (_, noun) in KINDS.items()
-        if noun and tally.get(kind)
-    ]
+    """Put the counts of events, by their kind, in a few words, as in "3 skipped steps, 1 restart"."""
+    parts = []
+    for name, kind in KINDS.items():
+        if kind.noun and tally.get(name):
+            suffix = "es" if kind.noun.endswith("ch") else "s"
+            parts.append(count(tally[name], kind.noun, kind.noun + suffix))
     return ", ".join(parts) or "no interventions"

@@ -29,6 +29,10 @@ class Folder:
         self.set_aside = self.exp_dir / "safetrain/set-aside"
 
     def holds_a_run(self) -> bool:
-        """Of safetrain or of plain icefall. A script makes its log before anything else, so a log alone is none."""
-        theirs = (path for kind in ("epoch", "checkpoint") for path in self.exp_dir.glob(f"{kind}-*.pt"))
-        return any(path.exists() for path in (self.events, self.metrics, self.checkpoints)) or any(theirs)
+        """Whether safetrain or plain icefall has trained here.
+
+        A log alone does not count, since a script makes that before anything else.
+        """
+        if any(path.exists() for path in (self.events, self.metrics, self.checkpoints)):
+            return True
+        return any(self.exp_dir.glob("epoch-*.pt")) or any(self.exp_dir.glob("checkpoint-*.pt"))

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from safetrain import files
@@ -14,8 +14,10 @@ VERSION = 1
 
 
 class Reason(NamedTuple):
+    """Why cuts were left out."""
+
     words: str
-    is_loss: bool  # of good data, as far as is known
+    is_loss: bool  # The cuts were good, as far as is known.
 
 
 REASONS = {
@@ -32,7 +34,7 @@ REASONS = {
 @dataclass(frozen=True)
 class Amount:
     cuts: int = 0
-    milliseconds: int = 0  # whole ones, so that sums are exact
+    milliseconds: int = 0  # These are whole numbers, so that sums are exact.
 
     def __add__(self, other: "Amount") -> "Amount":
         return Amount(self.cuts + other.cuts, self.milliseconds + other.milliseconds)
@@ -47,12 +49,12 @@ class Amount:
 
 @dataclass
 class Page:
-    """One epoch. What was offered equals what was trained plus what was left out."""
+    """The ledger's account of one epoch. What was offered equals what was trained plus what was left out."""
 
     offered: Amount = Amount()
     trained: Amount = Amount()
-    left_out: dict[str, Amount] = field(default_factory=dict)  # by reason
-    unread_batches: int = 0  # that did not load, and whose cuts are not known
+    left_out: dict[str, Amount] = field(default_factory=dict)  # Its keys are those of `REASONS`.
+    unread_batches: int = 0  # These did not load, so their cuts are not known.
 
     def leave_out(self, reason: str, amount: Amount) -> None:
         self.left_out[reason] = self.left_out.get(reason, Amount()) + amount
@@ -66,23 +68,27 @@ class Page:
 
     @property
     def lost_share(self) -> float:
-        """Of the good data. It goes by hours where those are known."""
-        lost, good = self.lost, self.lost + self.trained
-        return lost.milliseconds / good.milliseconds if good.milliseconds else lost.cuts / max(1, good.cuts)
+        """The share of the good data that was not trained. It goes by hours where those are known."""
+        lost = self.lost
+        good = lost + self.trained
+        if good.milliseconds:
+            return lost.milliseconds / good.milliseconds
+        return lost.cuts / max(1, good.cuts)
 
     def __str__(self) -> str:
         parts = [f"{amount} {REASONS[reason].words}" for reason, amount in self.left_out.items()]
-        parts += [f"{count(self.unread_batches, 'batch', 'batches')} that did not load"] if self.unread_batches else []
+        if self.unread_batches:
+            parts.append(f"{count(self.unread_batches, 'batch', 'batches')} that did not load")
         if not parts:
             return f"trained all {self.offered}"
         return f"trained {self.trained} of {self.offered}. Left out: {'; '.join(parts)}"
 
     def as_dict(self) -> dict[str, Any]:
-        left_out = {reason: vars(amount) for reason, amount in self.left_out.items()}
-        return {**vars(self), "offered": vars(self.offered), "trained": vars(self.trained), "left_out": left_out}
+        return asdict(self)
 
     @classmethod
     def of(cls, saved: Mapping[str, Any] | None) -> "Page":
+        """Rebuild a page from what `as_dict` gave. A reason that this release does not know is left out."""
         if not saved:
             return cls()
         left_out = {reason: Amount(**amount) for reason, amount in saved["left_out"].items() if reason in REASONS}
@@ -101,7 +107,7 @@ def total(pages: Iterable[Page]) -> Page:
 
 
 def read(folder: Folder) -> dict[int, Page]:
-    """By epoch. It is empty for a run that has no such file, or a damaged one."""
+    """Return the page of each epoch. There are none if the file is missing or damaged."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         epochs = json.loads(folder.ledger.read_bytes())["epochs"]
         return {int(epoch): Page.of(page) for epoch, page in epochs.items()}
@@ -109,8 +115,12 @@ def read(folder: Folder) -> dict[int, Page]:
 
 
 def write(folder: Folder, epoch: int, page: Page) -> None:
-    """The pages of later epochs go, since training has gone back from there. A full disk leaves the file as it was."""
-    pages = {number: each for number, each in read(folder).items() if number < epoch} | {epoch: page}
+    """Write an epoch's page, and drop those of later epochs, since training has gone back from there.
+
+    A full disk leaves the file as it was.
+    """
+    pages = {number: each for number, each in read(folder).items() if number < epoch}
+    pages[epoch] = page
     contents = {"version": VERSION, "epochs": {number: each.as_dict() for number, each in pages.items()}}
     with contextlib.suppress(OSError):
         folder.root.mkdir(parents=True, exist_ok=True)

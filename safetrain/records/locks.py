@@ -21,14 +21,14 @@ from safetrain.errors import UsageError
 from safetrain.records import status_file
 from safetrain.records.folder import Folder
 
-# Rank 0 holds the first while it trains. The launcher holds the second, which covers the gaps between restarts.
-TRAINER, LAUNCHER = "trainer.lease", "launcher.lease"
-RENEWAL = 2.0  # seconds between two writes
-_MISSED = 10  # renewals, after which a holder on another machine counts as dead
+TRAINER = "trainer.lease"  # Rank 0 holds this lease while it trains.
+LAUNCHER = "launcher.lease"  # The launcher holds this one, which covers the gaps between restarts.
+RENEWAL = 2.0  # A holder writes its lease again after this many seconds.
+_MISSED_RENEWALS = 10  # After this many, a holder on another machine counts as dead.
 
 
 class Holder(NamedTuple):
-    """The first lines of a lease."""
+    """The process that a lease names in its first lines. The defaults stand for a lease that is still empty."""
 
     name: str = "just starting"
     machine: str = ""
@@ -46,7 +46,11 @@ class Holder(NamedTuple):
 
 
 def require_writable(folder: Folder) -> None:
-    for directory in (folder.exp_dir, folder.root, *filter(Path.exists, [folder.checkpoints])):
+    """Make the run's folders, and raise a `UsageError` unless files can be written there."""
+    directories = [folder.exp_dir, folder.root]
+    if folder.checkpoints.exists():
+        directories.append(folder.checkpoints)
+    for directory in directories:
         try:
             directory.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(buffering=0, dir=directory) as file:
@@ -68,23 +72,25 @@ def is_held(folder: Folder) -> bool:
 
 
 def claim_for_training(folder: Folder) -> contextlib.AbstractContextManager[None]:
-    """For rank 0. No launcher may be at work in the folder, other than its own."""
+    """Claim the trainer's lease, as rank 0 does. No launcher but this process's own may be at work in the folder."""
     holder = _living_holder(folder.root / LAUNCHER)
     if holder not in (None, Holder.of(os.getppid()), Holder.of(os.getpid())):
         raise _refusal(folder, holder)
     return claim(folder, TRAINER)
 
 
-_leases: dict[tuple[int, Path], "_Lease"] = {}  # by process, since a fork inherits this
+_leases: dict[tuple[int, Path], "_Lease"] = {}  # Each key has the process id, since a fork inherits this dict.
 
 
 @contextlib.contextmanager
 def claim(folder: Folder, name: str) -> Iterator[None]:
-    """Hold a lease or refuse. A process may claim it again."""
+    """Hold a lease for the block, or raise a `UsageError` if another process has it. One process may nest claims."""
     path = folder.root.resolve() / name
-    key = os.getpid(), path
+    pid = os.getpid()
+    key = (pid, path)
     if key not in _leases:
-        if (holder := _living_holder(path)) is not None:
+        holder = _living_holder(path)
+        if holder is not None:
             raise _refusal(folder, holder)
         try:
             _leases[key] = _Lease(path)
@@ -96,7 +102,7 @@ def claim(folder: Folder, name: str) -> Iterator[None]:
         yield
     finally:
         lease.claims -= 1
-        if not lease.claims and key[0] == os.getpid():
+        if lease.claims == 0 and pid == os.getpid():  # A fork must not release its parent's lease.
             _leases.pop(key).release()
 
 
@@ -108,7 +114,7 @@ def _refusal(folder: Folder, holder: Holder | None) -> UsageError:
 
 
 class _Lease:
-    """A disk that has filled up since the start is no reason to refuse."""
+    """Makes a lease's file, and renews it until `release`. It raises `FileExistsError` if the file is there already."""
 
     def __init__(self, path: Path) -> None:
         self.claims = 0
@@ -122,58 +128,67 @@ class _Lease:
         except FileExistsError:
             raise
         except OSError:
-            pass
-        with contextlib.suppress(RuntimeError):  # there is no thread to be had
-            threading.Thread(target=self._keep, name="safetrain-lease", daemon=True).start()
+            pass  # A disk that has filled up since the start is no reason to refuse.
+        # The thread is a daemon, and no executor's, since the process must be able to exit while it holds the lease.
+        with contextlib.suppress(RuntimeError):  # The process may be unable to start another thread.
+            threading.Thread(target=self._keep_renewing, name="safetrain-lease", daemon=True).start()
 
-    def _write(self, flags: int, count: int) -> None:
+    def _write(self, flags: int, renewals: int) -> None:
         with open(os.open(self._path, os.O_WRONLY | flags, 0o666), "w") as file:
-            file.write("".join(f"{line}\n" for line in (*self._holder, count)))
+            file.write("".join(f"{line}\n" for line in (*self._holder, renewals)))
 
-    def _keep(self) -> None:
-        for count in itertools.count(1):
+    def _keep_renewing(self) -> None:
+        for renewals in itertools.count(1):
             self._released.wait(RENEWAL)
             with self._writing, contextlib.suppress(OSError):
                 if self._released.is_set():
                     return
-                if usurper := self._usurper():
-                    _give_way(usurper, self._path)
-                self._write(os.O_CREAT, count)
+                if other := self._other_holder():
+                    _give_way(other, self._path)
+                self._write(os.O_CREAT, renewals)
 
-    def _usurper(self) -> Holder | None:
-        with contextlib.suppress(OSError):
+    def _other_holder(self) -> Holder | None:
+        """Return the process that has taken the lease from this one, if any has."""
+        try:
             holder = Holder.read(self._path)
-            return holder if holder.start and holder != self._holder else None
-        return None
+        except OSError:
+            return None
+        return holder if holder.start and holder != self._holder else None
 
     def release(self) -> None:
         with self._writing, contextlib.suppress(OSError):
             self._released.set()
-            if self._usurper() is None:
+            if self._other_holder() is None:
                 self._path.unlink()
 
 
-def _give_way(usurper: Holder, path: Path) -> None:
-    """This process was suspended for so long that another machine took it for dead. It must not write any more."""
+def _give_way(other: Holder, path: Path) -> None:
+    """Kill this process, which was suspended until another machine took it for dead. It must not write any more."""
     with contextlib.suppress(OSError):
-        os.write(2, f"safetrain: another run ({usurper.name}) has taken over {path.parents[1]}\n".encode())
+        os.write(2, f"safetrain: another run ({other.name}) has taken over {path.parents[1]}\n".encode())
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _may_live(path: Path) -> bool:
+    """Whether a lease's holder runs on this machine, or has lately renewed it from another."""
     holder = Holder.read(path)
     if holder.machine == status_file.this_machine() and holder.pid.isdecimal():
         return status_file.start_of(int(holder.pid)) == holder.start
     now = files.disk_time(path.parent) or time.time()
-    return now - path.stat().st_mtime < _MISSED * RENEWAL
+    return now - path.stat().st_mtime < _MISSED_RENEWALS * RENEWAL
 
 
 def _living_holder(path: Path) -> Holder | None:
-    """For a holder on another machine, it waits until the lease is renewed or has run out. That one is removed."""
+    """Return a lease's holder if that is alive, and otherwise delete the lease.
+
+    For a holder on another machine, it waits until the lease is renewed or has run out.
+    """
     with contextlib.suppress(OSError):
-        first, deadline = path.read_bytes(), time.monotonic() + _MISSED * RENEWAL
+        first_contents = path.read_bytes()
+        deadline = time.monotonic() + _MISSED_RENEWALS * RENEWAL
         while _may_live(path) and time.monotonic() < deadline:
-            if (holder := Holder.read(path)).machine == status_file.this_machine() or path.read_bytes() != first:
+            holder = Holder.read(path)
+            if holder.machine == status_file.this_machine() or path.read_bytes() != first_contents:
                 return holder
             time.sleep(RENEWAL / 4)
         path.unlink()

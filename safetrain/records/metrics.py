@@ -24,7 +24,9 @@ class MetricsWriter:
             self.flush()
 
     def flush(self) -> None:
-        rows, self._rows, self._flushed = self._rows, [], time.monotonic()
+        rows = self._rows
+        self._rows = []
+        self._flushed = time.monotonic()
         if rows:
-            with contextlib.suppress(OSError):  # a gap in a chart is no reason to stop training
+            with contextlib.suppress(OSError):  # A gap in a chart is no reason to stop training.
                 files.append(self._path, "".join(rows), HEADER)

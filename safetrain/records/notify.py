@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -22,8 +23,8 @@ from safetrain.errors import UsageError
 from safetrain.records.events import Event
 from safetrain.text import one_line, printable
 
-QUIET = 60.0  # seconds after a notification, in which others of its kind are folded into one
-PATIENCE = 20.0  # seconds for a notifier
+QUIET = 60.0  # For this many seconds after a notification, others of its kind are held back, to be sent as one.
+PATIENCE = 20.0  # A notifier is killed after this many seconds.
 
 _HEADLINES = {
     "finish": "finished",
@@ -32,51 +33,69 @@ _HEADLINES = {
     "rollback": "rolled back",
     "warning": "has a warning",
 }
-_LISTED = 10
+_LISTED = 10  # A notification quotes at most this many events.
 
 
 def check_urls(urls: Sequence[str]) -> None:
-    if urls and find_spec("apprise") is None:
+    """Raise a `UsageError` unless Apprise is installed and understands each URL."""
+    if not urls:
+        return
+    if find_spec("apprise") is None:
         raise UsageError("notify.urls needs Apprise: pip install apprise")
+    import apprise
+
+    logging.getLogger("apprise").disabled = True  # It would log a URL that it does not understand.
     for number, url in enumerate(urls, 1):
-        if not _apprise([url]):
+        if not apprise.Apprise.instantiate(url):
             raise UsageError(f"Apprise does not understand entry {number} of notify.urls. It is not shown here.")
 
 
-def _apprise(urls: Sequence[str]) -> "list[object]":
-    import apprise
+@dataclass
+class _Backlog:
+    """The events of one kind that have not been sent yet."""
 
-    logging.getLogger("apprise").disabled = True
-    return list(filter(None, (apprise.Apprise.instantiate(url) for url in urls)))
+    count: int = 0
+    latest: list[Event] = field(default_factory=list)
 
 
 class Notifier:
+    """Sends events to the user's command and URLs. It tells `say` of a notification that may be lost."""
+
     def __init__(self, command: Sequence[str], urls: Sequence[str], exp_dir: Path, say: Callable[[str], None]) -> None:
         self.is_on = bool(command or urls)
-        self._command, self._urls, self._exp_dir, self._say = list(command), list(urls), exp_dir, say
-        self._held: dict[str, tuple[int, list[Event]]] = {}  # by kind: how many, and the last of them
+        self._command = list(command)
+        self._urls = list(urls)
+        self._exp_dir = exp_dir
+        self._say = say
+        self._backlogs: dict[str, _Backlog] = {}
         self._sent_at: dict[str, float] = {}
         self._jobs: list[futures.Future[None]] = []
 
     def offer(self, events: Iterable[Event]) -> None:
-        """Call it regularly, even with no event."""
+        """Take new events, and send those that are due. Call it regularly, even with no event. It does not wait."""
         for event in events:
-            if (kind := event["kind"]) in ("restart", "rollback", "warning"):
-                number, last = self._held.get(kind, (0, []))
-                self._held[kind] = number + 1, [*last, event][-_LISTED:]
-        self._release([kind for kind in self._held if time.monotonic() - self._sent_at.get(kind, -QUIET) >= QUIET])
+            if event["kind"] in ("restart", "rollback", "warning"):
+                backlog = self._backlogs.setdefault(event["kind"], _Backlog())
+                backlog.count += 1
+                backlog.latest = [*backlog.latest, event][-_LISTED:]
+        for kind in list(self._backlogs):
+            if kind not in self._sent_at or time.monotonic() - self._sent_at[kind] >= QUIET:
+                self._send_backlog(kind)
 
     def close(self, last: Event | None) -> None:
-        self._release(list(self._held))
+        """Send all that was held back, and then `last`. Return once the notifiers have ended or had their time."""
+        for kind in list(self._backlogs):
+            self._send_backlog(kind)
         if last is not None:
-            futures.wait(self._jobs, PATIENCE / 4)  # for the order's sake
+            futures.wait(self._jobs, PATIENCE / 4)  # The earlier notifications should arrive first.
             self._send({**last, "count": 1, "earlier": []})
         futures.wait(self._jobs, PATIENCE + 2)
 
-    def _release(self, kinds: list[str]) -> None:
-        for kind in kinds:
-            (number, (*earlier, last)), self._sent_at[kind] = self._held.pop(kind), time.monotonic()
-            self._send({**last, "count": number, "earlier": [one_line(each.get("message")) for each in earlier]})
+    def _send_backlog(self, kind: str) -> None:
+        backlog = self._backlogs.pop(kind)
+        self._sent_at[kind] = time.monotonic()
+        *earlier, last = backlog.latest
+        self._send({**last, "count": backlog.count, "earlier": [one_line(event.get("message")) for event in earlier]})
 
     def _send(self, event: Event) -> None:
         event = {**event, "exp_dir": str(self._exp_dir), "host": socket.gethostname()}
@@ -84,7 +103,7 @@ class Notifier:
         if self._command:
             self._start("notify.command", self._command, event)
         if self._urls:
-            times = f" {event['count']} times" * (event["count"] > 1)
+            times = f" {event['count']} times" if event["count"] > 1 else ""
             title = one_line(f"safetrain: {self._exp_dir} {_HEADLINES[event['kind']]}{times}")
             body = printable("\n".join([str(event.get("message") or title), *event["earlier"]]))
             program = [sys.executable, *processes.python_arguments(__name__)]
@@ -95,10 +114,12 @@ class Notifier:
             if problem := _run(program, json.dumps(data, default=str).encode() + b"\n"):
                 self._say(f"{name} {problem}, so a notification may be lost")
 
+        # An executor would not do, since it takes no work once Python exits, when the last notification may be due.
         self._jobs.append(processes.in_thread(run, daemon=True))
 
 
 def _run(program: list[str], data: bytes) -> str | None:
+    """Run a notifier with `data` on its standard input. Return what went wrong, or None."""
     quiet = subprocess.DEVNULL
     try:
         process = subprocess.Popen(program, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
@@ -115,7 +136,7 @@ def _run(program: list[str], data: bytes) -> str | None:
 
 
 def main() -> None:
-    """The process that talks to Apprise."""
+    """Send one notification through Apprise. It runs in a process of its own, and gets JSON on its standard input."""
     import apprise
 
     given = json.loads(os.fdopen(0, "rb").read())

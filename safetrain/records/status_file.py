@@ -22,16 +22,21 @@ from safetrain.records.notify import Notifier
 from safetrain.text import one_line
 
 VERSION = 1
-PERIOD = 2.0  # seconds between two writes
+PERIOD = 2.0  # The file is written again after this many seconds.
 RunState = Literal["running", "finished", "stopped", "gave_up", "dead"]
 
-_SPARE = 4096  # bytes at the end of the file, which leave room for the last message
-_LOOK = 0.25  # seconds between two looks for a request to stop
+_SPARE_BYTES = 4096  # The file ends in this many spaces, which leave room for the last message on a full disk.
+_POLL_SECONDS = 0.25  # The thread looks this often for a request to stop.
+_START_TIME_FIELD = 19  # It is counted from the field after the name in /proc/PID/stat.
+_FINAL_EVENTS = {"finished": "finish", "gave_up": "stop"}
 
 
 @functools.cache
 def this_machine() -> str:
-    """Process ids mean the same to all who share it. Containers may share a name, and differ in those."""
+    """Return a name that two processes share only if process ids mean the same to both.
+
+    The host's name is not enough, since containers may share it and still have process ids of their own.
+    """
     names = [socket.gethostname()]
     with contextlib.suppress(OSError):
         names += [Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.readlink("/proc/self/ns/pid")]
@@ -39,51 +44,71 @@ def this_machine() -> str:
 
 
 def start_of(pid: int) -> str | None:
-    """What tells a living process from an earlier one with its id. Unlike the time of day, it is never reset."""
+    """Return a process's start time, which tells it from an earlier one with its id, or None if it is not alive.
+
+    The time is in ticks since the boot, which are never reset as the time of day is. Without /proc it is empty.
+    """
     with contextlib.suppress(OSError):
-        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        return None if state == "Z" else fields[18]
-    return "" if not Path("/proc/self/stat").exists() and psutil.pid_exists(pid) else None
+        _, _, after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")
+        fields = after_name.split()
+        is_zombie = fields[0] == "Z"
+        return None if is_zombie else fields[_START_TIME_FIELD]
+    if not Path("/proc/self/stat").exists() and psutil.pid_exists(pid):
+        return ""
+    return None
 
 
 def read(folder: Folder, *, starting: bool = False) -> dict[str, Any]:
-    """It is empty for a folder without one."""
-    for _ in range(2):  # on NFS, a file that has just been replaced is stale once
-        with (
-            contextlib.suppress(OSError, ValueError),
-            open(folder.starting if starting else folder.status, "rb") as file,
-        ):
+    """Return the fields of `status.json` or `starting.json`, and its time as "written". A missing file has none."""
+    path = folder.starting if starting else folder.status
+    for _ in range(2):  # On NFS, the first read of a file that has just been replaced may fail as stale.
+        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
             record = json.load(file)
-            return {**record, "written": os.fstat(file.fileno()).st_mtime} if isinstance(record, dict) else {}
+            if not isinstance(record, dict):
+                return {}
+            return {**record, "written": os.fstat(file.fileno()).st_mtime}
     return {}
 
 
-def ask_to_stop(folder: Folder, launch: object) -> None:
-    """On a full disk the request stays empty, and is then for whichever launch is running."""
+def ask_to_stop(folder: Folder, launch_id: str | None) -> None:
+    """Ask one launch to stop. On a full disk the request stays empty, and is then for whichever launch is running."""
     with open(folder.stop_request, "wb", buffering=0) as file, contextlib.suppress(OSError):
-        file.write(f"{launch}\n".encode())
+        file.write(f"{launch_id}\n".encode())
 
 
 class StatusWriter:
-    """Make it only while holding the folder's lock, unless it `is_starting`.
+    """Keeps the status file fresh from now until `end`. Make it only while holding the folder's lock.
 
-    That one keeps `starting.json`, so that a launch can be seen and stopped before it has taken the folder.
+    With `is_starting=True` it needs no lock. It then keeps `starting.json` until `withdraw`, so that a launch can be
+    seen and stopped before it has taken the folder.
     """
 
     def __init__(self, folder: Folder, notifier: Notifier, **facts: Any) -> None:
+        self.stop_requested = False
+        self.notifier = notifier
         self._is_starting = bool(facts.get("is_starting"))
-        self.stop_requested, self.notifier = False, notifier
-        self._folder, self._events = folder, events.Follower(folder)
-        own = {"version": VERSION, "id": uuid.uuid4().hex, "machine": this_machine(), "pid": os.getpid()}
-        self._record = {**own, "start": start_of(os.getpid()), "state": "running", "workdir": os.getcwd(), **facts}
-        self._record["exp_dir"] = str(folder.exp_dir)
+        self._folder = folder
+        self._events = events.Follower(folder)
+        self._record: dict[str, Any] = {
+            "version": VERSION,
+            "id": uuid.uuid4().hex,
+            "machine": this_machine(),
+            "pid": os.getpid(),
+            "start": start_of(os.getpid()),
+            "state": "running",
+            "workdir": os.getcwd(),
+            **facts,
+            "exp_dir": str(folder.exp_dir),
+        }
         self._record.setdefault("batches", read(folder).get("batches"))
-        self._ended, self._lock = threading.Event(), threading.RLock()
-        with contextlib.suppress(OSError):
+        self._ended = threading.Event()
+        self._lock = threading.RLock()
+        with contextlib.suppress(OSError):  # Delete a request to stop that was meant for an earlier launch.
             if not self._is_starting and folder.stop_request.read_text().strip() != self._record["id"]:
                 folder.stop_request.unlink()
-        self._write(first=True)
-        with contextlib.suppress(RuntimeError):  # there is no thread to be had
+        self._write()
+        # The thread is a daemon, and no executor's, since the process must be able to exit without calling `end`.
+        with contextlib.suppress(RuntimeError):  # The process may be unable to start another thread.
             threading.Thread(target=self._run, name="safetrain-status", daemon=True).start()
 
     @property
@@ -91,63 +116,79 @@ class StatusWriter:
         return self._ended.is_set()
 
     def update(self, **facts: Any) -> None:
-        """They go out with the next write, or at once for a new epoch. A fact that is None stays as it was."""
+        """Change facts for the next write, which comes at once for a new epoch. A fact that is None stays as it was."""
         is_new_epoch = facts.get("epoch") not in (None, self._record.get("epoch"))
+        # The dict is replaced and not changed, since the thread may be reading it.
         self._record = self._record | {key: value for key, value in facts.items() if value is not None}
         if is_new_epoch and not self.has_ended:
             with self._lock:
-                self._write()
+                self._refresh()
 
     def end(self, state: RunState, message: str = "", *, notify: bool = True, **facts: Any) -> None:
-        """It returns once the last notification is out, or has had its time."""
+        """Write the final state, and return once the last notification is out or has had its time."""
         with self._lock:
             if self.has_ended:
                 return
             self._ended.set()
             self.update(state=state, message=one_line(message, 2000), **facts)
-            self._write()
+            self._refresh()
             self._pass_on_events()
         with contextlib.suppress(OSError):
             self._folder.stop_request.unlink()
-        place = {key: self._record.get(key) for key in ("epoch", "step")}
-        kind = {"finished": "finish", "gave_up": "stop"}.get(state) if notify else None
-        self.notifier.close(events.new(kind, **place, message=message, cause=facts.get("cause")) if kind else None)
+        last_event = None
+        if notify and state in _FINAL_EVENTS:
+            last_event = events.new(
+                _FINAL_EVENTS[state],
+                epoch=self._record.get("epoch"),
+                step=self._record.get("step"),
+                message=message,
+                cause=facts.get("cause"),
+            )
+        self.notifier.close(last_event)
 
     def withdraw(self) -> None:
-        """For one that `is_starting`."""
+        """Stop keeping `starting.json`, and delete it unless another launch has written it since."""
         with self._lock, contextlib.suppress(OSError):
             self._ended.set()
             if read(self._folder, starting=True).get("id") == self._record["id"]:
                 self._folder.starting.unlink()
 
     def _run(self) -> None:
-        written = time.monotonic()
-        while not self._ended.wait(_LOOK):
-            with self._lock, contextlib.suppress(Exception):  # as when the process has no file left to open
+        written_at = time.monotonic()
+        while not self._ended.wait(_POLL_SECONDS):
+            # No error ends the thread. There may be no request to read, or the process may have no file left to open.
+            with self._lock, contextlib.suppress(Exception):
                 if self.has_ended:
                     return
-                if time.monotonic() - written >= PERIOD:
-                    written = time.monotonic()
-                    self._write()
+                if time.monotonic() - written_at >= PERIOD:
+                    written_at = time.monotonic()
+                    self._refresh()
                 self._pass_on_events()
-                asked = self._folder.stop_request.read_text().strip()
-                self.stop_requested |= asked == self._record["id"] or not (asked or self._is_starting)
+                launch_id = self._folder.stop_request.read_text().strip()
+                is_for_any_launch = not launch_id and not self._is_starting
+                if launch_id == self._record["id"] or is_for_any_launch:
+                    self.stop_requested = True
 
     def _pass_on_events(self) -> None:
         if self.notifier.is_on:
-            self.notifier.offer(self._events.new())
+            self.notifier.offer(self._events.read_new())
 
-    def _write(self, *, first: bool = False) -> None:
-        own = self._record["id"]
-        if not first and read(self._folder, starting=self._is_starting).get("id", own) != own:
-            return self._ended.set()  # another run has come
+    def _refresh(self) -> None:
+        """Write the file again. If another run has taken it over, stop for good instead."""
+        own_id = self._record["id"]
+        if read(self._folder, starting=self._is_starting).get("id", own_id) == own_id:
+            self._write()
+        else:
+            self._ended.set()
+
+    def _write(self) -> None:
         path = self._folder.starting if self._is_starting else self._folder.status
         temporary = path.with_name(f".{path.name}.partial")
         text = json.dumps(self._record, default=str)
         try:
-            temporary.write_text(text + " " * _SPARE + "\n")
+            temporary.write_text(text + " " * _SPARE_BYTES + "\n")
             os.replace(temporary, path)
-        except OSError:  # a full disk still lets a file be overwritten
+        except OSError:  # A full disk still lets a file be overwritten.
             with contextlib.suppress(OSError):
                 temporary.unlink(missing_ok=True)
                 with open(path, "r+") as file:

@@ -19,17 +19,19 @@ class Validation:
     loader: str
     epoch: int
     step: int
-    loss: float  # for each frame
+    loss: float  # This is the loss for each frame.
     frames: float
     error_rate: float | None = None
     empty_share: float | None = None
     tokens: int = 0
-    reference: str | None = None  # The transcript of one utterance.
-    output: str | None = None  # What the model made of it.
+    reference: str | None = None  # This is the transcript of one utterance.
+    output: str | None = None  # This is what the model made of that utterance.
 
     def __str__(self) -> str:
         name = "validation" if self.loader == "valid_dl" else f"validation on {self.loader}"
-        return ". ".join(filter(None, [f"{name} at step {self.step}: {self.numbers()}", self.example()]))
+        text = f"{name} at step {self.step}: {self.numbers()}"
+        example = self.example()
+        return text if example is None else f"{text}. {example}"
 
     def numbers(self) -> str:
         if self.error_rate is None:
@@ -48,7 +50,7 @@ def append(folder: Folder, validation: Validation) -> None:
 
 
 def parse(lines: Iterable[bytes], last_step: int | None = None) -> dict[str, list[Validation]]:
-    """The validations of each loader, oldest first, without those that a rollback or a restart has taken back."""
+    """Return each loader's validations, oldest first, without those that a rollback or a restart has taken back."""
     names = {each.name for each in fields(Validation)}
     by_loader: dict[str, list[Validation]] = {}
     for line in lines:
@@ -65,6 +67,9 @@ def parse(lines: Iterable[bytes], last_step: int | None = None) -> dict[str, lis
 
 
 def latest(validations: list[Validation]) -> list[Validation]:
-    """The last one. If that had no greedy search, the last one that had comes before it."""
+    """Return the last validation. If that had no greedy search, the last one that had comes before it."""
+    last = validations[-1]
     searched = [each for each in validations if each.error_rate is not None]
-    return list(dict.fromkeys([*searched[-1:], validations[-1]]))
+    if last.error_rate is None and searched:
+        return [searched[-1], last]
+    return [last]
