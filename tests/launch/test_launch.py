@@ -45,7 +45,7 @@ def test_two_cpu_ranks_skip_exactly_and_the_scan_is_guarded(tmp_path):
     assert "lower --max-duration" in result.output and final(tmp_path / "scan")["step"] == 8
 
 
-def test_a_decorated_script_with_a_profile_py_beside_it_and_its_own_world_size(tmp_path):
+def test_a_decorated_script_runs_with_a_profile_py_beside_it_and_its_own_world_size(tmp_path):
     """icefall issue 1390: torch imports `profile`, which imports `train`, which sets the inter-op threads again."""
     source = TOY.read_text().replace(
         "def train_one_epoch(", "@safetrain.guard(max_consecutive_skips=0)\ndef train_one_epoch("

@@ -47,7 +47,7 @@ def assert_restarted_for(exp_dir, resource, whose, rank=0):
     ("what", "world_size", "high"),
     [("files", 2, False), ("address_space", 1, False), ("memory", 1, True), ("threads", 1, False)],
 )
-def test_a_leak_in_the_training_process(tmp_path, what, world_size, high):
+def test_a_leak_in_the_training_process_leads_to_a_restart_that_loses_no_step(tmp_path, what, world_size, high):
     run(tmp_path, {"what": what, "room": 45, "high": high}, world_size=world_size)
     assert_restarted_for(tmp_path, what, "the training process", world_size - 1)
     steps = [row.split(",")[0] for row in (tmp_path / "safetrain/metrics.csv").read_text().splitlines()[2:]]
@@ -64,12 +64,12 @@ def test_a_kill_for_memory_says_what_grew(tmp_path, where, whose):
     assert "the kernel has killed" in assert_restarted_for(tmp_path, "memory", whose)
 
 
-def test_a_loader_worker_that_leaks_files(tmp_path):
+def test_a_loader_worker_that_leaks_files_leads_to_a_restart_and_no_skip(tmp_path):
     run(tmp_path, {"what": "files", "where": "load", "room": 50}, "checkpoint.every_steps=10", num_workers=1)
     assert "open files" in events(tmp_path, "restart")[0]["message"] and not events(tmp_path, "skip", "warning")
 
 
-def test_a_leak_on_the_gpu(tmp_path, gpus):
+def test_a_leak_on_the_gpu_leads_to_a_restart(tmp_path, gpus):
     run(tmp_path, {"what": "gpu_memory", "room": 45}, world_size=gpus.count, gpus=gpus.env, gpu=1)
     assert_restarted_for(tmp_path, "gpu_memory", "the training process", gpus.count - 1)
 

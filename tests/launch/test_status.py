@@ -68,7 +68,7 @@ def elsewhere(clock):
         yield
 
 
-def test_all_five_states_and_a_stop_from_another_machine(tmp_path):
+def test_status_shows_all_five_states_and_stop_works_from_another_machine(tmp_path):
     exp_dir, faults = tmp_path / "my exp", [{"kind": "nan_input", "batch": 1}]
     words = toy_command(exp_dir, world_size=2, faults=faults, num_epochs=2, **SLOW)
     process = start(*words)
@@ -149,7 +149,7 @@ def test_status_imports_nothing_heavy_and_reads_only_the_ends_of_files(tmp_path)
     assert output.startswith("RUN ") and output.endswith("set()\n")
 
 
-def test_folders_of_the_first_release(tmp_path):
+def test_status_reads_folders_that_have_no_status_file(tmp_path):
     shutil.copytree(ROOT / "tests/formats/v1", tmp_path / "sample")
     assert (
         status(tmp_path / "sample")["state"] in ("dead", "gave_up", "stopped") and status(tmp_path / "sample")["step"]
@@ -182,7 +182,7 @@ def received(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def test_a_decorated_run(tmp_path):
+def test_a_decorated_run_can_be_stopped_and_shows_and_notifies_how_it_ended(tmp_path):
     process = decorated(tmp_path / "exp", **SLOW)
     wait_for(lambda: is_training(tmp_path / "exp"))
     assert "Stopped after step" in ask("stop", tmp_path / "exp")[1] and finish(process).code == 75
