@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from safetrain import files
 from safetrain.data.ban_sources import BanSources
-from safetrain.records.folder import Folder
 from safetrain.errors import UsageError
 from safetrain.policy.faults import Culprit
+from safetrain.records.folder import Folder
 from safetrain.text import count, one_line
 
 VERSION = 2

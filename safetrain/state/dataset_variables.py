@@ -39,7 +39,7 @@ class DatasetVariables:
         self._containers: dict[str, tuple[Any, list[object]]] = {}  # each with its first summary
         self.changed_containers: set[str] = set()
         if earlier is not None and earlier.dataset is dataset:
-            self.changed_containers = earlier._changed_containers
+            self.changed_containers = earlier.changed_containers
         for part_name, part in named_parts:
             if not _is_own(type(part)) and not isinstance(part, types.SimpleNamespace):
                 continue
