@@ -94,6 +94,7 @@ class LoaderWorkers:
         worker = 0
         if info := get_worker_info():
             worker = info.id
+            self.generators.after_batch()
             state["rng"] = self.capture()
         return loaded._replace(worker=worker, worker_state=pickle.dumps(state) if state else None)
 

@@ -36,7 +36,7 @@ class DatasetVariables:
         named_parts = list(parts(dataset, name))
         code = _BatchCode(part for _, part in named_parts)
         self._scopes = code.scopes
-        self._containers: dict[str, tuple[Any, list[object]]] = {}  # each with its first summary
+        self._containers: dict[str, tuple[Any, list[object]]] = {}  # each with its last summary
         self.changed_containers: set[str] = set()
         if earlier is not None and earlier.dataset is dataset:
             self.changed_containers = earlier.changed_containers
@@ -51,10 +51,17 @@ class DatasetVariables:
                 if key in code.used and isinstance(value, _CONTAINERS):
                     self._containers[f"{cls.__name__}.{key}"] = value, _summary(value)
 
-    def capture(self) -> SavedVariables:
-        for name, (container, first) in self._containers.items():
-            if not _is_same(_summary(container), first):
+    def before_batch(self) -> None:
+        """Accept the containers as they are now. What the training loop does to one, such as `params`, is kept."""
+        self._containers = {name: (container, _summary(container)) for name, (container, _) in self._containers.items()}
+
+    def after_batch(self) -> None:
+        """Note the containers that the making of a batch has changed."""
+        for name, (container, before) in self._containers.items():
+            if not _is_same(_summary(container), before):
                 self.changed_containers.add(name)
+
+    def capture(self) -> SavedVariables:
         values = {}
         not_kept = set(self.changed_containers)
         for scope_name, scope in self._scopes.items():

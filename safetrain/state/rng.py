@@ -56,6 +56,16 @@ class Generators:
         self._watched[name] = PrivateGenerators(dataset, name)
         self._variables[name] = DatasetVariables(dataset, name, earlier=self._variables.get(name))
 
+    def before_batch(self) -> None:
+        """Call this before a batch is made, if other code has run since the last one."""
+        for variables in self._variables.values():
+            variables.before_batch()
+
+    def after_batch(self) -> None:
+        """Call this when a batch has been made, to learn what that has changed in the datasets."""
+        for variables in self._variables.values():
+            variables.after_batch()
+
     def variables_not_kept(self, name: str) -> set[str]:
         """Return the variables of the dataset `name` that have changed, and that `capture` cannot hold."""
         return set(self._variables[name].capture()["not_kept"]) if name in self._variables else set()

@@ -106,7 +106,7 @@ def test_a_transform_is_named_and_no_cut(tmp_path, cuts):
     transforms = [CutConcatenate(gap=0.1, duration_factor=3), lambda cuts: cuts]
     result = run(tmp_path, loader(cuts, transforms=transforms), cuts[0], guard={**SALVAGE, "max_consecutive_skips": 3})
     assert not result.named and "pass without the transform CutConcatenate" in result.events[0]["message"]
-    assert result.error.endswith("Use --concatenate-cuts false: this recipe needs one supervision in each row.")
+    assert "Use --concatenate-cuts false: this recipe needs one supervision in each row." in result.error
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -278,10 +278,12 @@ class Feed:
         self._started_early = False
         rng_before = self._generators.capture()
         self._heartbeat.beat("sampling" if self._is_first_fetch else "fetch")
+        self._generators.before_batch()
         try:
             fetched = self._take_wanted()
         except BaseException as error:
             fetched = Fetched(fault=classify.fault_of(error, "fetch", skippable=False))
+        self._generators.after_batch()
         ended_before_position = fetched.ended and self._is_first_fetch and self._fell_short
         if (self.reader.changed or ended_before_position) and not self.outlasts_epoch:
             fetched = Fetched(ended=True, data_changed=True)
