@@ -19,6 +19,7 @@ from safetrain.adapt.epoch_shape import EpochShape
 from safetrain.adapt.source import scope_of, source_of
 from safetrain.adapt.syntax import own_nodes, tuple_items
 from safetrain.patching import Lifetime, Patches
+from safetrain.recipe.names import EPOCH
 from safetrain.run.caller import calling_frame
 from safetrain.state import sources
 from safetrain.state.namespaces import Cells
@@ -71,7 +72,7 @@ def _rewrite_all(spaces: list[dict[str, Any]], names: set[str]) -> set[str]:
     for _ in range(_DEEPEST_HELPER):
         helpers |= {each.__name__ for each in functions if _mentions(each.__code__, names | helpers)}
     for each in functions:
-        if _HOOK not in each.__code__.co_names and _mentions(each.__code__, {*names, *helpers, epoch_shape.EPOCH_KEY}):
+        if _HOOK not in each.__code__.co_names and _mentions(each.__code__, {*names, *helpers, EPOCH}):
             _rewrite(each, names, helpers)
     return helpers
 

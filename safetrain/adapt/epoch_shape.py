@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from safetrain.adapt import variables
 from safetrain.adapt.syntax import LoopNode, callee, innermost, last_name, names_in, outermost, own_nodes
+from safetrain.recipe.names import EPOCH
 
 Scope = ast.FunctionDef | ast.Module
-
-EPOCH_KEY = "cur_epoch"  # icefall's scripts keep the epoch's number in this entry of `params`.
 
 
 @dataclass(frozen=True)
@@ -99,8 +98,8 @@ def _numberings(loop: LoopNode) -> Iterator[ast.Assign]:
 
 def _is_the_number(target: ast.expr) -> bool:
     if isinstance(target, ast.Subscript):
-        return isinstance(target.slice, ast.Constant) and target.slice.value == EPOCH_KEY
-    return isinstance(target, ast.Attribute) and target.attr == EPOCH_KEY
+        return isinstance(target.slice, ast.Constant) and target.slice.value == EPOCH
+    return isinstance(target, ast.Attribute) and target.attr == EPOCH
 
 
 def _calls_in(loop: LoopNode, names: Collection[str]) -> list[ast.Call]:

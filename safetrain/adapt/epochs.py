@@ -15,6 +15,7 @@ from safetrain.adapt.syntax import LoopNode, callee, own_nodes
 from safetrain.adapt.user_code import guard_among, guard_of, user_frames
 from safetrain.checkpoint import changes, planning
 from safetrain.errors import UsageError
+from safetrain.recipe.names import EPOCH, EXP_DIR
 from safetrain.records.folder import Folder
 from safetrain.run import epoch_loop
 from safetrain.run.caller import calling_frame
@@ -71,12 +72,12 @@ def enter(values: Iterable[Any], shape: EpochShape, variables: Namespace, namesp
     params = _find_params(arguments) or _find_params(known)
     if params is None:
         return values
-    folder = Folder(params["exp_dir"])
+    folder = Folder(params[EXP_DIR])
     if epoch_loop.running(folder.exp_dir) is not None:
         return values
     plan = _plan(guard, params, [*known.values(), *_trainer_parts(known).values()])
     plan.params = plan.params or changes.flags_of(params)
-    is_numbered = shape.sets_number or epoch_shape.EPOCH_KEY in params or "epoch" in _parameters(guard)
+    is_numbered = shape.sets_number or EPOCH in params or "epoch" in _parameters(guard)
     loop = EpochLoop(
         EpochState(variables, shape.temporary, _state_among(namespace, global_names)),
         folder,
@@ -96,7 +97,7 @@ def _state_among(namespace: dict[str, Any], names: Iterable[str]) -> Globals:
 
 def _plan(guard: "Guard", params: MutableMapping[str, Any], values: list[object]) -> planning.Plan:
     """Return where to resume. If a model among `values` has a session in this folder, its plan holds."""
-    folder = Folder(params["exp_dir"])
+    folder = Folder(params[EXP_DIR])
     for session in filter(None, map(Session.guarding, values)):
         if session.folder.exp_dir == folder.exp_dir:
             return session.plan
@@ -143,7 +144,7 @@ def _find_params(values: dict[str, Any]) -> MutableMapping[str, Any] | None:
         plain = {key: value for key, value in group.items() if not inspect.ismodule(value)}
         if name := roles.find_params(plain):
             params = roles.as_mapping(plain[name])
-            if "exp_dir" in params:
+            if EXP_DIR in params:
                 return params
     return None
 

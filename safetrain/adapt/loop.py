@@ -19,6 +19,7 @@ from safetrain.adapt.syntax import callee
 from safetrain.backend import internals
 from safetrain.errors import UsageError
 from safetrain.patching import Lifetime, Patches, do_nothing
+from safetrain.recipe import names
 from safetrain.recipe.names import COUNTERS, DIVERGENCE_ERRORS, ERROR_DUMPS, LOSS_FUNCTION, VALIDATION_FUNCTION
 from safetrain.state.training import Training
 from safetrain.text import suggest
@@ -112,21 +113,21 @@ class Loop(Training):
     def _find_params(self, arguments: dict[str, Any]) -> MutableMapping[str, Any]:
         name = self._require(roles.find_params(arguments), "params")
         params = roles.as_mapping(arguments[name])
-        if "exp_dir" not in params:
+        if names.EXP_DIR not in params:
             raise UsageError(
                 f"{'the trainer' if isinstance(params, trainers.Params) else 'params'} has no exp_dir, "
                 "so safetrain has no place for its events and checkpoints. Set it to the experiment's folder."
             )
-        if isinstance(params, trainers.Params) and "batch_idx_train" not in params:
+        if isinstance(params, trainers.Params) and names.STEP not in params:
             raise UsageError(f"{self.name} finds no count of its steps. Keep one in `self.global_step`.")
         return params
 
     def _find_shape(self) -> Shape:
         lists = frozenset(name for name, value in self.arguments.items() if roles.members_of(value))
         candidates = lists | {name for name, value in self.arguments.items() if roles.could_be_loader(value)}
-        if self.arguments.get("train_dl") is not None:
-            candidates |= {"train_dl"}
-        self._require(next(iter(candidates), None), "train_dl")
+        if self.arguments.get(names.TRAIN_LOADER) is not None:
+            candidates |= {names.TRAIN_LOADER}
+        self._require(next(iter(candidates), None), names.TRAIN_LOADER)
         try:
             return find_shape(self.source.function, candidates, lists, frozenset(self.helpers))
         except CannotRewrite as reason:
@@ -137,11 +138,11 @@ class Loop(Training):
         for name, value in self.arguments.items():
             members = roles.members_of(value)
             loaders = {f"{name}.{key}": each for key, each in members.items()} if members else {name: value}
-            if name in self.shape.loaders or name == "train_dl" or internals.is_running_loader(value):
+            if name in self.shape.loaders or name == names.TRAIN_LOADER or internals.is_running_loader(value):
                 self.train_loaders.update(loaders)
             elif members or roles.is_loader(value) or (name == "valid_dl" and roles.could_be_loader(value)):
                 self.valid_loaders.update(loaders)
-        self._require(next(iter(self.train_loaders), None), "train_dl")
+        self._require(next(iter(self.train_loaders), None), names.TRAIN_LOADER)
 
     def _find_loss_function(self, model: str) -> None:
         """Choose the loss function: a function of the script or of its trainer, or else a method of the model."""
@@ -175,17 +176,17 @@ class Loop(Training):
 
     @property
     def epoch(self) -> int | None:
-        number = self.params.get("cur_epoch", self.arguments.get("epoch"))
+        number = self.params.get(names.EPOCH, self.arguments.get("epoch"))
         return None if number is None else int(number)
 
     @property
     def is_alone(self) -> bool:
-        declared = self.arguments.get("world_size", self.params.get("world_size"))
+        declared = self.arguments.get(names.WORLD_SIZE, self.params.get(names.WORLD_SIZE))
         return declared == 1 and self.model is self.module and not self.has_engine
 
     @property
     def is_diagnostic(self) -> bool:
-        return bool(self.params.get("print_diagnostics"))
+        return names.is_diagnostic(self.params)
 
     def counters(self) -> dict[str, Any]:
         """Return the counters in params as plain numbers. Some loops keep a NumPy number or a tensor there."""
@@ -225,7 +226,7 @@ class Loop(Training):
         with Patches(Lifetime.CALL) as patches:
             attributes = self._holders.keys() - self._bound.arguments.keys()
             for name in replacements.keys() & attributes:
-                patches.set(self._holders[name], name, replacements.pop(name), listed_as="train_dl")
+                patches.set(self._holders[name], name, replacements.pop(name), listed_as=names.TRAIN_LOADER)
             # Any other name that is no parameter has come through the function's `**kwargs`.
             keywords = {name: replacements.pop(name) for name in replacements.keys() - self._bound.arguments.keys()}
             self._bound.arguments.update(replacements)

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from safetrain.backend import internals
 from safetrain.backend.ddp import unwrap
+from safetrain.recipe.names import EXP_DIR
 from safetrain.state.reach import VALUE_TYPES
 from safetrain.state.training import is_optimizer
 
@@ -26,7 +27,7 @@ def find_params(arguments: Mapping[str, object]) -> str | None:
     if arguments.get("params") is not None:
         return "params"
     for name, value in arguments.items():
-        if name != "self" and "exp_dir" in as_mapping(value):
+        if name != "self" and EXP_DIR in as_mapping(value):
             return name
     return None
 

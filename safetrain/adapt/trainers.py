@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from safetrain.adapt import roles
+from safetrain.recipe.names import STEP, TRAIN_LOADER
 
 _PLAIN = (bool, int, float, str, PurePath)
-_STEP_KEY = "batch_idx_train"
-_STEP_ATTRIBUTES = (_STEP_KEY, "global_step", "step")
+_STEP_ATTRIBUTES = (STEP, "global_step", "step")
 
 
 def parts(trainer: object) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def loader_holders(trainer: object) -> dict[str, object]:
         name: holder
         for holder in holders
         for name, value in vars(holder).items()
-        if roles.is_loader(value) or roles.members_of(value) or name == "train_dl"
+        if roles.is_loader(value) or roles.members_of(value) or name == TRAIN_LOADER
     }
 
 
@@ -40,10 +40,10 @@ class Params(MutableMapping[str, Any]):
     def __init__(self, trainer: object) -> None:
         self._own = vars(trainer)
         counts = (name for name in _STEP_ATTRIBUTES if isinstance(self._own.get(name), int))
-        self._step = next(counts, _STEP_KEY)
+        self._step = next(counts, STEP)
 
     def _name(self, key: str) -> str:
-        return self._step if key == _STEP_KEY else key
+        return self._step if key == STEP else key
 
     def __getitem__(self, key: str) -> Any:
         return self._own[self._name(key)]
@@ -56,7 +56,7 @@ class Params(MutableMapping[str, Any]):
 
     def __iter__(self) -> Iterator[str]:
         names = [name for name, value in self._own.items() if isinstance(value, _PLAIN)]
-        return (_STEP_KEY if name == self._step else name for name in names)
+        return (STEP if name == self._step else name for name in names)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

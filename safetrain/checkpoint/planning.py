@@ -13,6 +13,8 @@ from safetrain.checkpoint.lineage import Origin
 from safetrain.checkpoint.point import Point, Position
 from safetrain.commands import Invocation, as_keywords
 from safetrain.errors import UsageError
+from safetrain.recipe import names
+from safetrain.recipe.files import EPOCH_FILES, FIRST_WARNING_FILE, STEP_FILES, is_step_file, step_file
 from safetrain.records.folder import Folder
 from safetrain.text import some
 
@@ -56,7 +58,10 @@ class Found(NamedTuple):
 
 def setup_of(params: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that decide how the data is cut into steps."""
-    return {"world_size": int(os.environ.get("WORLD_SIZE", 1)), "max_duration": params.get("max_duration")}
+    return {
+        names.WORLD_SIZE: int(os.environ.get("WORLD_SIZE", 1)),
+        names.MAX_DURATION: params.get(names.MAX_DURATION),
+    }
 
 
 def decide(start: Start, folder: Folder, params: Mapping[str, Any]) -> Plan:
@@ -69,13 +74,8 @@ def decide_without_launcher(start: Start, folder: Folder, params: Mapping[str, A
 
     Nobody knows which flags were typed, so a start flag counts if it asks for more than the start of the first epoch.
     """
-    start_flags = {}
-    if (params.get("start_epoch") or 0) > 1:
-        start_flags["start-epoch"] = str(params["start_epoch"])
-    if (params.get("start_batch") or 0) > 0:
-        start_flags["start-batch"] = str(params["start_batch"])
     try:
-        plan = decide(replace(start, start_flags=start_flags), folder, params)
+        plan = decide(replace(start, start_flags=names.start_flags(params)), folder, params)
     except UsageError as error:
         raise type(error)(as_keywords(str(error))) from None
     return replace(plan, notes=[as_keywords(note) for note in plan.notes])
@@ -121,11 +121,11 @@ class _Planner:
         self._folder = folder
         self._notes: list[str] = []
         self._flags = changes.flags_of(params, start.parsed_flags)
-        self._first_epoch = params.get("start_epoch", 0)
+        self._first_epoch = params.get(names.START_EPOCH, 0)
         inputs = lineage.not_from_training(params)
         self._epoch_files = {
             epoch: path
-            for epoch, path in lineage.numbered(folder.exp_dir, "epoch").items()
+            for epoch, path in lineage.numbered(folder.exp_dir, EPOCH_FILES).items()
             if path.resolve() not in inputs
         }
 
@@ -145,8 +145,8 @@ class _Planner:
         if source is not None and flags:
             spelled = " and ".join(f"--{name} {value}" for name, value in flags.items())
             self._notes.append(f"--resume-from wins over {spelled}")
-        if source is None and int(flags.get("start-batch", 0)) > 0:
-            source = self._folder.exp_dir / f"checkpoint-{int(flags['start-batch'])}.pt"
+        if source is None and (start_batch := int(flags.get(names.START_BATCH_FLAG, 0))) > 0:
+            source = step_file(self._folder.exp_dir, start_batch)
         if source is None:
             self._refuse_to_start_over()
             return Plan(origin, notes=self._notes)
@@ -302,12 +302,12 @@ class _Planner:
         directory = source.parent
         ours = points.entries_in(directory) + points.entries_in(Folder(directory).checkpoints)
         steps = {entry.path: entry.step for entry in ours}
-        steps.update({path: step for step, path in lineage.numbered(directory, "checkpoint").items()})
-        epochs = [path for epoch, path in lineage.numbered(directory, "epoch").items() if epoch <= position.epoch]
+        steps.update({path: step for step, path in lineage.numbered(directory, STEP_FILES).items()})
+        epochs = [path for epoch, path in lineage.numbered(directory, EPOCH_FILES).items() if epoch <= position.epoch]
         # Their names do not tell their step. The newest healthy epoch file is the only one that can matter.
-        for group in (list(directory.glob("bad-model-first-warning-0.pt")), epochs[::-1]):
+        for group in (list(directory.glob(FIRST_WARNING_FILE)), epochs[::-1]):
             if found := self._first_healthy([path for path in group if path != source], []):
                 steps[found.path] = found.point.position.step
         earlier = [path for path, step in steps.items() if step <= position.step and path != source]
         # At the same step, a `checkpoint-N.pt` is the last choice.
-        return sorted(earlier, key=lambda path: (steps[path], not path.name.startswith("checkpoint-")), reverse=True)
+        return sorted(earlier, key=lambda path: (steps[path], not is_step_file(path)), reverse=True)

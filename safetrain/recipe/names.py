@@ -1,4 +1,4 @@
-"""The names that icefall's scripts and checkpoints give to things."""
+"""The names that icefall's scripts give to their functions, their arguments and their settings."""
 
 import re
 from collections.abc import Mapping, MutableMapping
@@ -14,6 +14,30 @@ LOSS_FUNCTION = "compute_loss"
 VALIDATION_FUNCTION = "compute_validation_loss"
 ERROR_DUMPS = ("display_and_save_batch", "save_checkpoint_impl", SAVE_FUNCTION)  # what a loop calls before it dies
 
+# The arguments of those functions.
+PARAMS = "params"
+TRAIN_LOADER = "train_dl"
+
+# The keys of `params`.
+EXP_DIR = "exp_dir"
+STEP = "batch_idx_train"
+SUB_STEP = "sub_batch_idx_train"  # Recipes that accumulate gradients count their batches in it.
+EPOCH = "cur_epoch"
+NUM_EPOCHS = "num_epochs"
+START_EPOCH = "start_epoch"
+START_BATCH = "start_batch"
+WORLD_SIZE = "world_size"
+MAX_DURATION = "max_duration"
+NUM_WORKERS = "num_workers"
+SEED = "seed"
+BPE_MODEL = "bpe_model"
+FEATURE_DIM = "feature_dim"
+ON_THE_FLY_FEATURES = "on_the_fly_feats"
+
+# The flags that say where a script starts, without their leading dashes.
+START_EPOCH_FLAG = "start-epoch"
+START_BATCH_FLAG = "start-batch"
+
 COUNTERS = re.compile(r"(sub_)?batch_idx_train|best_(train|valid)_(\w*loss|epoch)|(train|valid)_\w*loss")
 BEST_VALID = ("best_valid_loss", "best_valid_epoch")
 WEIGHTS = ("frames", "utterances", "samples")  # what a loop divides its summed losses by
@@ -23,13 +47,29 @@ _WARM_UP = re.compile(r"warm.*(step|batch)")
 _FIRST_WEIGHTS = re.compile(r"fine_?tune|pretrained|init_(ckpt|checkpoint|modules)")
 
 
+def is_diagnostic(params: Mapping[str, Any]) -> bool:
+    """Return whether the script is to run only a few batches, and print statistics of its modules."""
+    return bool(params.get("print_diagnostics"))
+
+
+def start_flags(params: Mapping[str, Any]) -> dict[str, str]:
+    """Return the flags that ask for a later start than the beginning of the first epoch, with their values."""
+    flags = {}
+    if (params.get(START_EPOCH) or 0) > 1:
+        flags[START_EPOCH_FLAG] = str(params[START_EPOCH])
+    if (params.get(START_BATCH) or 0) > 0:
+        flags[START_BATCH_FLAG] = str(params[START_BATCH])
+    return flags
+
+
 def warm_up_steps(params: Mapping[str, Any]) -> int:
-    """The longest warm-up that the recipe's settings name, or 0."""
+    """Return the longest warm-up that the recipe's settings name, or 0."""
     lengths = [value for key, value in params.items() if _WARM_UP.search(str(key)) and isinstance(value, (int, float))]
     return int(max(lengths, default=0))
 
 
 def is_fine_tuning(params: Mapping[str, Any]) -> bool:
+    """Return whether a setting names a checkpoint that the model takes its first weights from."""
     return any(
         _FIRST_WEIGHTS.search(str(key)) and isinstance(value, (str, PathLike)) and value
         for key, value in params.items()
@@ -37,7 +77,10 @@ def is_fine_tuning(params: Mapping[str, Any]) -> bool:
 
 
 def loss_and_weight(info: MutableMapping[str, Any]) -> tuple[float, float] | None:
-    """The summed loss in a `loss_info`, and its frames. Its parts have unknown weights, and are the second choice."""
+    """Return the summed loss in a `loss_info`, and what it is to be divided by.
+
+    The parts of the loss are added up only if there is no total, since their weights are not known.
+    """
     numbers = {key: value for key, value in info.items() if isinstance(value, (int, float)) and isinstance(key, str)}
     parts = [value for key, value in numbers.items() if key.endswith("_loss")]
     weight = next((numbers[key] for key in WEIGHTS if key in numbers), None)

@@ -13,6 +13,7 @@ from safetrain.data import layouts, transforms
 from safetrain.data.rules import BY_NAME
 from safetrain.policy.faults import Fault
 from safetrain.recipe import libraries
+from safetrain.recipe.names import FEATURE_DIM, MAX_DURATION, ON_THE_FLY_FEATURES
 from safetrain.state.training import Training
 from safetrain.step.hooks import Failure
 from safetrain.text import count, some
@@ -65,7 +66,7 @@ def _files_have_moved(training: Training, failure: Failure, fault: Fault) -> boo
 
 
 def _all_streams(training: Training) -> Iterator[streams.Stream]:
-    """Those of the speech, and then those of the noise that is mixed into it."""
+    """Yield the streams of the speech, and then those of the noise that is mixed into it."""
     for loader in training.train_loaders.values():
         yield from streams.of_loader(loader)
         for transform in getattr(getattr(loader, "dataset", None), "cut_transforms", None) or ():
@@ -86,7 +87,7 @@ def _unused_parameters(training: Training, fault: Fault, names: list[str]) -> No
 
 
 def _is_emptied(training: Training, failure: Failure, fault: Fault) -> bool:
-    """Whether a filter of the recipe has left nothing of the batch."""
+    """Explain the fault, and return True, if a filter of the recipe has left nothing of the batch."""
     fetched = failure.fetched
     has_no_rows = any(torch.is_tensor(each) and each.ndim > 1 and not len(each) for each in _entries(fetched.batch))
     has_no_cuts = fetched.cuts is not None and not len(fetched.cuts)
@@ -99,8 +100,8 @@ def _is_emptied(training: Training, failure: Failure, fault: Fault) -> bool:
         gave = f"The sampler gave {count(len(cuts), 'cut')} of up to {longest:.3g} s"
         seen = f"{gave}, and a filter of the recipe has left 0"
     limits = "that filter's limit"
-    if "max_duration" in training.params:
-        limits += f", and --max-duration, which is {training.params['max_duration']}"
+    if MAX_DURATION in training.params:
+        limits += f", and --max-duration, which is {training.params[MAX_DURATION]}"
     fault.message = f"the batch is empty. {seen}. That led to {fault.message}"
     fault.remedy = f"Check {limits}. To leave cuts out, filter the CutSet before the sampler gets it."
     fault.set_up = failure.number <= _FIRST_STEPS
@@ -139,11 +140,11 @@ def _feature_size(training: Training, failure: Failure, fault: Fault) -> None:
         wanted = _size_that_passes(training, failure, key)
     else:
         stored = [cut.num_features for cut in fetched.cuts or () if cut.has_features]
-        if len(set(stored)) != 1 or fault.phase != "fetch" or training.params.get("on_the_fly_feats"):
+        if len(set(stored)) != 1 or fault.phase != "fetch" or training.params.get(ON_THE_FLY_FEATURES):
             return
         rows = len(stored)
         given = stored[0]
-        wanted = training.params.get("feature_dim")
+        wanted = training.params.get(FEATURE_DIM)
     is_one_bad_cut = rows == 1 and failure.number > 1
     if isinstance(wanted, int) and wanted != given and not is_one_bad_cut:
         _mark(
@@ -159,7 +160,7 @@ def _size_that_passes(training: Training, failure: Failure, key: str) -> int | N
     batch = failure.fetched.batch
     given = batch[key].shape[-1]
     layers = [each for each in training.parameters if each.ndim > 1][:_FIRST_LAYERS]
-    for size in dict.fromkeys([training.params.get("feature_dim"), *(each.shape[1] for each in layers)]):
+    for size in dict.fromkeys([training.params.get(FEATURE_DIM), *(each.shape[1] for each in layers)]):
         if isinstance(size, int) and size > 1 and size != given:
             resized = {**batch, key: batch[key][..., torch.arange(size) % given]}
             if failure.trial(resized).fault is None:
