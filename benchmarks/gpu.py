@@ -90,7 +90,7 @@ def measure(rank, ranks, folder, rounds, width, cuts, frames, steps):
     def epoch(name, steps):
         """Seconds for each step but the first. Resume points, which the clock decides, are left out."""
         stamps = []
-        with mock.patch("safetrain.run.epoch.Epoch._save_point"):
+        with mock.patch("safetrain.run.point_saver.PointSaver.save"):
             loops[name](params, model, optimizer, scaler, [batch] * steps, stamps)
         return [after - before for before, after in itertools.pairwise(stamps)]
 

@@ -38,7 +38,7 @@ def measure(rank, ranks, folder):
             loop.arguments["optimizer"].state.clear()  # ScaledAdam does more on some of its steps
             # The check at an epoch's end reads each tensor of the optimizer, which has more of them in a longer one.
             at_the_end = mock.patch("safetrain.checkpoint.saving.find_poison", return_value=[])
-            with mock.patch("safetrain.run.epoch.Epoch._save_point"), at_the_end, counting() as counts:
+            with mock.patch("safetrain.run.point_saver.PointSaver.save"), at_the_end, counting() as counts:
                 function(**{**loop.arguments, "train_dl": [batch] * steps})
             return counts
 

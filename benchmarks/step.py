@@ -43,7 +43,7 @@ class Bench:
         self.guarded = safetrain.guard(**helpers.SKIPPING)(loop.function)
         self.stamps = toy.Record()  # which a skip does not take back
         loop.arguments["optimizer"].register_step_post_hook(lambda *_: self.stamps.append(time.perf_counter()))
-        Guard.of(self.guarded).launch = Launch(rank=rank, heartbeat=Heartbeat(folder / f"heartbeat-{rank}"))
+        Guard.of(self.guarded).host = Launch(rank=rank, heartbeat=Heartbeat(folder / f"heartbeat-{rank}"))
 
     def epoch(self, function, batches, seed=0, **replaced):
         """Seconds for each step. Resume points, which the clock decides, are measured apart."""
@@ -57,7 +57,7 @@ class Bench:
             self.stamps[:] = [time.perf_counter()]
             yield from batches
 
-        with mock.patch("safetrain.run.epoch.Epoch._save_point"):
+        with mock.patch("safetrain.run.point_saver.PointSaver.save"):
             function(**{**self.arguments, "train_dl": timed(), **replaced})
         return [after - before for before, after in itertools.pairwise(self.stamps)]
 
@@ -150,7 +150,10 @@ class Bench:
             "a CTC-infeasible cut, with its blame": infeasible,
             "an OOM at the end of backward": {**good, "oom": 1},
         }
-        with mock.patch.dict(self.namespace, compute_loss=faulty), mock.patch("safetrain.run.triage.Triage._save"):
+        with (
+            mock.patch.dict(self.namespace, compute_loss=faulty),
+            mock.patch("safetrain.run.incident_writer.IncidentWriter.save"),
+        ):
             for name, bad in cases.items():
                 pairs = [[self.epoch(self.guarded, each)[0] for each in ([bad, good], [good])] for _ in range(2)]
                 yield f"skipping {name}: {spread([both / alone - 1 for both, alone in pairs])} of a step"

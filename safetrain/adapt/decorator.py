@@ -13,15 +13,16 @@ from safetrain.adapt.iterators import TrainLoader, batches_of
 from safetrain.adapt.loop import Loop
 from safetrain.adapt.source import source_of
 from safetrain.checkpoint.planning import Start
-from safetrain.commands import Decorated
 from safetrain.config import Settings
 from safetrain.data import filters
 from safetrain.errors import UsageError
+from safetrain.recipe.names import EXP_DIR
 from safetrain.records.folder import Folder
 from safetrain.run import entry, epoch_loop
 from safetrain.run.epoch import Epoch
-from safetrain.run.launched import Launch
+from safetrain.run.host import Host
 from safetrain.run.session import Session
+from safetrain.run.standalone import Standalone
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -54,8 +55,8 @@ class Guard:
 
     function: Callable[..., Any]
     own_settings: Settings
-    start: Start | None = None  # This is set if the script is to resume with no launcher.
-    launch: Launch | None = None  # The launcher's worker sets this.
+    start: Start | None  # This is set if the script itself asks to resume.
+    host: Host  # The launcher's worker replaces it.
 
     @staticmethod
     def of(function: object) -> "Guard | None":
@@ -64,20 +65,17 @@ class Guard:
 
     @property
     def settings(self) -> Settings:
-        return self.own_settings.overridden_by(self.launch.settings) if self.launch else self.own_settings
+        return self.host.settings_for(self.own_settings)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         loop = Loop(self.function, args, kwargs)
         loop.choose_loss(self.settings.guard.loss)
-        resumes = (self.launch or self.start) and loop.can_resume
-        if resumes and epoch_loop.running(Folder(loop.params["exp_dir"]).exp_dir) is None:
+        resumes = self.host.resumes and loop.can_resume
+        if resumes and epoch_loop.running(Folder(loop.params[EXP_DIR]).exp_dir) is None:
             epochs.refuse_unknown_loop(loop.name)
-        session = Session.of(loop, self.launch, self.start)
-        if loop.trainer is not None and self.launch is None:
-            # The launcher could not build this trainer, so messages must not suggest its command.
-            invocation = Decorated(resumes=self.start is not None)
-            session.start.invocation = invocation
-            session.publisher.invocation = invocation
+        session = Session.of(loop, self.host)
+        if loop.trainer is not None:
+            session.start.invocation = self.host.invocation_of_trainer()
         epoch_saves.make_safe(session, loop)
         with entry.guarded_epoch(session, loop, self.settings) as epoch:
             if epoch is not None:
@@ -88,12 +86,12 @@ class Guard:
 
 def _train(session: Session, loop: Loop, epoch: Epoch) -> Any:
     step = epoch.step
-    attach.attach(loop, epoch.wiring, Driver(step, epoch.enter_loop), epoch.patches)
+    attach.attach(loop, epoch.wiring, Driver(step, epoch.position.enter_loop), epoch.patches)
     session.saves.install(epoch.patches, loop.namespace)
-    epoch.found["step loop"] = ", ".join(f"line {each.lineno}" for each in loop.shape.loops)
-    epoch.found["loss function"] = attach.describe_loss(loop)
+    epoch.protections.found["step loop"] = ", ".join(f"line {each.lineno}" for each in loop.shape.loops)
+    epoch.protections.found["loss function"] = attach.describe_loss(loop)
     if gap := attach.validation_gap(loop):
-        epoch.gaps["validation"] = gap
+        epoch.protections.gaps["validation"] = gap
     loaders = attach.validation_loaders(loop, epoch.wiring)
     for name, feed in epoch.feeds.items():
         loaders[name] = batches_of(feed, step) if feed.outlasts_epoch else TrainLoader(feed, step)
@@ -102,7 +100,7 @@ def _train(session: Session, loop: Loop, epoch: Epoch) -> Any:
     except (ZeroDivisionError, NameError):
         # The run resumed from one of icefall's files, saved at the epoch's last step. So no step has run, and the
         # lines below the loop find its totals empty or its variables unset.
-        if not (epoch.has_lost_totals and step.has_left):
+        if epoch.position.pending_fetch is None or not step.has_left:
             raise
         result = None
     epoch.finish(result)
@@ -113,12 +111,12 @@ def _guarded(function: F, settings: Settings, start: Start | None) -> F:
     """Return the guarded function. A second decorator adds its settings to those of the first."""
     first = Guard.of(function)
     if first is None:
-        own = Guard(function, settings, start)
+        own = Guard(function, settings, start, Standalone(start))
     elif start is None and not any(settings.chosen().values()):
         return function
     else:
         merged = first.own_settings.overridden_by(settings.chosen())
-        own = replace(first, own_settings=merged, start=start or first.start)
+        own = replace(first, own_settings=merged, start=start or first.start, host=first.host.adopt(start))
     guarded = functools.wraps(own.function)(lambda *args, **kwargs: own(args, kwargs))
     setattr(guarded, user_code.GUARD, own)
     original = inspect.unwrap(function)

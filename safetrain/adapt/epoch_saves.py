@@ -18,7 +18,7 @@ _SESSIONS = "_safetrain_sessions"
 
 def make_safe(session: Session, loop: Loop) -> None:
     _wrap_save_function(loop)
-    if session.launch is None and (session.resumes or loop.trainer is not None):
+    if not session.host.guards_all_saves and (session.host.resumes or loop.trainer is not None):
         _wrap_torch_save(session)
 
 
@@ -35,8 +35,8 @@ def _wrap_save_function(loop: Loop) -> None:
         session = next(filter(None, sessions), None)
         if session is None:
             return save(*args, **kwargs)
-        if session.before_epoch_save is not None:
-            session.before_epoch_save()
+        if session.resumer.before_epoch_save is not None:
+            session.resumer.before_epoch_save()
         with Patches(Lifetime.CALL) as patches:
             session.saves.install(patches, namespace)
             if session.saves.holds_checkpoints:

@@ -82,7 +82,7 @@ def enter(values: Iterable[Any], shape: EpochShape, variables: Namespace, namesp
         EpochState(variables, shape.temporary, _state_among(namespace, global_names)),
         folder,
         plan,
-        guard.launch or guard.start or planning.Start(),
+        guard.host.start,
         model=_model_used_early(shape, known, arguments or known),
         offset=shape.offset(given.get("epoch")) if is_numbered else None,
         is_last=shape.is_last,
@@ -101,13 +101,7 @@ def _plan(guard: "Guard", params: MutableMapping[str, Any], values: list[object]
     for session in filter(None, map(Session.guarding, values)):
         if session.folder.exp_dir == folder.exp_dir:
             return session.plan
-    if guard.launch is not None:
-        return guard.launch.plan(params)
-    if guard.start is None or params.get("print_diagnostics"):
-        return planning.Plan({})
-    plan = planning.decide_without_launcher(guard.start, folder, params)
-    guard.start.plans[folder.exp_dir] = plan
-    return plan
+    return guard.host.plan(params)
 
 
 def _parameters(guard: "Guard") -> list[str]:

@@ -19,6 +19,7 @@ from safetrain.errors import GaveUp, UsageError
 from safetrain.patching import Lifetime, Patches
 from safetrain.policy.divergence import Divergence
 from safetrain.protocol.machine import Skip
+from safetrain.recipe.names import START_EPOCH
 from safetrain.run.session import Session
 from safetrain.run.wiring import Wiring
 from safetrain.step.hooks import Failure, Hooks, Remedy
@@ -34,10 +35,10 @@ def guard_scan(function: Callable[..., Any], guard: Callable[[], Guard]) -> Call
             loop = Loop(function, args, kwargs)
         except UsageError:  # The scan has been edited into something else, and runs as it would without safetrain.
             return function(*args, **kwargs)
-        session = Session.of(loop, guard().launch)
+        session = Session.of(loop, guard().host)
         if session.plan.point is not None:
             return None  # A run that resumes has passed the scan before, and some scans step the optimizer.
-        session.reporter.epoch = int(loop.params.get("start_epoch", 0))
+        session.reporter.epoch = int(loop.params.get(START_EPOCH, 0))
         try:
             with Patches(Lifetime.EPOCH) as patches:
                 _Scan(session, loop, guard().settings.guard, patches).run()

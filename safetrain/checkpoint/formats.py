@@ -1,4 +1,7 @@
-"""The contents of a resume point's file. It is one of icefall's checkpoints, with one entry of ours beside theirs."""
+"""The contents of a resume point's file. It is one of icefall's checkpoints, with one entry of ours beside theirs.
+
+Files of earlier versions are converted here, so that no other module needs to know how they differ.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -6,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from safetrain.checkpoint import icefall_files, loading
-from safetrain.checkpoint.point import VERSION, Facts, Point, Position, RankState
+from safetrain.checkpoint.point import VERSION, AtFetch, Facts, Point, Position, RankState
 from safetrain.errors import UsageError
+from safetrain.recipe.names import EPOCH, STEP
 
 KEY = "safetrain"
 
@@ -25,10 +29,10 @@ def contents_of(point: Point) -> dict[str, Any]:
         **point.parts,
         "code": point.code,
         "counters": point.counters,
-        "ranks": [dict(vars(rank)) for rank in point.ranks],
+        "ranks": [_contents_of_rank(rank) for rank in point.ranks],
         "gradients": point.gradients,
     }
-    return {**point.objects, **point.counters, "cur_epoch": point.position.epoch, KEY: ours}
+    return {**point.objects, **point.counters, EPOCH: point.position.epoch, KEY: ours}
 
 
 def point_in(contents: Mapping[str, Any]) -> Point:
@@ -36,22 +40,46 @@ def point_in(contents: Mapping[str, Any]) -> Point:
     ours = dict(contents[KEY])
     position = Position(**{name: ours.pop(name) for name in _names(Position) if name in ours})
     facts = Facts(**{name: ours.pop(name) for name in _names(Facts) if name in ours})
+    version = ours.pop("version")
     return Point(
         position,
         objects={key: value for key, value in contents.items() if key != KEY},
         counters=ours.pop("counters"),
         facts=facts,
-        ranks=[RankState(**rank_fields(rank)) for rank in ours.pop("ranks")],
+        ranks=[_rank_in(rank) for rank in ours.pop("ranks")],
         gradients=ours.pop("gradients", None),
         code=ours.pop("code", None),
-        version=ours.pop("version"),
+        version=version,
+        holds_arguments=version == 1,
         parts=ours,
     )
 
 
-def rank_fields(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those entries of `saved` that are fields of `RankState`."""
-    return {name: saved[name] for name in _names(RankState) if name in saved}
+def reopened(own: RankState) -> RankState:
+    """Return a rank's part as it was when the loop left at a limit, before its epoch was closed."""
+    return _rank_in({**_contents_of_rank(own), **(own.unfinished or {})})
+
+
+def _contents_of_rank(own: RankState) -> dict[str, Any]:
+    """In a file, a point that was taken at the loop's fetch has None for `changed`."""
+    contents = dict(vars(own))
+    del contents["at_fetch"], contents["feeds_without_workers"]
+    if own.at_fetch is not None:
+        contents["changed"] = None
+    totals, loop_rng, next_feed = own.at_fetch or AtFetch({}, {}, "")
+    return {**contents, "totals": totals, "loop_rng": loop_rng, "next_feed": next_feed}
+
+
+def _rank_in(contents: Mapping[str, Any]) -> RankState:
+    own = RankState(**{name: contents[name] for name in _names(RankState) if name in contents})
+    if contents.get("changed") is None:  # Version 1 took all its points at the loop's fetch.
+        own.changed = {}
+        own.at_fetch = AtFetch(contents.get("totals", {}), contents.get("loop_rng", {}), contents.get("next_feed", ""))
+    # The earliest files of version 1 hold neither the states of a loader's workers nor its count of cuts.
+    own.feeds_without_workers = [
+        name for name, feed in own.feeds.items() if "cuts" not in feed and feed.get("num_workers") is None
+    ]
+    return own
 
 
 def _names(kind: type) -> list[str]:
@@ -87,4 +115,4 @@ def _fits_together(point: Point) -> bool:
     feed_positions = [feed["position"] for rank in point.ranks for feed in rank.feeds.values()]
     counts = [position.index, position.step, *feed_positions]
     are_counts = all(isinstance(count, int) and count >= 0 for count in counts)
-    return are_counts and position.step == point.counters.get("batch_idx_train", 0)
+    return are_counts and position.step == point.counters.get(STEP, 0)

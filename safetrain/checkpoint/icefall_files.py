@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from safetrain.checkpoint import changes, loading
-from safetrain.checkpoint.point import Facts, Point, Position, RankState
+from safetrain.checkpoint.point import AtFetch, Facts, Point, Position, RankState
 from safetrain.errors import UsageError
 from safetrain.recipe import names, rates
 from safetrain.recipe.checkpoints import GRAD_SCALER, MODEL, MODEL_AVERAGE, batches_drawn, is_optimizer_key, mend_norms
@@ -89,8 +89,9 @@ def as_point(checkpoint: dict[str, Any], path: Path, *, trust: bool, own: bool) 
         args=changes.flags_of(checkpoint),
     )
     counters = {key: value for key, value in checkpoint.items() if names.COUNTERS.fullmatch(str(key))}
-    ranks = [RankState({names.TRAIN_LOADER: {"position": index}})]
-    return Point(Position(epoch, step, done, index), checkpoint, counters, facts, ranks, version=None), notes
+    own_part = RankState({names.TRAIN_LOADER: {"position": index}}, at_fetch=AtFetch({}, {}, ""))
+    position = Position(epoch, step, done, index)
+    return Point(position, checkpoint, counters, facts, [own_part], version=None, holds_arguments=True), notes
 
 
 def _position(checkpoint: Mapping[str, Any], path: Path, *, trust: bool, own: bool) -> tuple[int, list[str]]:

@@ -1,7 +1,7 @@
 """A resume point: all that a run needs to go on. checkpoint/formats.py turns it into a file's contents, and back."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -38,6 +38,14 @@ class Facts:
     tokens: Any = None  # identifies the tokenizer's set of tokens
 
 
+class AtFetch(NamedTuple):
+    """What is known of the loop in a point that was taken at its fetch, and not at the top of its body."""
+
+    totals: dict[str, Any]  # the loop's running totals, by the names of its variables
+    loop_rng: dict[str, Any]  # the state of each `random.Random` among its arguments
+    next_feed: str  # the loader that it had chosen, if it has several
+
+
 @dataclass
 class RankState:
     """The part of a point that differs from rank to rank."""
@@ -47,7 +55,7 @@ class RankState:
     gpu_memory: int | None = None  # bytes in use at the next step's start
     model: dict[str, Any] | None = None  # its buffers, attributes and switches
     counters: dict[str, Any] = field(default_factory=dict)  # its own values of `Point.counters`
-    changed: Entries | None = None  # None if the point was taken at the loop's fetch, as in version 1
+    changed: Entries = field(default_factory=dict)  # the registry's entries that training has changed
     above: Entries = field(default_factory=dict)  # what was computed before the step loop, and has not changed since
     epoch_start: dict[str, Any] | None = None  # what the lines at the top of the epoch found
     not_exact: list[str] = field(default_factory=list)  # the reasons that the run had given
@@ -56,10 +64,8 @@ class RankState:
     unreduced: list[torch.Tensor | None] | bool | None = None  # gradients from under `no_sync`. Rank 0 has True.
     optimizers: dict[str, Any] = field(default_factory=dict)  # those that train weights outside the model
     unfinished: dict[str, Any] | None = None  # the `limits` that ended the loop, and fields for when they are raised
-    # A point of version 1 has these fields in place of `changed`.
-    totals: dict[str, Any] = field(default_factory=dict)
-    loop_rng: dict[str, Any] = field(default_factory=dict)
-    next_feed: str = ""
+    at_fetch: AtFetch | None = None  # A point that has this has nothing in `changed`.
+    feeds_without_workers: list[str] = field(default_factory=list)  # those whose workers' states were not saved
 
 
 @dataclass
@@ -74,8 +80,10 @@ class Point:
     gradients: list[torch.Tensor | None] | None = None  # those accumulated since the optimizer's last step
     parts: dict[str, Any] = field(default_factory=dict)  # the state of safetrain's own watchers
     code: int | None = None  # a checksum of the loop's source
-    version: int | None = VERSION  # None for one of icefall's own files
+    version: int | None = VERSION  # that of the file which it was read from. icefall's own files have none.
+    holds_arguments: bool = False  # `objects` has every argument of the loop that has a `state_dict`, by its name
 
     @property
     def is_icefalls(self) -> bool:
+        """Whether it was made from a checkpoint that the recipe itself has saved."""
         return self.version is None

@@ -41,13 +41,11 @@ def resolve(ranks: list[RankState], rank: int) -> RankState:
 
 
 def _entries(own: RankState) -> Entries:
-    return {**(own.changed or {}), **own.above}
+    return {**own.changed, **own.above}
 
 
 def _with_entries(own: RankState, convert: Callable[[Path, Entry], Entry]) -> RankState:
     def converted(saved: Entries) -> Entries:
         return {path: convert(path, entry) for path, entry in saved.items()}
 
-    if own.changed is None:
-        return own
     return replace(own, changed=converted(own.changed), above=converted(own.above))

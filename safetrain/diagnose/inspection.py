@@ -92,7 +92,7 @@ def _state_in(point: Point) -> list[str]:
     names = {
         entries.describe_path(path[:3] if path[1] == "params" else path[:2]) for path in paths if path[0] != POSITIONS
     }
-    return sorted({*names, *map(str, own.totals)})
+    return sorted({*names, *map(str, own.at_fetch.totals if own.at_fetch else ())})
 
 
 def _measure(name: str, tensor: torch.Tensor) -> dict[str, Any]:

@@ -22,14 +22,19 @@ from safetrain.launch.arguments import Argument
 from safetrain.launch.mailbox import Mailbox, WorkerConfig, WorkerExit
 from safetrain.patching import Lifetime, Patches
 from safetrain.policy.restarts import Ending
+from safetrain.recipe import names
+from safetrain.records.folder import Folder
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.resources import Reserve
 
+# What needs torch is imported in the functions, once the worker can report an error in doing so.
 if TYPE_CHECKING:
+    from safetrain.launch.script import Namespace
     from safetrain.run.launched import Launch
 
 _WRAPPED = "_safetrain_wrapped"
-# Within a step these are skipped.
+_ENDINGS: dict[type, Ending] = {UsageError: "usage", Preempted: "preempted", GaveUp: "gave_up", PeerLost: "peer"}
+# Within a step, errors of these kinds lead to a skip. Outside one they lead to a restart.
 _OUTSIDE_A_STEP = {
     Kind.OUT_OF_MEMORY: "it ran out of memory outside a step",
     Kind.EXHAUSTED: "it ran out of open files, threads or processes; see ulimit -n and -u",
@@ -50,12 +55,12 @@ class Guarding:
         self.launch = launch
 
     def install(self) -> None:
-        """Before the script's first line."""
+        """It is called before the script's first line."""
         self.launch.saves.install(self.patches)
         self.launch.loads.install(self.patches)
 
-    def attach(self, namespace: Any) -> None:
-        """Before each line that might call the loop, which is in `namespace`."""
+    def attach(self, namespace: "Namespace") -> None:
+        """It is called before each line that might call the loop, which is in `namespace`."""
         guard_functions(self.patches, namespace, self.launch)
 
 
@@ -63,11 +68,12 @@ Treatment = Callable[[Patches, "Launch"], Guarding]
 
 
 def main(treatment: Treatment = Guarding) -> None:
+    """Be the worker whose mailbox and rank the environment names."""
     mailbox = Mailbox(Path(os.environ.pop(mail.VARIABLE)))
     config = WorkerConfig(**(mail.collect(mailbox.config) or {}))
     local_rank = int(os.environ["LOCAL_RANK"])
     processes.die_with_parent(config.launcher_pid)
-    with contextlib.suppress(PermissionError):  # a newer elastic has done it
+    with contextlib.suppress(PermissionError):  # A newer elastic has done it already.
         os.setsid()
     os.dup2(os.open(mailbox.path(local_rank, "stderr"), os.O_WRONLY), 2)
     terminal.ignore_failed_writes()
@@ -79,19 +85,20 @@ def main(treatment: Treatment = Guarding) -> None:
     os.environ.update(
         MASTER_ADDR=config.store_host, MASTER_PORT=str(config.store_port), TORCHELASTIC_USE_AGENT_STORE="True"
     )
-    worker, reserve = os.getpid(), Reserve()
+    worker_pid = os.getpid()
+    reserve = Reserve()
     try:
         outcome = _run(config, mailbox, local_rank, heartbeat, reserve, treatment)
     except BaseException as error:
         reserve.release()
-        if os.getpid() != worker:
-            raise  # in a child that the script forked
+        if os.getpid() != worker_pid:
+            raise  # This is a child that the script has forked.
         outcome = _explain(error)
     reserve.release()
-    with contextlib.suppress(OSError):  # the exit code then has to do
+    with contextlib.suppress(OSError):  # The launcher then has only the exit code to go by.
         mail.post(mailbox.path(local_rank, "outcome"), outcome)
     if outcome.ending != "finished":
-        # No clean-up: a process group's destructor can wait for ever on a collective that will not come.
+        # Python's clean-up is left out, since a process group's destructor can wait for ever on a collective.
         logging.shutdown()
         with contextlib.suppress(OSError):
             sys.stdout.flush()
@@ -106,55 +113,105 @@ def _run(
     reserve: Reserve,
     treatment: Treatment,
 ) -> WorkerExit:
+    """Run the script to its end, or raise the error that it ends with."""
     threads.make_repeats_harmless()
     with processes.importing():
         import torch
 
-        from safetrain.backend import devices, placement
+        from safetrain.backend import placement
         from safetrain.launch import pulse, script, script_errors
         from safetrain.run import launched
 
     pulse.start(mailbox, local_rank, heartbeat)
-    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    launch = launched.Launch(
-        settings=config.settings,
-        resume_from=Path(config.resume_from) if config.resume_from else None,
-        trust=config.trust,
-        start_flags=config.start_flags,
-        slots=config.slots,
-        fresh=config.fresh,
-        tell=lambda facts: mail.post(mailbox.path(local_rank, "progress"), facts),
-        rank=rank,
-        heartbeat=heartbeat,
-        reserve=reserve,
-        id=config.launch_id,
-        invocation=Invocation(**config.invocation),
-        scratch=mailbox.root / "scratch",
-        announce=lambda folder, run: mail.post(
-            mailbox.path(local_rank, "folder"),
-            {"exp_dir": str(folder.exp_dir), "root": str(folder.root), "run": run, "rank": rank},
-        ),
-    )
+    rank = int(os.environ["RANK"])
+    world_size = int(os.environ["WORLD_SIZE"])
+    launch = _make_launch(config, mailbox, rank, local_rank, heartbeat, reserve)
     launched.serve(launch)
     signals.handle_in_this_process(lambda: setattr(launch, "stop_requested", True))
     os.chdir(config.workdir)
 
-    def spawn(fn: Callable[..., Any], args: tuple[Any, ...] = (), nprocs: int = 1, *_: Any, **__: Any) -> None:
+    # These patches are never undone, since the script's atexit handlers and threads run until the process ends.
+    patches = Patches(Lifetime.SCRIPT)
+    _check_devices(config, mailbox, local_rank, patches)
+    gpu = None
+    if rank != local_rank:
+        gpu = placement.LocalGpu(rank, local_rank)
+        gpu.install(patches)
+
+    def spawn(fn: Callable[..., object], args: tuple[object, ...] = (), nprocs: int = 1, *_: Any, **__: Any) -> None:
         if nprocs != world_size:
             raise _Resize(nprocs)
         fn(rank, *args)
 
-    gpu = placement.LocalGpu(rank, local_rank) if rank != local_rank else None
+    patches.set(torch.multiprocessing, "spawn", spawn)
+    guarding = treatment(patches, launch)
+    guarding.install()
 
-    def attach(namespace: Any) -> None:
+    def attach(namespace: "Namespace") -> None:
         guarding.attach(namespace)
         if gpu is not None:
             gpu.attach(patches, namespace)
 
-    # Never undone: the script's atexit handlers and threads run until the process ends.
-    patches = Patches(Lifetime.SCRIPT)
+    path = Path(config.script)
+    arguments = [Argument(*arg) for arg in config.args]
+    forced = {names.WORLD_SIZE: world_size} if config.fixed_size else {}
+    launch.start.parsed_flags = script.supply_arguments(patches, path, arguments, config.extra, forced)
+    try:
+        with launch.locks:
+            script.run_script(path, attach)
+    except SystemExit as exit:
+        if exit.code not in (None, 0):
+            raise
+    except SafetrainError:
+        raise
+    except Exception as error:
+        if words := script_errors.explain(error, path, launch.start.parsed_flags, launch.loads):
+            raise BadSetUp(f"gave up: {words}\n  {classify.describe(error)}") from None
+        raise
+    return WorkerExit("finished", details={"resumed": launch.has_resumed, "epochs": launch.epochs_trained})
+
+
+def _make_launch(
+    config: WorkerConfig, mailbox: Mailbox, rank: int, local_rank: int, heartbeat: Heartbeat, reserve: Reserve
+) -> "Launch":
+    from safetrain.checkpoint.planning import Start
+    from safetrain.run.launched import Launch
+
+    def announce(folder: Folder, run: dict[str, Any]) -> None:
+        message = {"exp_dir": str(folder.exp_dir), "root": str(folder.root), "run": run, "rank": rank}
+        mail.post(mailbox.path(local_rank, "folder"), message)
+
+    def tell(facts: dict[str, Any]) -> None:
+        mail.post(mailbox.path(local_rank, "progress"), facts)
+
+    start = Start(
+        id=config.launch_id,
+        invocation=Invocation(**config.invocation),
+        resume_from=Path(config.resume_from) if config.resume_from else None,
+        trust=config.trust,
+        start_flags=config.start_flags,
+        slots=config.slots,
+    )
+    return Launch(
+        start,
+        settings=config.settings,
+        rank=rank,
+        scratch=mailbox.root / "scratch",
+        heartbeat=heartbeat,
+        reserve=reserve,
+        announce=announce,
+        tell=tell,
+        fresh=config.fresh,
+    )
+
+
+def _check_devices(config: WorkerConfig, mailbox: Mailbox, local_rank: int, patches: Patches) -> None:
+    """Tell the launcher how many GPUs there are. If there is none, let the script run on the CPU."""
+    from safetrain.backend import devices, placement
+
     mail.post(mailbox.path(local_rank, "gpus"), {"count": devices.gpu_count()})
-    if (warning := machine.check_gpus(int(os.environ["LOCAL_WORLD_SIZE"]), config.had_gpus)) and local_rank == 0:
+    warning = machine.check_gpus(int(os.environ["LOCAL_WORLD_SIZE"]), config.had_gpus)
+    if warning and local_rank == 0:
         print(f"safetrain: {warning}", file=sys.stderr)
     if not devices.gpu_count():
         placement.use_cpu(patches)
@@ -162,53 +219,39 @@ def _run(
         interface = network.nccl_interface() if network.nccl_setting() else network.interface_towards(config.store_host)
         if interface is not None:
             os.environ.setdefault(network.GLOO_INTERFACE, interface)
-    if gpu is not None:
-        gpu.install(patches)
-    patches.set(torch.multiprocessing, "spawn", spawn)
-    guarding = treatment(patches, launch)
-    guarding.install()
-    forced = {"world_size": world_size} if config.fixed_size else {}
-    path = Path(config.script)
-    launch.parsed_flags = script.supply_arguments(
-        patches, path, [Argument(*arg) for arg in config.args], config.extra, forced
-    )
-    try:
-        with launch.locks:
-            script.run_script(path, attach)
-    except SystemExit as exit:
-        if exit.code not in (None, 0):
-            raise
-    except Exception as error:
-        if isinstance(error, SafetrainError):
-            raise
-        if words := script_errors.explain(error, path, launch.parsed_flags, launch.loads):
-            raise BadSetUp(f"gave up: {words}\n  {classify.describe(error)}") from None
-        raise
-    return WorkerExit("finished", details={"resumed": launch.resumed, "epochs": launch.epochs_trained})
 
 
-def guard_functions(patches: Patches, namespace: Any, launch: Any) -> None:
+def guard_functions(patches: Patches, namespace: "Namespace", launch: "Launch") -> None:
+    """Guard the script's loop and its OOM scan, and keep it from loading a checkpoint when the run resumes.
+
+    It can be called again for the same globals, and then wraps only what has been defined since.
+    """
     from safetrain.adapt import decorator, scan
     from safetrain.adapt.roles import as_mapping
-    from safetrain.recipe.names import EPOCH_FUNCTION, LOAD_FUNCTION, SCAN_FUNCTION
 
     def unless_resuming(load: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(load)
         def load_unless_resuming(*args: Any, **kwargs: Any) -> Any:
-            params = as_mapping(kwargs["params"] if "params" in kwargs else args[0])
+            params = as_mapping(kwargs[names.PARAMS] if names.PARAMS in kwargs else args[0])
             return load(*args, **kwargs) if launch.plan(params).point is None else None
 
         return load_unless_resuming
 
-    def own_guard() -> Any:
-        return decorator.Guard.of(namespace[EPOCH_FUNCTION])
+    def own_guard() -> decorator.Guard:
+        guard = decorator.Guard.of(namespace[names.EPOCH_FUNCTION])
+        assert guard is not None
+        return guard
 
-    if own_guard() is None:
-        patches.put(namespace, EPOCH_FUNCTION, decorator.guard(namespace[EPOCH_FUNCTION]))
-    for guard in filter(None, map(decorator.Guard.of, list(namespace.values()))):
-        guard.launch = launch
-        launch.adopt(guard.own_settings, guard.start)
-    wrappers = {LOAD_FUNCTION: unless_resuming, SCAN_FUNCTION: lambda function: scan.guard_scan(function, own_guard)}
+    loop = namespace[names.EPOCH_FUNCTION]
+    if decorator.Guard.of(loop) is None:
+        patches.put(namespace, names.EPOCH_FUNCTION, decorator.guard(loop))
+    for value in list(namespace.values()):
+        if guard := decorator.Guard.of(value):
+            guard.host = launch.adopt(guard.start)
+    wrappers: dict[str, Callable[[Any], Any]] = {
+        names.LOAD_FUNCTION: unless_resuming,
+        names.SCAN_FUNCTION: functools.partial(scan.guard_scan, guard=own_guard),
+    }
     for name, wrap in wrappers.items():
         if callable(namespace.get(name)) and not hasattr(namespace[name], _WRAPPED):
             patches.put(namespace, name, wrap(namespace[name]))
@@ -216,39 +259,51 @@ def guard_functions(patches: Patches, namespace: Any, launch: Any) -> None:
 
 
 def _explain(error: BaseException) -> WorkerExit:
+    """Return what the launcher is told of the error that has ended the script."""
     if isinstance(error, _Resize):
         return WorkerExit("resize", details={"workers": error.args[0]})
     if isinstance(error, HoldsARun):
         return WorkerExit("fresh", details={"exp_dir": error.args[0], "inputs": error.args[1]})
     if isinstance(error, Exhausted):
         return WorkerExit("exhausted", str(error), error.details)
-    endings: dict[type, Ending] = {
-        UsageError: "usage",
-        Preempted: "preempted",
-        GaveUp: "gave_up",
-        PeerLost: "peer",
-    }
-    for kind, ending in endings.items():
+    for kind, ending in _ENDINGS.items():
         if isinstance(error, kind):
-            details = {"recorded": getattr(error, "recorded", False), "cause": getattr(error, "cause", None)}
-            details["timed_out"] = errors.is_timeout(error)
+            details = {
+                "recorded": getattr(error, "recorded", False),
+                "cause": getattr(error, "cause", None),
+                "timed_out": errors.is_timeout(error),
+            }
             return WorkerExit(ending, str(error), details)
+    return _explain_foreign(error)
+
+
+def _explain_foreign(error: BaseException) -> WorkerExit:
+    """Tell, for an error that is not safetrain's own, a lost peer from a crash and from a bug in the script."""
+    text = _script_traceback(error)
+    kind = errors.kind_of(error)
+    message = classify.describe(error)
+    if kind is Kind.PEER:
+        return WorkerExit("peer", message, {"timed_out": errors.is_timeout(error)})
+    if kind is Kind.NETWORK:
+        # NCCL may report another rank's death as a failure of its own, so any other kind of ending comes first.
+        return WorkerExit("peer", message, {"own": True, "traceback": text})
+    hint = classify.restart_hint(error, kind) or _OUTSIDE_A_STEP.get(kind)
+    if not hint:
+        return WorkerExit("bug", message, {"traceback": text})
+    hardware = False
+    if kind is Kind.DEAD_CONTEXT:
+        hardware = errors.is_hardware_error(error)
+        proof = classify.describe(errors.dead_context(error) or error)
+        if proof != message:
+            hint += f": {proof}"
+    # The batch in flight is not to blame for these. A loader worker, for one, was busy with a later batch.
+    innocent = kind in (Kind.LOADER_WORKER, Kind.SHARED_MEMORY, Kind.EXHAUSTED) or hardware
+    return WorkerExit("crash", f"{message} ({hint})", {"traceback": text, "innocent": innocent, "hardware": hardware})
+
+
+def _script_traceback(error: BaseException) -> str:
+    """Return the traceback from where that of `python train.py` would start."""
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == __package__:
-        frames = frames.tb_next  # the traceback starts where that of `python train.py` would
-    text = "".join(traceback.format_exception(type(error), error, frames))
-    found, message = errors.kind_of(error), classify.describe(error)
-    if found in (Kind.PEER, Kind.NETWORK):
-        waited = {"timed_out": errors.is_timeout(error)}
-        # NCCL may report another rank's death as a failure of its own, so any other kind of ending comes first.
-        return WorkerExit("peer", message, {"own": True, "traceback": text} if found is Kind.NETWORK else waited)
-    if hint := classify.restart_hint(error, found) or _OUTSIDE_A_STEP.get(found):
-        if found is Kind.DEAD_CONTEXT and (proof := classify.describe(errors.dead_context(error) or error)) != message:
-            hint += f": {proof}"
-        hardware = found is Kind.DEAD_CONTEXT and errors.is_hardware_error(error)
-        # A loader worker was busy with a later batch.
-        innocent = found in (Kind.LOADER_WORKER, Kind.SHARED_MEMORY, Kind.EXHAUSTED) or hardware
-        return WorkerExit(
-            "crash", f"{message} ({hint})", {"traceback": text, "innocent": innocent, "hardware": hardware}
-        )
-    return WorkerExit("bug", message, {"traceback": text})
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,7 +10,8 @@ import torch
 
 from safetrain.errors import UsageError
 from safetrain.protocol.machine import Skip
-from safetrain.run import entry, launched, resume
+from safetrain.recipe import checkpoints, names
+from safetrain.run import entry, launched
 from safetrain.run.caller import Caller, calling_frame
 from safetrain.run.epoch import Epoch
 from safetrain.run.epoch_loop import EpochLoop
@@ -45,13 +46,13 @@ class Run:
             raise UsageError(f"model must be a torch.nn.Module, and is a {type(model).__name__}")
         if not is_optimizer(optimizer):
             raise UsageError(f"optimizer must have `step` and `zero_grad`, and is a {type(optimizer).__name__}")
-        settings, self._start = entry.parse_options(options, resumes=True)
-        self._launch = launched.current()
-        self._settings = settings if self._launch is None else self._launch.adopt(settings, self._start)
+        settings, start = entry.parse_options(options, resumes=True)
+        self._host = launched.current().adopt(start)
+        self._settings = self._host.settings_for(settings)
         self._model = model
-        self._kept: dict[str, Any] = {"model": model, "optimizer": optimizer}
+        self._kept: dict[str, Any] = {checkpoints.MODEL: model, "optimizer": optimizer}
         self._ignored: list[object] = [self]
-        self._params: dict[str, Any] = {"exp_dir": Path(exp_dir), "batch_idx_train": 0}
+        self._params: dict[str, Any] = {names.EXP_DIR: Path(exp_dir), names.STEP: 0}
         self._caller: Caller | None = None
         self._epoch: Epoch | None = None
         self._open_pass = contextlib.ExitStack()
@@ -72,18 +73,18 @@ class Run:
         self._ignored += objects
 
     def epochs(self, numbers: Iterable[int]) -> Iterator[int]:
-        """The numbers, from that of the epoch which the run resumes in."""
+        """Yield the numbers. After a resume, those before the epoch that the run resumes in are left out."""
         self._caller = Caller(calling_frame())
         return self._epochs(numbers)
 
     def _epochs(self, numbers: Iterable[int]) -> Iterator[int]:
         assert self._caller is not None
-        session = Session.of(self._training(None), self._launch, self._start)
+        session = Session.of(self._training(None), self._host)
         state = EpochState(self._caller.epoch_variables(), ignored=self._ignored)
         turns = EpochLoop(state, session.folder, session.plan, session.start, self._model).turns(numbers)
         try:
             for number in turns:
-                self._params["cur_epoch"] = number
+                self._params[names.EPOCH] = number
                 yield number
                 self._end_pass()
         finally:
@@ -92,7 +93,7 @@ class Run:
 
     def batches(self, loader: Iterable[T]) -> Iterator[tuple[int, T]]:
         """Like `enumerate`, from the position that the run resumes at. A batch that is skipped is not counted."""
-        if self._caller is None or "cur_epoch" not in self._params:
+        if self._caller is None or names.EPOCH not in self._params:
             raise UsageError("call run.batches inside `for epoch in run.epochs(...)`")
         self._caller.note_variables(calling_frame())
         return self._batches(loader)
@@ -101,32 +102,34 @@ class Run:
         assert self._caller is not None
         self._end_pass()
         training = self._training(loader)
-        session = Session.of(training, self._launch, self._start)
-        epoch = self._epoch = self._open_pass.enter_context(entry.guarded_epoch(session, training, self._settings))
+        session = Session.of(training, self._host)
+        epoch = self._open_pass.enter_context(entry.guarded_epoch(session, training, self._settings))
+        self._epoch = epoch
         with self._ending_on_error():
             if epoch is not None:
-                epoch.unrestorable = self._caller.unrestorable
-                epoch.gaps["validation"] = "a hand-written loop validates by itself"
+                epoch.protections.unrestorable = self._caller.unrestorable
+                epoch.protections.gaps["validation"] = "a hand-written loop validates by itself"
                 yield from self._steps(epoch, self._caller.variables())
                 epoch.finish()
             else:
-                resume.restore_variables(session, self._caller.variables())
-        self._epoch = None
-        self._open_pass.close()
+                session.resumer.restore_variables(self._caller.variables())
+        self._drop_pass()
 
-    def _steps(self, epoch: Epoch, variables: Any) -> Iterator[tuple[int, Any]]:
-        step, feed = epoch.step, epoch.feeds["train_dl"]
-        epoch.enter_loop(variables, Body())
+    def _steps(self, epoch: Epoch, variables: MutableMapping[str, Any]) -> Iterator[tuple[int, Any]]:
+        step = epoch.step
+        feed = epoch.feeds[names.TRAIN_LOADER]
+        epoch.position.enter_loop(variables, Body())
         step.start(feed)
         while step.goes_on():
             while step.next_step():
-                fetched: list[Any] | None = []
-                with step:  # a fetch, too, can lead to a rollback
+                fetched = []  # The batch is taken out of this list, so that only the user's loop keeps it alive.
+                has_ended = False
+                with step:  # A fetch, too, can lead to a rollback.
                     try:
-                        fetched = [step.fetch(feed)]
+                        fetched.append(step.fetch(feed))
                     except StopIteration:
-                        fetched = None
-                if fetched is None:
+                        has_ended = True
+                if has_ended:
                     break
                 if fetched:
                     yield step.index, fetched.pop()
@@ -149,10 +152,10 @@ class Run:
             raise UsageError("call run.forward under `with run.step():`")
         return self._epoch.wiring.guards.forward(function, args, kwargs)
 
-    def _training(self, loader: Any) -> Training:
+    def _training(self, loader: Iterable[Any] | None) -> Training:
         assert self._caller is not None
         found = {name: each for name, each in self._caller.objects().items() if not self._is_known(each)}
-        loaders = {} if loader is None else {"train_dl": loader}
+        loaders = {} if loader is None else {names.TRAIN_LOADER: loader}
         training = Training(self._model, {**found, **self._kept}, self._params, loaders)
         training.ignored = self._ignored
         training.scopes = self._caller.scopes()
@@ -165,7 +168,8 @@ class Run:
     def _ending_on_error(self) -> Iterator[None]:
         try:
             yield
-        except GeneratorExit:  # a `break`, or an error in the loop's own code. What follows shows which.
+        except GeneratorExit:
+            # The loop was left by a `break` or by an error in its own code. Only what follows shows which it was.
             raise
         except BaseException as error:
             assert not isinstance(error, Skip)
@@ -174,7 +178,7 @@ class Run:
             raise
 
     def _end_pass(self) -> None:
-        """The loop has left its last pass with a `break`, and has gone on since. The next pass saves a point."""
+        """End a pass that the loop has left with a `break`, if there is one. The next pass saves a point."""
         if (epoch := self._epoch) is not None:
             with self._ending_on_error():
                 epoch.step.leave(can_go_on=False)

@@ -10,9 +10,10 @@ from safetrain.state.reach import VALUE_TYPES
 
 
 class Caller:
-    """Only variables that are set before a loop begins can carry something from one of its steps to the next.
+    """The code that uses a `Run`.
 
-    The objects in them are restored in place. A global can also be assigned, and a function's local variable cannot.
+    Only variables that are set before a loop begins can carry something from one of its steps to the next. The
+    objects in them are restored in place. A global can also be assigned, and a function's local variable cannot.
     """
 
     def __init__(self, frame: FrameType) -> None:
@@ -23,7 +24,7 @@ class Caller:
         self._at_first_step: dict[str, Any] = {}
 
     def objects(self) -> dict[str, Any]:
-        """Those that were there before the first epoch."""
+        """Return the objects that the variables held before the first epoch, without the plain values."""
         return {name: value for name, value in self._before_epochs.items() if type(value) not in VALUE_TYPES}
 
     def scopes(self) -> dict[str, MutableMapping[str, Any]]:
@@ -37,7 +38,10 @@ class Caller:
         return ReadOnly(self._frame, self._before_epochs)
 
     def note_variables(self, frame: FrameType) -> None:
-        """Before a pass over the data. From the second on, the last step's own variables are there too."""
+        """Call it before each pass over the data.
+
+        The names are chosen before the first pass. Later, the frame also holds the variables of the last step.
+        """
         self._loop_frame = frame
         now = _variables_of(frame)
         if self._before_steps is None:
@@ -45,13 +49,13 @@ class Caller:
         self._at_first_step = {name: now[name] for name in self._before_steps if name in now}
 
     def variables(self) -> MutableMapping[str, Any]:
-        """Those that the lines above this pass have set."""
+        """Return the variables that the lines above this pass have set."""
         if _is_module(self._loop_frame):
             return Globals(self._loop_frame.f_globals, self._at_first_step)
         return {name: value for name, value in self._at_first_step.items() if type(value) not in VALUE_TYPES}
 
     def unrestorable(self) -> Iterator[str]:
-        """A sentence for each local variable that the step loop has assigned anew."""
+        """Yield a sentence for each local variable that the step loop has assigned anew."""
         before = self._at_first_step
         now = {} if _is_module(self._loop_frame) else _variables_of(self._loop_frame)
         for name in before.keys() & now.keys():
@@ -61,7 +65,7 @@ class Caller:
 
 
 def calling_frame() -> FrameType:
-    """That of the code which has called this function's caller."""
+    """Return the frame of the code that has called this function's caller."""
     frame = inspect.currentframe()
     assert frame is not None and frame.f_back is not None and frame.f_back.f_back is not None
     return frame.f_back.f_back

@@ -1,17 +1,21 @@
 """Explaining a loader that gives no batch."""
 
 import contextlib
+from collections.abc import Iterable
 from typing import Any
 
+from safetrain.backend.votes import VoteGroup
 from safetrain.data import samplers
-from safetrain.errors import BadSetUp
-from safetrain.text import count
+from safetrain.data.feed import Feed
+from safetrain.errors import BadSetUp, GaveUp
+from safetrain.text import count, some
 
 # What a script raises when it uses the totals, or the last loss, of a loop that has not run.
 ERRORS_OF_AN_EMPTY_LOOP = (NameError, ArithmeticError, LookupError, AttributeError)
 
 
-def why_no_batch(loader: Any, world_size: int) -> str:
+def _why_no_batch(loader: Any, world_size: int) -> str:
+    """Return the likely reason and its remedy, in whole sentences."""
     with contextlib.suppress(Exception):  # The manifest may not be readable.
         if reason := _by_the_sampler(samplers.of_loader(loader), world_size):
             return reason
@@ -38,13 +42,29 @@ def _by_the_sampler(sampler: Any, world_size: int) -> str | None:
     return f"{supply}. With --drop-last, {need}. Lower --max-duration, or turn the sampler's drop_last off."
 
 
-def without_validation(name: str, loader: object, rank: int, world_size: int, error: str) -> BadSetUp:
-    """The error for a rank whose script has failed after a validation without any batch."""
-    where = f" on rank {rank}" if world_size > 1 else ""
+def returned_early(epoch: int) -> GaveUp:
+    return GaveUp(f"gave up: the loop returned in epoch {epoch} before it had trained a step")
+
+
+def without_training(feeds: Iterable[Feed], votes: VoteGroup, epoch: int) -> GaveUp:
+    """Return the error for an epoch that has had neither a step nor a fault. All ranks call it together."""
+    ended = next((feed for feed in feeds if feed.exhausted), None)
+    own_reason = None if ended is None else _why_no_batch(ended.loader, votes.world_size)
+    reasons = {rank: reason for rank, reason in enumerate(votes.gather(own_reason)) if reason}
+    if not reasons:
+        return returned_early(epoch)
+    where = "" if len(reasons) == votes.world_size else f" on rank {some(map(str, reasons))}"
+    return BadSetUp(f"gave up: the loader gave no batch in epoch {epoch}{where}. {reasons[min(reasons)]}")
+
+
+def without_validation(name: str, loader: object, votes: VoteGroup, error: str) -> BadSetUp:
+    """Return the error for a rank whose script has failed after a validation without any batch."""
+    world_size = votes.world_size
+    where = f" on rank {votes.rank}" if world_size > 1 else ""
     fewer = ", or fewer ranks" if world_size > 1 else ""
     mistake = BadSetUp(
         f"gave up: {name} gave no validation batch{where}, and the script cannot do without one. That led to {error}\n"
-        f"  {why_no_batch(loader, world_size)} Use more validation data{fewer}."
+        f"  {_why_no_batch(loader, world_size)} Use more validation data{fewer}."
     )
     mistake.is_on_all_ranks = world_size == 1
     return mistake

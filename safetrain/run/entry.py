@@ -1,10 +1,10 @@
-"""Beginning and ending one guarded pass over the data, which `Run` and `guard` have in common."""
+"""Beginning and ending one guarded call of the loop, which `Run` and `guard` have in common."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from safetrain.checkpoint.planning import Start
 from safetrain.checkpoint.point import Position
@@ -12,15 +12,16 @@ from safetrain.commands import Decorated
 from safetrain.config import Settings, parse_settings
 from safetrain.errors import GaveUp, Preempted, UsageError
 from safetrain.patching import Lifetime, Patches
-from safetrain.records import locks, notify
+from safetrain.records import notify
 from safetrain.run import epoch_loop, resume
 from safetrain.run.epoch import Epoch
+from safetrain.run.progress import Progress
 from safetrain.run.session import Session
 from safetrain.state.training import Training
 
 
 def parse_options(options: dict[str, Any], *, resumes: bool) -> tuple[Settings, Start | None]:
-    """The keywords of `guard` and `Run`. Without a `Start`, a run begins where its script says."""
+    """Parse the keywords of `guard` and `Run`. Without a `Start`, a run begins where its script says."""
     options = dict(options)
     start = _start(options.pop("resume", resumes), options.pop("resume_from", None), options.pop("trust", False))
     sections: dict[str, Any] = {
@@ -43,86 +44,103 @@ def _start(resume: object, file: object, trust: object) -> Start | None:
 
 @contextlib.contextmanager
 def guarded_epoch(session: Session, training: Training, settings: Settings) -> Iterator[Epoch | None]:
-    """Gives None for a pass that an earlier process has finished. All ranks must enter it together."""
+    """Surround one call of the loop. All ranks must enter it together.
+
+    It gives None for a call that an earlier process has finished.
+    """
     with _reporting_errors(session, training), contextlib.ExitStack() as stack:
         epochs = epoch_loop.running(session.folder.exp_dir)
-        first = _position(session, training, epochs)
-        number = session.reporter.epoch = first.epoch
-        session.saves.hold, session.before_epoch_save = None, None
+        first = _first_position(session.progress, training, epochs)
+        session.reporter.epoch = first.epoch
+        session.resumer.begin_call()
         if epochs is not None:
             training.epoch_state = epochs.state
             stack.enter_context(epochs.training())
-        if not first.call:
+        if first.call == 0:
             session.registry.results.clear()
-        if resume.passes_over(session, training, first):
+        if session.resumer.passes_over(training, first):
             yield None
             return
         with Patches(Lifetime.EPOCH) as patches:
-            if session.launch is None:
-                _claim(session, session.locks if epochs is None else epochs.locks)
-            session.publisher.begin(training, settings, number, first=session.progress.first_epoch)
-            epoch = Epoch(session, training, settings, patches, first)
-            if session.progress.has_gone_back:
-                epoch.not_exact("the script trains an epoch of the same number twice. Number them through")
-            is_finished = resume.restore(session, training, epoch)
-            session.publisher.tell(training, None, now=True)
-            if is_finished:
+            # The lock outlasts the epoch, since the script saves its files between two epochs.
+            held = session.locks if epochs is None else epochs.locks
+            session.host.claim_folder(session.folder, session.votes, held, is_first=not session.progress.epochs)
+            epoch = _begin_epoch(session, training, settings, patches, first)
+            if epoch is None:
                 yield None
                 return
-            if not session.progress.epochs:
-                resume.prepare_first_step(session, training, number)
-            epoch.begin()
             with epoch.explaining_empty_validation():
                 yield epoch
         session.progress.epochs += 1
-        session.publisher.epoch_ended(training, epoch.step.index)
-        if session.launch is not None:
-            session.launch.epochs_trained += 1
+        session.publisher.epoch_ended(training.step, epoch.step.index)
+        session.host.epoch_trained()
 
 
-def _position(session: Session, training: Training, epochs: epoch_loop.EpochLoop | None) -> Position:
-    """Epochs that the script does not number are counted."""
-    number = epochs.count if training.epoch is None and epochs is not None else training.epoch
-    number, call = session.progress.begin_call(number)
+def _first_position(progress: Progress, training: Training, epochs: epoch_loop.EpochLoop | None) -> Position:
+    """Return the position at the start of this call. Epochs that the script does not number are counted."""
+    number = training.epoch
+    if number is None and epochs is not None:
+        number = epochs.count
+    number, call = progress.begin_call(number)
     if epochs is not None:
-        session.progress.first_epoch = number - epochs.count + 1
+        progress.first_epoch = number - epochs.count + 1
     return Position(number, training.step, done=False, call=call, turn=None if epochs is None else epochs.turn)
+
+
+def _begin_epoch(
+    session: Session, training: Training, settings: Settings, patches: Patches, first: Position
+) -> Epoch | None:
+    """Make the epoch, and restore any resume point. Return None if that point is the end of this call."""
+    session.publisher.begin_epoch(training, settings, first.epoch, first_epoch=session.progress.first_epoch)
+    epoch = Epoch(session, training, settings, patches, first)
+    if session.progress.has_gone_back:
+        epoch.not_exact("the script trains an epoch of the same number twice. Number them through")
+    restored = session.resumer.restore(training, epoch.feeds)
+    session.publisher.publish(training.step, None, now=True)
+    if restored.is_finished:
+        return None
+    epoch.position.resume_at = restored.resume_at
+    if not session.progress.epochs:
+        if session.plan.had_gpu:
+            resume.require_gpu()
+        if session.votes.rank == 0 and not training.is_diagnostic:
+            resume.set_later_files_aside(session.line, first.epoch, training.step, session.reporter)
+    epoch.begin()
+    return epoch
 
 
 @contextlib.contextmanager
 def _reporting_errors(session: Session, training: Training) -> Iterator[None]:
+    """Record an error that ends the run, and give the session up."""
     try:
         yield
-    except BaseException as error:
-        if isinstance(error, GeneratorExit):
-            raise
-        if isinstance(error, GaveUp) and not error.is_on_all_ranks:
-            session.reporter.stopped_alone(error, training.step)
-        elif isinstance(error, GaveUp):
-            session.reporter.stopped(error, training.step)
-            session.publisher.failed(error, training)
-            session.votes.linger()  # the first rank to exit gets the others killed, and rank 0 has to write that
-        if is_request := isinstance(error, Preempted) and session.launch is None:
-            session.reporter.say(str(error))
-        session.publisher.failed(error, training)
-        if is_request:
-            session.votes.gather(None)  # the first rank to exit gets the others killed
-        session.abandon(training)
-        if is_request:
-            raise SystemExit(Preempted.exit_code) from None
+    except GeneratorExit:
         raise
-    session.heartbeat.beat("outside")  # not after an error, whose activity the launcher wants to know
+    except BaseException as error:
+        if isinstance(error, Preempted) and not session.host.reports_ending:
+            _exit_on_request(session, training, error)
+        if isinstance(error, GaveUp):
+            _record_giving_up(session, training.step, error)
+        session.publisher.failed(error, training.step)
+        session.abandon(training)
+        raise
+    # After an error the heartbeat stays as it is, since the launcher wants to know what the rank was doing.
+    session.heartbeat.beat("outside")
 
 
-def _claim(session: Session, held: contextlib.ExitStack) -> None:
-    """The lock outlasts the epoch, since the script saves its files between two."""
-    refusal = None
-    try:
-        if session.votes.rank == 0 and not session.progress.epochs:
-            locks.require_writable(session.folder)
-        if session.votes.rank == 0:
-            held.enter_context(locks.claim_for_training(session.folder))
-    except UsageError as error:
-        refusal = error
-    if refusal := session.votes.gather(refusal)[0]:
-        raise refusal
+def _record_giving_up(session: Session, step: int, error: GaveUp) -> None:
+    if not error.is_on_all_ranks:
+        session.reporter.stopped_alone(error, step)
+        return
+    session.reporter.stopped(error, step)
+    session.publisher.failed(error, step)
+    session.votes.linger()  # The first rank to exit gets the others killed, and rank 0 has to write this first.
+
+
+def _exit_on_request(session: Session, training: Training, error: Preempted) -> NoReturn:
+    """End the process with a message and an exit code, in place of a traceback."""
+    session.reporter.say(str(error))
+    session.publisher.failed(error, training.step)
+    session.votes.gather(None)  # The first rank to exit gets the others killed.
+    session.abandon(training)
+    raise SystemExit(Preempted.exit_code) from None

@@ -10,7 +10,9 @@ from safetrain.records.reporter import Reporter
 from safetrain.step.hooks import Unwind
 from safetrain.text import duration
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 1.0  # seconds. The ranks vote after each, which shows the launcher that they live.
+# These are in seconds. The ranks vote after each pause, which shows the launcher that they are alive.
+_FIRST_PAUSE = 0.2
+_LONGEST_PAUSE = 1.0
 
 
 def wait_for_storage(
@@ -23,25 +25,31 @@ def wait_for_storage(
     votes: VoteGroup,
     reporter: Reporter,
 ) -> bool:
-    """A collective call. `fault` is the first rank's that has lost it. False if the run is asked to stop meanwhile."""
+    """Return True once the storage is back, or False if the run is asked to stop. All ranks call it together.
+
+    `fault` is that of the first rank which has lost its storage. After `limit` seconds it raises `Unwind`.
+    """
     text = (
         f"the storage of rank {fault.rank} seems to have gone: {fault.message}\n"
         f"  No cut is blamed. Waiting for it, for up to {duration(limit)}"
     )
     reporter.report("outage", text, step, rank=fault.rank, cause="storage")
-    began, pause = time.monotonic(), _FIRST_PAUSE
+    began = time.monotonic()
+    pause = _FIRST_PAUSE
     while True:
-        backs, stops, seconds = zip(*votes.gather((is_back(), is_stopped(), time.monotonic() - began)), strict=True)
-        if all(backs):
-            reporter.say(f"the storage is back after {duration(seconds[0])}")
+        own = is_back(), is_stopped(), time.monotonic() - began
+        are_back, are_stopped, seconds = zip(*votes.gather(own), strict=True)
+        waited = seconds[0]  # All ranks go by rank 0's clock, and so give up together.
+        if all(are_back):
+            reporter.say(f"the storage is back after {duration(waited)}")
             return True
-        if any(stops):
+        if any(are_stopped):
             return False
-        if seconds[0] > limit:
+        if waited > limit:
             raise Unwind(
                 GaveUp(
-                    f"gave up at step {step}: the storage of rank {backs.index(False)} has been gone for "
-                    f"{duration(seconds[0])} (guard.max_storage_wait). The same command goes on once it is back.\n"
+                    f"gave up at step {step}: the storage of rank {are_back.index(False)} has been gone for "
+                    f"{duration(waited)} (guard.max_storage_wait). The same command goes on once it is back.\n"
                     f"  {fault.message}"
                 )
             )

@@ -3,7 +3,7 @@
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetrain import files
 from safetrain.backend import internals
@@ -13,21 +13,33 @@ from safetrain.checkpoint.checkpointer import Checkpointer
 from safetrain.checkpoint.lineage import Line
 from safetrain.checkpoint.point import Point, Position
 from safetrain.checkpoint.points import Entry
+from safetrain.data.feed import Feed
 from safetrain.errors import GaveUp
 from safetrain.policy.advice import wider_floats
 from safetrain.policy.divergence import MARGIN, Divergence
 from safetrain.policy.rollbacks import SET_UP_STEPS, RollbackHistory
 from safetrain.recipe import rates
+from safetrain.recipe.files import epoch_file
 from safetrain.records.reporter import Reporter
 from safetrain.state.training import Training
+from safetrain.step.step import Step
 from safetrain.text import count
 
-_LR_CUT = 0.5
+_LR_CUT = 0.5  # When the same trouble comes again, the learning rate is multiplied by this.
+
+
+class _Target(NamedTuple):
+    """A point that every rank can go back to."""
+
+    entry: Entry
+    point: Point
 
 
 @dataclass
 class Rollback:
-    loop: Training
+    """One rollback, from `position`."""
+
+    training: Training
     position: Position
     history: RollbackHistory
     checkpointer: Checkpointer
@@ -36,86 +48,127 @@ class Rollback:
     reporter: Reporter
     start: planning.Start
 
-    @property
-    def epoch(self) -> int:
-        return self.position.epoch
+    def __post_init__(self) -> None:
+        self._epoch = self.position.epoch
+        self._step = self.position.step
+        self._entries: list[Entry] = []  # the points on disk, without those that have proved to be damaged
+        self._notes: list[str] = []
 
     def run(self, trouble: Divergence, limit: int) -> Point:
-        """A collective call. Returns the point that the run is now at. The data is not rewound."""
-        loop, history, step, notes = self.loop, self.history, self.loop.step, list[str]()
+        """Load an earlier point and return it, or raise `GaveUp`. All ranks call it together.
+
+        The data is not rewound. `limit` is the most rollbacks that the settings allow.
+        """
         self.checkpointer.settle()
         if self.votes.rank == 0:
-            self.checkpointer.go_back_to(self.epoch, trouble.last_good, notes)
-        entries = self.votes.gather(self.checkpointer.entries())[0]
-        target, point = self._load(entries, trouble.last_good, notes)
-        history.forgive(self.epoch, point.parts.get("trained_seconds", 0) if point else 0)
-        repeated = history.repeated(self.epoch, trouble)
-        if repeated is not None and target and target.step >= repeated:
-            further = self._load(entries, repeated - 1, notes)
-            target, point = further if further[0] else (target, point)
-        earlier_epoch = any(entry.epoch < self.epoch for entry in entries)
-        if refusal := history.refusal(
-            trouble, limit, step, target.step if target else None, earlier_epoch=earlier_epoch, flags=loop.params
-        ):
-            lines = [f"gave up at step {step}: {trouble.message}", *notes, refusal]
-            raise GaveUp("\n".join(lines) + self._way_back(entries, trouble))
-        assert target is not None and point is not None
-        factor, made = rates.factor(loop) * (1 if repeated is None else _LR_CUT), history.made
-        internals.abandon_scaler_step(loop.scaler)  # the optimizer may have raised inside the scaler's step
-        self.checkpointer.state.restore(loop, point, target.path, rolling_back=True)
-        rates.set_factor(loop, factor)
-        history.made = [
-            *made,
-            {"epoch": self.epoch, "to_step": target.step, "trained_seconds": history.trained_seconds},
-        ]
-        self.checkpointer.request(wait=True)  # a crash must not undo the rollback
-        moved: list[Path] = []
-        if self.votes.rank == 0:
-            self.checkpointer.points.delete([entry for entry in entries if entry > target])
-            moved = self.line.set_aside_after(self.epoch, target.step, f"rollback-{len(made) + 1}-from-step-{step}")
-        head = f"rolled back from step {step} to step {target.step} ({len(made) + 1} of {limit})"
-        lines = [f"{head}, going on with later data: {trouble.message.splitlines()[0]}", *notes]
-        if repeated is not None:
-            lines.append(f"this is a repeat, so the learning rate is now {factor:g} times the recipe's")
-        lines += [f"set aside {count(len(moved), 'checkpoint')} in {moved[0].parent}"] if moved else []
-        fields: dict[str, Any] = {"cause": trouble.cause, "to_step": target.step, "lr_factor": factor}
-        if trouble.cause == "grad_scale":
-            fields["precision"] = wider_floats(loop.params)
-        self.reporter.report("rollback", "\n  ".join(lines), step, **fields, set_aside=moved)
-        return point
+            self.checkpointer.go_back_to(self._epoch, trouble.last_good, self._notes)
+        self._entries = self.votes.gather(self.checkpointer.entries())[0]
+        target = self._load(trouble.last_good)
+        self.history.forgive(self._epoch, target.point.parts.get("trained_seconds", 0) if target else 0)
+        repeated = self.history.repeated(self._epoch, trouble)
+        if repeated is not None and target is not None and target.entry.step >= repeated:
+            target = self._load(repeated - 1) or target
+        self._require_allowed(trouble, limit, target)
+        assert target is not None
 
-    def _load(self, entries: list[Entry], last_good: int, notes: list[str]) -> tuple[Entry | None, Point | None]:
-        """This epoch's newest point up to `last_good` that every rank can read. Damaged ones leave `entries`."""
-        own = [entry for entry in entries if entry.epoch == self.epoch and not entry.done]
-        earlier = [entry for entry in reversed(own) if entry.step <= last_good]
-        # `last_good` errs on the early side, so the epoch's first point may lie a little after it.
-        for entry in earlier or [entry for entry in own[:1] if entry.step <= last_good + MARGIN]:
+        factor = rates.factor(self.training)
+        if repeated is not None:
+            factor *= _LR_CUT
+        self._restore(target, factor)
+        moved = self._discard_after(target.entry)
+        if repeated is not None:
+            self._notes.append(f"this is a repeat, so the learning rate is now {factor:g} times the recipe's")
+        self._report(trouble, limit, target.entry.step, factor, moved)
+        return target.point
+
+    def _load(self, last_good: int) -> _Target | None:
+        """Return this epoch's newest point up to `last_good` that every rank can read, if it is from this step loop."""
+        of_epoch = [entry for entry in self._entries if entry.epoch == self._epoch and not entry.done]
+        candidates = [entry for entry in reversed(of_epoch) if entry.step <= last_good]
+        if not candidates:
+            # `last_good` errs on the early side, so the epoch's first point may lie a little after it.
+            candidates = [entry for entry in of_epoch[:1] if entry.step <= last_good + MARGIN]
+        for entry in candidates:
             own_notes: list[str] = []
             found = planning.first_healthy([entry.path], self.line.folder, own_notes, trust=self.start.trust)
             problems = [note for each in self.votes.gather(own_notes) for note in each]
             if found and not problems:
-                saved = found[1].position
+                saved = found.point.position
                 is_same_loop = (saved.call, saved.loop) == (self.position.call, self.position.loop)
-                return (entry, found[1]) if is_same_loop else (None, None)
-            notes += problems[:1]
-            entries.remove(entry)
-        return None, None
+                return _Target(entry, found.point) if is_same_loop else None
+            self._notes += problems[:1]
+            self._entries.remove(entry)
+        return None
 
-    def _way_back(self, entries: list[Entry], trouble: Divergence) -> str:
-        before = [entry.path for entry in entries if 0 < entry.step <= trouble.last_good]
-        if not before and trouble.last_good >= SET_UP_STEPS:
-            started, exp_dir = min((entry.epoch for entry in entries), default=self.epoch), self.line.folder.exp_dir
-            before = [path for back in (2, 1) if (path := exp_dir / f"epoch-{started - back}.pt").exists()]
-            before = before or [entry.path for entry in entries if entry.step <= trouble.last_good]
-        chosen = self.votes.gather(self._unlike_the_source(before[-1]) if before and self.votes.rank == 0 else None)[0]
+    def _require_allowed(self, trouble: Divergence, limit: int, target: _Target | None) -> None:
+        refusal = self.history.refusal(
+            trouble,
+            limit,
+            self._step,
+            None if target is None else target.entry.step,
+            earlier_epoch=any(entry.epoch < self._epoch for entry in self._entries),
+            flags=self.training.params,
+        )
+        if refusal:
+            lines = [f"gave up at step {self._step}: {trouble.message}", *self._notes, refusal]
+            raise GaveUp("\n".join(lines) + self._way_back(trouble))
+
+    def _restore(self, target: _Target, factor: float) -> None:
+        history = self.history
+        earlier = history.made  # Restoring the point replaces this list with the point's own.
+        internals.abandon_scaler_step(self.training.scaler)  # The optimizer may have raised inside the scaler's step.
+        self.checkpointer.state.restore(self.training, target.point, target.entry.path, rolling_back=True)
+        rates.set_factor(self.training, factor)
+        history.made = [
+            *earlier,
+            {"epoch": self._epoch, "to_step": target.entry.step, "trained_seconds": history.trained_seconds},
+        ]
+        self.checkpointer.request(wait=True)  # A crash must not undo the rollback.
+
+    def _discard_after(self, target: Entry) -> list[Path]:
+        """Delete the later points, and set the recipe's later checkpoints aside. Rank 0 returns where those now are."""
+        if self.votes.rank != 0:
+            return []
+        self.checkpointer.points.delete([entry for entry in self._entries if entry > target])
+        name = f"rollback-{len(self.history.made)}-from-step-{self._step}"
+        return self.line.set_aside_after(self._epoch, target.step, name)
+
+    def _report(self, trouble: Divergence, limit: int, to_step: int, factor: float, moved: list[Path]) -> None:
+        head = f"rolled back from step {self._step} to step {to_step} ({len(self.history.made)} of {limit})"
+        lines = [f"{head}, going on with later data: {trouble.message.splitlines()[0]}", *self._notes]
+        if moved:
+            lines.append(f"set aside {count(len(moved), 'checkpoint')} in {moved[0].parent}")
+        fields: dict[str, Any] = {"cause": trouble.cause, "to_step": to_step, "lr_factor": factor}
+        if trouble.cause == "grad_scale":
+            fields["precision"] = wider_floats(self.training.params)
+        self.reporter.report("rollback", "\n  ".join(lines), self._step, **fields, set_aside=moved)
+
+    def _way_back(self, trouble: Divergence) -> str:
+        """Return the advice on how to go on from before the trouble, or nothing if no file is from then."""
+        before = self._files_before(trouble.last_good)
+        own_choice = self._unlike_the_source(before[-1]) if before and self.votes.rank == 0 else None
+        chosen = self.votes.gather(own_choice)[0]
         if chosen is None:
             return ""
         where = ", on every machine" if "--nnodes" in self.start.invocation.options else ""
         command = self.start.invocation.resume_from(chosen)
         return f"\nTo go on from before it, lower the learning rate or change the seed, and run{where}:\n  {command}"
 
+    def _files_before(self, last_good: int) -> list[Path]:
+        """Return the files that the user could go on from, with the best one last."""
+        early = [entry for entry in self._entries if entry.step <= last_good]
+        trained = [entry.path for entry in early if entry.step > 0]
+        if trained or last_good < SET_UP_STEPS:
+            return trained
+        oldest = min((entry.epoch for entry in self._entries), default=self._epoch)
+        epoch_files = [epoch_file(self.line.folder.exp_dir, epoch) for epoch in (oldest - 2, oldest - 1)]
+        return [path for path in epoch_files if path.exists()] or [entry.path for entry in early]
+
     def _unlike_the_source(self, path: Path) -> Path | None:
-        """Naming the file that this line began from would count as a requeue, and go on from the newest point."""
+        """Return `path`, or a copy of it if this line of training began from it.
+
+        Naming that file again would count as a requeue, and go on from the newest point.
+        """
         if path.resolve() != planning.source_of(self.line.origin, self.line.folder):
             return path
         copy = files.unused_name(self.line.folder.set_aside / "way-back") / path.name
@@ -124,3 +177,30 @@ class Rollback:
             return Path(shutil.copyfile(path, copy))
         except OSError:
             return None
+
+
+def too_late(trouble: Divergence, step: int) -> GaveUp:
+    """Return the error for a divergence that is found when the loop can no longer go on."""
+    return GaveUp(
+        f"gave up at step {step}: {trouble.message}\n"
+        "The loop has returned, so it cannot be rolled back. A resume goes on from the last healthy point."
+    )
+
+
+def repeat_lost_batches(step: Step, feeds: dict[str, Feed], epoch: int, reporter: Reporter) -> bool:
+    """Start a second pass over the batches that rollbacks took back, if they are most of the epoch.
+
+    All ranks call it together, when the data has ended. It returns whether there is such a pass.
+    """
+    own = {name: sorted(feed.taken_back) for name, feed in feeds.items() if not feed.outlasts_epoch}
+    lost = step.votes.gather(own)[0]
+    total = sum(map(len, lost.values()))
+    if total <= step.index:
+        return False
+    for name, positions in lost.items():
+        feeds[name].repeat(positions)
+    reporter.say(
+        f"the data of epoch {epoch} is used up, and most of it was taken back. "
+        f"Training {count(total, 'batch', 'batches')} again, without those that led to the trouble"
+    )
+    return True

@@ -5,6 +5,7 @@ from safetrain.data.quarantine import Bans
 from safetrain.patching import Patches
 from safetrain.protocol.ballots import Ballot
 from safetrain.run.failures import FailureHandler
+from safetrain.run.incident_writer import IncidentWriter
 from safetrain.run.session import Session
 from safetrain.run.triage import Triage
 from safetrain.state import rng
@@ -18,12 +19,15 @@ from safetrain.step.validation import Validation
 
 
 class Wiring:
-    """Every patch that it makes lasts as long as `patches`."""
+    """The step and the handling of its faults. Every patch that it makes lasts as long as `patches`."""
 
     def __init__(
         self, session: Session, training: Training, config: GuardConfig, hooks: Hooks, patches: Patches
     ) -> None:
-        votes, heartbeat, reporter = session.votes, session.heartbeat, session.reporter
+        votes = session.votes
+        heartbeat = session.heartbeat
+        reporter = session.reporter
+        checkpointer = session.checkpointer
         session.registry.begin_epoch(training)
         passes = Passes(training, session.replica, config)
         self.step = Step(
@@ -31,15 +35,29 @@ class Wiring:
         )
         self.guards = Guards(self.step)
         self.validation = Validation(self.guards, session.feeds, session.scorer)
-        stored = session.incidents, votes, heartbeat, session.checkpointer.state, session.checkpointer.entries
-        self.triage = Triage(training, reporter.epoch, config, session.progress.device, *stored, session.feeds.storage)
-        parts = session.budget, session.quarantine, session.monitor, session.start.invocation
+        writer = IncidentWriter(
+            training, reporter.epoch, votes.world_size, config, session.incidents, heartbeat, checkpointer.entries
+        )
+        self.triage = Triage(
+            training,
+            config,
+            session.progress.device,
+            votes,
+            heartbeat,
+            checkpointer.state,
+            session.feeds.storage,
+            writer,
+        )
         self.failures = FailureHandler(
+            training,
             config,
             votes,
             reporter,
             self.triage,
-            *parts,
+            session.budget,
+            session.quarantine,
+            session.monitor,
+            session.start.invocation,
             session.splits,
             session.resources,
             is_stopped=lambda: session.publisher.stop_requested,
@@ -53,11 +71,11 @@ class Wiring:
         patches.callback(lambda: setattr(session, "outline", self.guards.outline))
 
     def measure(self, call: Call, generators: rng.RngState, numbers: Numbers) -> Ballot:
-        """Between steps, the loss of an earlier call with today's weights. It leaves no trace."""
+        """Measure the loss of an earlier call with today's weights, between two steps. It leaves no trace."""
         step = self.step
         drawn = step.generators.capture()
         step.generators.restore(generators)
-        with numbers.as_they_were():  # which include each module's mode
+        with numbers.as_they_were():  # They include each module's mode.
             state = step.registry.take()
             ballot = step.passes.measure(call)
             step.registry.restore(state)

@@ -13,6 +13,7 @@ import torch
 import safetrain
 from safetrain.adapt.decorator import Guard
 from safetrain.checkpoint import icefall_files, loading, points, saving
+from safetrain.checkpoint.planning import Start
 from safetrain.patching import Lifetime, Patches
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.run.launched import Launch
@@ -75,13 +76,13 @@ def launched(rank, world_size, exp_dir, launch=None, guard=None, **flags):
 
 
 @contextlib.contextmanager
-def as_worker(rank, **fields):
-    """Yields a function that guards a loop as the launcher does."""
-    launch = Launch(rank=rank, **fields)
+def as_worker(rank, stop_requested=False, **start):
+    """Yields a function that guards a loop as the launcher does. The keywords are the fields of `Start`."""
+    launch = Launch(Start(**start), rank=rank, stop_requested=stop_requested)
 
     def guarded(loop, **options):
         loop = safetrain.guard(**{**EXACT, **SKIPPING, **options})(loop)
-        Guard.of(loop).launch = launch
+        Guard.of(loop).host = launch
         return loop
 
     guarded.launch = launch

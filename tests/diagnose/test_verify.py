@@ -124,8 +124,8 @@ def test_a_guard_that_alters_a_healthy_run_by_one_bit_is_found(tmp_path):
 
     def committed(self, *args):
         own(self, *args)
-        if self._loop.step == 3:
-            self._loop.module.last.bias.data.view(torch.int32)[1] += 1
+        if self._training.step == 3:
+            self._training.module.last.bias.data.view(torch.int32)[1] += 1
 
     Epoch.committed = committed
     """

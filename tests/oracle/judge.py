@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch.distributed as dist
 
+from safetrain.checkpoint.planning import Start
 from safetrain.errors import UsageError
 from safetrain.launch import script as launcher_script
 from safetrain.launch import worker
@@ -52,7 +53,7 @@ def launch_script(path, rank, world_size, exp_dir, *, options, slots, **plan):
     """As a new worker of `safetrain run` would, but in this process. `slots` hold its points in memory."""
     kit.PLAN.begin(**plan)
     settings = {"guard": {"contiguous": False}, "checkpoint": options.get("checkpoint", {})}
-    launch = Launch(settings=settings, rank=rank, slots=slots, id=str(exp_dir))
+    launch = Launch(Start(id=str(exp_dir), slots=slots), settings=settings, rank=rank)
     with Patches(Lifetime.SCRIPT) as patches, launch.locks, mock.patch.object(sys, "path", list(sys.path)):
         patches.callback(sys.modules.pop, path.stem)
         launch.saves.install(patches)

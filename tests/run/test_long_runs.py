@@ -113,7 +113,7 @@ def test_the_second_pass_resumes_exactly(tmp_path):
 
     def stop_in_the_second_pass(*args):
         seen.append(None)
-        Session.guarding(args[1]).launch.stop_requested = len(seen) == 11
+        Session.guarding(args[1]).host.stop_requested = len(seen) == 11
         after_backward(*args)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -27,7 +27,7 @@ from safetrain.errors import UsageError
 from safetrain.launch.script import Namespace
 from safetrain.launch.worker import Guarding
 from safetrain.patching import Patches
-from safetrain.recipe.names import EPOCH_FUNCTION, PARAMS_FUNCTION, SCAN_FUNCTION
+from safetrain.recipe.names import EPOCH_FUNCTION, EXP_DIR, PARAMS_FUNCTION, SCAN_FUNCTION
 from safetrain.run import launched, protections
 from safetrain.run.launched import Launch
 from safetrain.state.training import Training
@@ -103,9 +103,9 @@ class Harness(Guarding):
         return result
 
     def _require_fit(self, loop: Loop) -> None:
-        if Path(loop.params["exp_dir"]).resolve() != self.orders.exp_dir:
+        if Path(loop.params[EXP_DIR]).resolve() != self.orders.exp_dir:
             raise UsageError(
-                f"verify cannot move this script from {loop.params['exp_dir']} to a scratch folder. "
+                f"verify cannot move this script from {loop.params[EXP_DIR]} to a scratch folder. "
                 "Let it take its `exp_dir` from the flag --exp-dir, or from `get_params`."
             )
         if loop.epoch is None:
