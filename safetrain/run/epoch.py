@@ -84,6 +84,7 @@ class Epoch(Hooks):
         session = self._session
         self.protections = Protections(
             self._training,
+            self.feeds,
             session.registry,
             session.replica,
             session.reporter,
@@ -196,7 +197,7 @@ class Epoch(Hooks):
             self.position.resume()
         elif self.position.loops > 1:
             self._session.checkpointer.request()  # A rollback cannot go back into an earlier step loop.
-        self.protections.announce(self.feeds.values())
+        self.protections.announce()
         self._session.progress.restart_clock()
 
     def leaving(self, *, can_go_on: bool) -> bool:

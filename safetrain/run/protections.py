@@ -1,7 +1,7 @@
 """Telling the user which protections a run has, and where a skip or a resume would not be exact."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from safetrain.backend.ddp import Replica
@@ -27,6 +27,7 @@ class Protections:
     """The protections of one call of the loop. An adapter fills in the last three fields."""
 
     training: Training
+    feeds: dict[str, Feed]
     registry: Registry
     replica: Replica
     reporter: Reporter
@@ -56,26 +57,26 @@ class Protections:
             self.not_exact(problem)
         return export
 
-    def announce(self, feeds: Collection[Feed]) -> None:
+    def announce(self) -> None:
         """List the protections in the log, unless the session has done so before."""
         if self.exactness.is_announced:
             return
         self.export_state()
-        gaps = self._all_gaps(feeds)
+        gaps = self._all_gaps()
         text = describe(self.training, self.found, gaps)
         if self.saves_points:
-            for feed in feeds:
+            for feed in self.feeds.values():
                 text += f"\n  for {feed.name}, a resume {feed.reader.how_it_resumes(feed.loader)}"
         expected = set() if self.training.valid_loaders else {"validation"}
         self.reporter.say(text, logging.INFO if gaps.keys() <= expected else logging.WARNING)
         self.exactness.is_announced = True
 
-    def _all_gaps(self, feeds: Iterable[Feed]) -> dict[str, str]:
+    def _all_gaps(self) -> dict[str, str]:
         gaps = dict(self.gaps)
         if not_kept := "; ".join(self.exactness.reasons):
             gaps["exact skip"] = not_kept
             gaps["exact resume"] = "for the same reason"
-        if reason := self._resume_gap(feeds):
+        if reason := self._resume_gap():
             gaps["exact resume"] = reason
         if self.replica.backward_gap:
             gaps["backward"] = f"an error in backward needs a restart, because {self.replica.backward_gap}"
@@ -88,8 +89,8 @@ class Protections:
                 gaps[name] = "DeepSpeed owns the backward pass and the optimizer's state"
         return gaps
 
-    def _resume_gap(self, feeds: Iterable[Feed]) -> str | None:
-        for feed in feeds:
+    def _resume_gap(self) -> str | None:
+        for feed in self.feeds.values():
             if reason := feed.why_inexact():
                 return f"in {feed.name}, {reason}"
         return self.replica.resume_gap or self.exactness.inexact_resume
