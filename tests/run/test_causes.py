@@ -77,7 +77,7 @@ def test_a_cut_that_breaks_a_rule_is_not_the_cause_for_that_alone(tmp_path, cuts
     assert itself.named == {cuts[1].id: "fails by itself: ValueError: the planted failure"}
 
 
-def test_the_smallest_set_that_fails(tmp_path, cuts):
+def test_the_smallest_set_of_cuts_that_fails_is_named(tmp_path, cuts):
     pair = failing(lambda x, _: holds(x, cuts[1]) and holds(x, cuts[9]))
     result = run(tmp_path / "pair", loader(cuts, max_cuts=12), cuts[0], model=pair, guard=SALVAGE)
     assert list(result.named) == [cuts[1].id, cuts[9].id] and not (tmp_path / "pair/safetrain/quarantine.txt").exists()
@@ -86,7 +86,7 @@ def test_the_smallest_set_that_fails(tmp_path, cuts):
     assert large.events and not large.named
 
 
-def test_cuts_that_cannot_share_a_batch(tmp_path, cuts):
+def test_cuts_that_cannot_share_a_batch_are_named(tmp_path, cuts):
     mixed = list(recorded(tmp_path, [8000, 16000, 8000, 8000, 8000, 16000]))
 
     class Waves(K2SpeechRecognitionDataset):
@@ -135,7 +135,7 @@ def with_an_unused_head(rank, world_size, folder, cuts):
     return twin, trained("all", lambda step: None), trained("one", lambda step: None if rank and step == 2 else 1)
 
 
-def test_a_head_without_a_gradient_under_ddp(tmp_path, cuts):
+def test_a_head_without_a_gradient_under_ddp_is_a_set_up_error(tmp_path, cuts):
     for twin, *stopped in on_ranks(2, with_an_unused_head, tmp_path, cuts):
         assert not twin.events and not twin.error
         for result in stopped:
@@ -151,7 +151,7 @@ def stopped_at_once(result):
     return result.error
 
 
-def test_features_of_another_size(tmp_path, cuts):
+def test_features_of_another_size_stop_the_run_at_once(tmp_path, cuts):
     narrow = corpus.make_cuts(tmp_path, "narrow", 12, corpus.synthetic, mel_bins=20)
     assert "have 20 bins, and the model takes 23" in stopped_at_once(run(tmp_path / "a", loader(narrow), cuts[0]))
     mix = CutMix(CutSet.from_cuts(cuts).drop_supervisions(), p=1)
@@ -161,7 +161,7 @@ def test_features_of_another_size(tmp_path, cuts):
     assert "the planted failure" in bug.error and "bins" not in bug.error
 
 
-def test_a_filter_that_leaves_a_batch_empty(tmp_path, cuts):
+def test_a_filter_that_leaves_a_batch_empty_is_named(tmp_path, cuts):
     def filtering(batch, real=train.compute_loss, **others):
         batch["inputs"] = batch["inputs"][:0]
         return real(batch=batch, **others)
@@ -174,7 +174,7 @@ def test_a_filter_that_leaves_a_batch_empty(tmp_path, cuts):
         assert "The sampler gave 4 cuts" in error and "has left 0" in error and "--max-duration, which is 1" in error
 
 
-def test_a_loader_with_no_batch(tmp_path, cuts):
+def test_a_loader_with_no_batch_is_explained(tmp_path, cuts):
     CutSet.from_cuts(cuts).to_file(tmp_path / "cuts.jsonl")
     lazy = CutSet.from_file(tmp_path / "cuts.jsonl")
     sampler = DynamicBucketingSampler(lazy, max_duration=600, num_buckets=2, drop_last=True)

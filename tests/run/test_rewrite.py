@@ -77,7 +77,7 @@ def test_super_mangled_names_annotations_else_and_roles_under_other_names(tmp_pa
     assert [culprit["id"] for event in events(tmp_path) for culprit in event["culprits"]] == [toy.cut_id(0, 1, 2)]
 
 
-def test_a_closure_under_another_decorator(tmp_path):
+def test_a_closure_under_another_decorator_is_guarded(tmp_path):
     def train(wrap, exp_dir, **flags):
         frames, calls = 0, []
 

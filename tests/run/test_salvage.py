@@ -39,7 +39,7 @@ def culprits(exp_dir):
     return {each["id"]: each["reason"] for event in events(exp_dir) for each in event.get("culprits", ())}
 
 
-def test_a_dirty_corpus_on_two_ranks(tmp_path):
+def test_two_ranks_quarantine_just_the_damaged_cuts_of_a_dirty_corpus(tmp_path):
     """5% of the cuts are damaged, in eight ways. With FSDD set, it is real speech, and five times as much."""
     speech = Path(os.environ["FSDD"]) if os.environ.get("FSDD") else None
     each, epochs, half_life, width = (10, 6, 130, 64) if speech else (2, 4, 40, 32)

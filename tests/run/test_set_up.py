@@ -155,7 +155,7 @@ def test_only_a_package_that_is_missing_is_to_be_installed(data, tmp_path, line,
     assert said in output and ("Install it" in output) == (said == "Install it")
 
 
-def test_an_input_file_that_is_somewhere_else(data, tmp_path):
+def test_an_input_file_that_is_somewhere_else_is_pointed_to(data, tmp_path):
     path = script(data.parent)
     output = launch(path, "data", tmp_path / "exp", expect=3, cwd=tmp_path)
     assert f"the working folder is {tmp_path}. Run from {data.parent}, where it is found" in output

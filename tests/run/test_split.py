@@ -189,14 +189,14 @@ def test_a_split_step_equals_the_whole_batchs(tmp_path, world_size):
     )
 
 
-def test_losses_that_are_means(tmp_path):
+def test_losses_that_are_means_can_be_split(tmp_path):
     caps = {"r1-b1": 70, "r0-b3": 45}
     kinds = [(reduction, place) for reduction in ("cuts", "frames", "tokens") for place in ("model", "backward")]
     check(tmp_path, 2, [{"caps": caps, "reduction": reduction, "place": place} for reduction, place in kinds])
 
 
 @needs_cpu_scaler
-def test_under_a_scaler(tmp_path):
+def test_a_step_under_a_scaler_can_be_split(tmp_path):
     cases = [{"place": "model", "reduction": "frames"}, {"place": "backward", "window": 2}]
     check(tmp_path, 2, [{"caps": {"r1-b0": 70, "r0-b3": 45}, "fp16": True, **case} for case in cases])
 
@@ -265,7 +265,7 @@ def with_a_moody_model(rank, world_size, folder):
     return train_toy(rank, world_size, folder, {**SPLIT, "on_bad_batch": "salvage"}, faults=faults, find_unused=1)
 
 
-def test_splits_beside_other_ranks_faults(tmp_path):
+def test_ranks_stay_equal_when_one_splits_and_another_has_a_fault(tmp_path):
     first, second = on_ranks(2, with_a_moody_model, tmp_path)
     assert not differences(first.state["optimizer"], second.state["optimizer"]) and first.state["step"] == 8
     assert [(event["kind"], event["step"], event["rank"]) for event in events(tmp_path)] == [
