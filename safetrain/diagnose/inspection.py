@@ -133,7 +133,7 @@ def _changed_state(point: Point) -> list[str]:
     """Name the variables, and the entries of `params`, that training had changed on rank 0."""
     rank = point.ranks[0]
     changed_before_epoch = (rank.epoch_start or {}).get("changed", {})
-    names = set(map(str, rank.totals))
+    names = set(map(str, rank.at_fetch.totals)) if rank.at_fetch else set()
     for path in [*(rank.changed or {}), *changed_before_epoch]:
         if path[0] != POSITIONS:
             depth = 3 if path[1] == "params" else 2

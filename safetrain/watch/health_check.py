@@ -17,13 +17,10 @@ from safetrain.fuse import Fuse
 from safetrain.policy import drift
 from safetrain.policy.alarms import Alarm
 from safetrain.policy.drift import Digests
-from safetrain.policy.lost_data import lost_data, unequal_data
 from safetrain.state.training import Training
 from safetrain.step.hooks import Measures
 from safetrain.watch.checks import CHECKS, TrainedStep
 from safetrain.watch.weights import WeightWatch
-
-__all__ = ["HealthCheck", "lost_data", "unequal_data"]
 
 # The ranks compare notes after these first steps of a process, and then at a fixed interval.
 _EARLY_STEPS = (4, 8, 16, 32, 64, 128)
