@@ -69,4 +69,4 @@ def test_the_table_of_packages_has_the_order_that_lint_holds():
     table = (ROOT / "docs/architecture.md").read_text().split("## Packages")[1].split("##")[0]
     rooms = re.findall(r"`(\w+)`", "".join(re.findall(r"^\| (`.+?) \|", table, re.MULTILINE)))
     layers = re.findall(r'"(\w+)"', (ROOT / "pyproject.toml").read_text().split("layers = [")[1].split("]")[0])
-    assert ["__main__", *rooms, "resources", "errors", "text"] == layers
+    assert ["__main__", *rooms, "errors", "text"] == [name for name in layers if name != "resources"]

@@ -12,8 +12,8 @@ from safetrain.adapt.driver import Driver
 from safetrain.adapt.iterators import LoaderProxy
 from safetrain.adapt.loop import Loop, is_training_call
 from safetrain.adapt.source import source_of
+from safetrain.conventions.names import LOSS_FUNCTION, VALIDATION_FUNCTION
 from safetrain.patching import Patches
-from safetrain.recipe.names import LOSS_FUNCTION, VALIDATION_FUNCTION
 from safetrain.run.wiring import Wiring
 
 _UNGUARDED = "_safetrain_unguarded"

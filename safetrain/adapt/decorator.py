@@ -14,9 +14,9 @@ from safetrain.adapt.loop import Loop
 from safetrain.adapt.source import source_of
 from safetrain.checkpoint.planning import Start
 from safetrain.config import Settings
+from safetrain.conventions.names import EXP_DIR
 from safetrain.data import filters
 from safetrain.errors import UsageError
-from safetrain.recipe.names import EXP_DIR
 from safetrain.records.folder import Folder
 from safetrain.run import entry, epoch_loop
 from safetrain.run.epoch import Epoch

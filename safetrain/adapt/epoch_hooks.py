@@ -18,8 +18,8 @@ from safetrain.adapt import epoch_shape, epochs, user_code
 from safetrain.adapt.epoch_shape import EpochShape
 from safetrain.adapt.source import scope_of, source_of
 from safetrain.adapt.syntax import own_nodes, tuple_items
+from safetrain.conventions.names import EPOCH
 from safetrain.patching import Lifetime, Patches
-from safetrain.recipe.names import EPOCH
 from safetrain.run.caller import calling_frame
 from safetrain.state import sources
 from safetrain.state.namespaces import Cells

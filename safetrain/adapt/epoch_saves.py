@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from safetrain.adapt.loop import Loop
+from safetrain.conventions.names import SAVE_FUNCTION
 from safetrain.patching import Lifetime, Patches
-from safetrain.recipe.names import SAVE_FUNCTION
 from safetrain.run.session import Session
 from safetrain.state import health
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from safetrain.adapt import variables
 from safetrain.adapt.syntax import LoopNode, callee, innermost, last_name, names_in, outermost, own_nodes
-from safetrain.recipe.names import EPOCH
+from safetrain.conventions.names import EPOCH
 
 Scope = ast.FunctionDef | ast.Module
 

@@ -14,8 +14,8 @@ from safetrain.adapt.source import scope_of
 from safetrain.adapt.syntax import LoopNode, callee, own_nodes
 from safetrain.adapt.user_code import guard_among, guard_of, user_frames
 from safetrain.checkpoint import changes, planning
+from safetrain.conventions.names import EPOCH, EXP_DIR
 from safetrain.errors import UsageError
-from safetrain.recipe.names import EPOCH, EXP_DIR
 from safetrain.records.folder import Folder
 from safetrain.run import epoch_loop
 from safetrain.run.caller import calling_frame

@@ -17,10 +17,10 @@ from safetrain.adapt.shape import CannotRewrite, Shape, find_shape
 from safetrain.adapt.source import FunctionSource, source_of
 from safetrain.adapt.syntax import callee
 from safetrain.backend import internals
+from safetrain.conventions import names
+from safetrain.conventions.names import COUNTERS, DIVERGENCE_ERRORS, ERROR_DUMPS, LOSS_FUNCTION, VALIDATION_FUNCTION
 from safetrain.errors import UsageError
 from safetrain.patching import Lifetime, Patches, do_nothing
-from safetrain.recipe import names
-from safetrain.recipe.names import COUNTERS, DIVERGENCE_ERRORS, ERROR_DUMPS, LOSS_FUNCTION, VALIDATION_FUNCTION
 from safetrain.state.training import Training
 from safetrain.text import suggest
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from safetrain.backend import internals
 from safetrain.backend.ddp import unwrap
-from safetrain.recipe.names import EXP_DIR
+from safetrain.conventions.names import EXP_DIR
 from safetrain.state.reach import VALUE_TYPES
 from safetrain.state.training import is_optimizer
 

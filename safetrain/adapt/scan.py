@@ -13,13 +13,13 @@ from safetrain.adapt.driver import Driver
 from safetrain.adapt.iterators import LoaderProxy
 from safetrain.adapt.loop import Loop
 from safetrain.config import GuardConfig
+from safetrain.conventions.names import START_EPOCH
 from safetrain.data import loaders
 from safetrain.data.feed import Feed
 from safetrain.errors import GaveUp, UsageError
 from safetrain.patching import Lifetime, Patches
 from safetrain.policy.divergence import Divergence
 from safetrain.protocol.machine import Skip
-from safetrain.recipe.names import START_EPOCH
 from safetrain.run.session import Session
 from safetrain.run.wiring import Wiring
 from safetrain.step.hooks import Failure, Hooks, Remedy

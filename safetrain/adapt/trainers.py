@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from safetrain.adapt import roles
-from safetrain.recipe.names import STEP, TRAIN_LOADER
+from safetrain.conventions.names import STEP, TRAIN_LOADER
 
 _PLAIN = (bool, int, float, str, PurePath)
 _STEP_ATTRIBUTES = (STEP, "global_step", "step")

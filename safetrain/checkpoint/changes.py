@@ -6,13 +6,11 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from safetrain.checkpoint.point import Facts
-from safetrain.recipe.names import COUNTERS
-from safetrain.recipe.rates import RATE_FLAGS
+from safetrain.conventions.names import COUNTERS, PLACE_KEYS, RATES
 from safetrain.state import health
 from safetrain.state.training import Training
 from safetrain.text import one_line, some
 
-_NO_FLAGS = ("exp_dir", "start_epoch", "start_batch", "cur_epoch", "master_port")
 _FIRST_WEIGHTS = re.compile(r"finetune|init_modules|(^|_)(ckpt|checkpoint|pretrained)")
 # These entries of an optimizer's state change as training goes on.
 _MOVES = re.compile(r"lr|rate|step|epoch|batch|count|factor")
@@ -24,7 +22,7 @@ def flags_of(params: Mapping[str, Any], names: Collection[str] = ()) -> dict[str
     """Return the script's flags that have plain values. Without the parser's `names`, all of `params` count."""
     flags: dict[str, Any] = {}
     for key, value in params.items():
-        if not isinstance(key, str) or key in _NO_FLAGS or COUNTERS.fullmatch(key):
+        if not isinstance(key, str) or key in PLACE_KEYS or COUNTERS.fullmatch(key):
             continue
         if names and key not in names:
             continue
@@ -69,7 +67,7 @@ def describe(
     lines = []
     for flag, (old, new) in changed.items():
         restored = [key for key, values in undone.items() if values == (old, new)]
-        if flag in RATE_FLAGS:  # The restored rates are scaled to the new value.
+        if flag in RATES:  # The restored rates are scaled to the new value.
             effect = "takes effect"
         elif _chooses_first_weights(flag, new):
             effect = "no effect on the weights, which come from the resume point"

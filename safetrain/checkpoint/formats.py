@@ -10,8 +10,8 @@ from typing import Any
 
 from safetrain.checkpoint import icefall_files, loading
 from safetrain.checkpoint.point import VERSION, AtFetch, Facts, Point, Position, RankState
+from safetrain.conventions.names import EPOCH, STEP
 from safetrain.errors import UsageError
-from safetrain.recipe.names import EPOCH, STEP
 
 KEY = "safetrain"
 

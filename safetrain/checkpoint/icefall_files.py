@@ -8,10 +8,11 @@ from typing import Any
 
 from safetrain.checkpoint import changes, loading
 from safetrain.checkpoint.point import AtFetch, Facts, Point, Position, RankState
+from safetrain.conventions import names
+from safetrain.conventions.files import bad_model_of_rank_0, epoch_file, is_from_end_of_epoch
 from safetrain.errors import UsageError
-from safetrain.recipe import names, rates
+from safetrain.recipe import rates
 from safetrain.recipe.checkpoints import GRAD_SCALER, MODEL, MODEL_AVERAGE, batches_drawn, is_optimizer_key, mend_norms
-from safetrain.recipe.files import bad_model_of_rank_0, epoch_file, is_from_end_of_epoch
 from safetrain.state import health
 
 _COLLAPSED_SCALE = 2.0**-6

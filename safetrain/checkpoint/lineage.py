@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from safetrain import files
+from safetrain.conventions.files import BEST_GLOB, EPOCH_FILES, STEP_FILES
+from safetrain.conventions.names import EXP_DIR, NUM_EPOCHS
 from safetrain.records.folder import Folder
 
 VERSION = 1
@@ -39,8 +41,8 @@ def not_from_training(params: Mapping[str, Any]) -> set[Path]:
     """
     values = (value for value in params.values() if isinstance(value, (str, os.PathLike)))
     paths = [Path(value) for value in values if str(value).endswith(".pt")]
-    for number, path in numbered(Path(params["exp_dir"]), "epoch").items():
-        if re.fullmatch("99+", str(number)) and number > params.get("num_epochs", number):
+    for number, path in numbered(Path(params[EXP_DIR]), EPOCH_FILES).items():
+        if re.fullmatch("99+", str(number)) and number > params.get(NUM_EPOCHS, number):
             paths.append(path)
     return {path.resolve() for path in paths}
 
@@ -99,7 +101,7 @@ class Line:
 
     def is_spare_copy(self, path: Path) -> bool:
         """Whether an epoch's file beside `path` has the same contents."""
-        return path.is_file() and _is_copy(path, numbered(path.parent, "epoch").values())
+        return path.is_file() and _is_copy(path, numbered(path.parent, EPOCH_FILES).values())
 
     def set_aside_after(self, epoch: int, step: int, group: str, *, but_own: bool = False) -> list[Path]:
         """Move what comes after `step` of the unfinished `epoch`, so that `decode.py --avg` cannot mix two lines.
@@ -108,9 +110,9 @@ class Line:
         """
         exp_dir = self.folder.exp_dir
         spared = {*self.spared, self.source}
-        later = [path for number, path in numbered(exp_dir, "epoch").items() if number >= epoch]
-        later += [path for path in sorted(exp_dir.glob("best-*.pt")) if _is_copy(path, later)]
-        ahead = [path for number, path in numbered(exp_dir, "checkpoint").items() if number > step]
+        later = [path for number, path in numbered(exp_dir, EPOCH_FILES).items() if number >= epoch]
+        later += [path for path in sorted(exp_dir.glob(BEST_GLOB)) if _is_copy(path, later)]
+        ahead = [path for number, path in numbered(exp_dir, STEP_FILES).items() if number > step]
         later += [path for path in ahead if not (but_own and self.wrote(path))]
         return set_aside(self.folder, [path for path in later if path.resolve() not in spared], group)
 

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 
 from safetrain.checkpoint import changes
+from safetrain.conventions.files import checkpoints_in
+from safetrain.conventions.names import BPE_MODEL, COUNTERS, INIT_MODULES, LANG_DIR, VOCAB_SIZE
 from safetrain.errors import BadSetUp
 from safetrain.patching import Patches
 from safetrain.policy.alarms import Alarm
 from safetrain.recipe import tokens
-from safetrain.recipe.names import COUNTERS
 from safetrain.state.training import Training
 from safetrain.text import in_bytes, some
 
@@ -38,8 +39,8 @@ _SAME_FLAGS = "Give it the flags that the checkpoint was trained with"
 
 def same_tokens(flags: Mapping[str, object]) -> str:
     """Return the remedy for a checkpoint of another token set."""
-    tokenizer = "--bpe-model" if "bpe_model" in flags else "token file"
-    how = ", with --init-modules encoder" if "init_modules" in flags else ""
+    tokenizer = "--bpe-model" if BPE_MODEL in flags else "token file"
+    how = ", with --init-modules encoder" if INIT_MODULES in flags else ""
     return f"Use the {tokenizer} that it was made with. To fine-tune for new tokens, load only the encoder{how}."
 
 
@@ -79,7 +80,7 @@ def other_tokens(message: str, flags: Mapping[str, object]) -> str | None:
         return None
     saved, live = differences.pop()
     are_token_layers = all(_BY_TOKEN.search(name) and "encoder_embed" not in name for name in names)
-    if int(live) != flags.get("vocab_size") and not are_token_layers:
+    if int(live) != flags.get(VOCAB_SIZE) and not are_token_layers:
         return None
     return (
         f"was made with another token set: it has {saved} tokens, and this run has {live} ({some(names, 2)}). "
@@ -92,7 +93,7 @@ def differing_tokens(theirs: Sequence[int], ours: Sequence[int], source: object,
     their_count, their_checksum = theirs
     our_count, our_checksum = ours
     their_source = f" from {source}" if source else ""
-    our_source = loop.params.get("bpe_model") or loop.params.get("lang_dir") or "its tokenizer"
+    our_source = loop.params.get(BPE_MODEL) or loop.params.get(LANG_DIR) or "its tokenizer"
     return (
         f"was made with another token set: {their_count} tokens{their_source} (checksum {their_checksum:x}), "
         f"and this run has {our_count} from {our_source} (checksum {our_checksum:x})"
@@ -117,7 +118,7 @@ def truncated(path: Path) -> str | None:
 
 
 def _newest_whole_checkpoint(folder: Path) -> Path | None:
-    checkpoints = [path for path in folder.glob("*.pt") if path.name.startswith(("epoch-", "checkpoint-"))]
+    checkpoints = checkpoints_in(folder)
     return max(filter(zipfile.is_zipfile, checkpoints), key=os.path.getmtime, default=None)
 
 
@@ -148,10 +149,10 @@ class ScriptLoads:
 
     def _note(self, checkpoint: Mapping[str, Any]) -> None:
         self._settings = changes.flags_of(checkpoint)
-        if checkpoint.get("bpe_model"):
+        if checkpoint.get(BPE_MODEL):
             with contextlib.suppress(Exception):  # The file may hold anything.
                 self._sums = _token_layer_sums(checkpoint["model"])
-                self.bpe_model = checkpoint["bpe_model"]
+                self.bpe_model = checkpoint[BPE_MODEL]
 
     def mismatches(self, loop: Training) -> list[Alarm]:
         """Look for token layers that were loaded from a checkpoint of another token set. Call it before any step.

@@ -5,7 +5,6 @@ import io
 import logging
 import math
 import os
-import re
 import shutil
 from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping
 from pathlib import Path
@@ -15,15 +14,13 @@ import torch
 
 from safetrain import files
 from safetrain.checkpoint import lineage, loading, room
+from safetrain.conventions.files import BEST_GLOB, CHECKPOINT_NAME, STEP_FILE_NAME
 from safetrain.errors import GaveUp, SafetrainError
 from safetrain.patching import Patches
 from safetrain.records.folder import Folder
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.state import health
 from safetrain.text import printable, some
-
-_CHECKPOINT = re.compile(r"(epoch|checkpoint|best)-.*\.pt")
-_NUMBERED = re.compile(r"checkpoint-\d+\.pt")
 
 _WRITE_TRIES = 3
 
@@ -99,7 +96,7 @@ class SafeSaves:
         def write(file: BinaryIO) -> None:
             save(obj, file, *args, **kwargs)
 
-        if not isinstance(obj, Mapping) or not _CHECKPOINT.fullmatch(path.name):
+        if not isinstance(obj, Mapping) or not CHECKPOINT_NAME.fullmatch(path.name):
             self._write(path, write)
         elif poison := find_poison(obj, self.exempt):
             self._refuse(path, write, poison)
@@ -115,7 +112,7 @@ class SafeSaves:
             with _replacing(aside) as file:
                 write(file)
         message = f"{path.name} would hold NaN or inf in {some(poison, 3)}, so it went to {aside} instead"
-        if not _NUMBERED.fullmatch(path.name):
+        if not STEP_FILE_NAME.fullmatch(path.name):
             raise GaveUp(message)  # Otherwise the recipe would copy it to best-*.pt and go on.
         _warn(message)
         self.poison = poison
@@ -153,7 +150,7 @@ class SafeSaves:
             return False
         with contextlib.suppress(OSError):  # the thread that writes a point has just pruned one
             paths = room.expendable(line.folder)
-            if path.name.startswith("best-") and line.is_spare_copy(path):
+            if path.match(BEST_GLOB) and line.is_spare_copy(path):
                 # The plain script would overwrite this file in place, and an epoch's file has its old contents too.
                 # So it goes before the newest resume point does.
                 paths.insert(-1, path)
@@ -189,13 +186,18 @@ class SafeSaves:
         hold = self.hold
         if hold is None:
             return False
-        if _CHECKPOINT.fullmatch(path.name):
+        if CHECKPOINT_NAME.fullmatch(path.name):
             return self.holds_checkpoints or (path.exists() and path.stat().st_mtime >= hold.since)
         return hold.other_files
 
     def _prune(self, path: Any, *args: Any, **kwargs: Any) -> None:
         """Stand in for `os.remove`. The line's source and the last healthy checkpoint stay."""
-        if isinstance(path, (str, os.PathLike)) and not args and not kwargs and _NUMBERED.fullmatch(Path(path).name):
+        if (
+            isinstance(path, (str, os.PathLike))
+            and not args
+            and not kwargs
+            and STEP_FILE_NAME.fullmatch(Path(path).name)
+        ):
             path = Path(path)
             if self.holds_checkpoints or self._is_source(path):
                 return

@@ -12,13 +12,13 @@ import io
 import logging
 import os
 import pickle
-import re
 import sys
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from safetrain import __version__
+from safetrain.conventions.names import CHANGING_KEYS, EXP_DIR
 from safetrain.data import samplers
 from safetrain.data.inputs import Unknowable
 from safetrain.state import objects, private_rng, reach
@@ -27,10 +27,6 @@ _MAX_OBJECTS = 200_000
 _PRIVATE_SETTINGS = ("_filter_fn", "_transforms", "_orig_items")
 # These attributes of lhotse's objects are public, but they are no settings: they change while a pass runs.
 _RUNNING = ("cuts_iter", "rng", "current", "num_cuts", "longest_seen", "remaining_cuts")
-# These entries of `params` differ in a resumed process.
-_CHANGING_PARAMS = re.compile(
-    r"exp_dir|master_port|(local_)?rank|(num|start|cur)_(epochs?|batch)|.*(batch_idx_train|_loss|_epoch)"
-)
 _USER_CODE = reach.Reach(())
 
 
@@ -155,7 +151,7 @@ class _Describer(pickle.Pickler):
         return {
             key: value
             for key, value in params.items()
-            if type(value) in objects.SCALARS and not _CHANGING_PARAMS.fullmatch(key)
+            if type(value) in objects.SCALARS and not CHANGING_KEYS.fullmatch(key)
         }
 
     def _function(self, function: types.FunctionType) -> object:
@@ -210,4 +206,4 @@ def _names(code: types.CodeType) -> set[str]:
 def _as_params(value: object) -> Mapping[str, object] | None:
     """Return the value's entries if it is a recipe's `params` or its parsed arguments."""
     flags = vars(value) if isinstance(value, argparse.Namespace) else value
-    return flags if isinstance(flags, dict) and "exp_dir" in flags else None
+    return flags if isinstance(flags, dict) and EXP_DIR in flags else None

@@ -10,6 +10,7 @@ import torch
 from safetrain.backend.classify import describe
 from safetrain.checkpoint import formats, icefall_files, incidents, loading, saving
 from safetrain.checkpoint.point import Point
+from safetrain.conventions.names import EPOCH, STEP
 from safetrain.data import layouts
 from safetrain.data.parts import RowParts
 from safetrain.data.rules import Rules, Utterance
@@ -87,8 +88,8 @@ def _describe_checkpoint(checkpoint: dict[str, Any], path: Path) -> dict[str, An
         "kind": "checkpoint",
         "healthy": not non_finite,
         "format": f"safetrain resume point, version {point.version}" if point else "icefall",
-        "step": _json_number(checkpoint.get("batch_idx_train")),
-        "epoch": _json_number(checkpoint.get("cur_epoch")),
+        "step": _json_number(checkpoint.get(STEP)),
+        "epoch": _json_number(checkpoint.get(EPOCH)),
         "grad_scale": _json_number(scale),
         "parts": list(parts),
         "state": _changed_state(point) if point else [],

@@ -13,12 +13,20 @@ from safetrain.adapt.loop import Loop
 from safetrain.adapt.roles import as_mapping
 from safetrain.backend import devices, driver, placement
 from safetrain.backend.classify import describe
+from safetrain.conventions.names import (
+    EPOCH_FUNCTION,
+    EXP_DIR,
+    LOAD_FUNCTION,
+    PARAMS_FUNCTION,
+    SCAN_FUNCTION,
+    TENSORBOARD,
+    WORLD_SIZE,
+)
 from safetrain.data import filters
 from safetrain.errors import UsageError
 from safetrain.launch import script, threads
 from safetrain.launch.recipe_file import Recipe
 from safetrain.patching import Lifetime, Patches, do_nothing
-from safetrain.recipe.names import EPOCH_FUNCTION, LOAD_FUNCTION, PARAMS_FUNCTION, SCAN_FUNCTION
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 
@@ -36,7 +44,7 @@ def rebuilt(recipe: Recipe) -> Iterator[Loop]:
     with Patches(Lifetime.SCRIPT) as patches:
         scratch = Path(patches.enter_context(tempfile.TemporaryDirectory(prefix="safetrain-")))
         _enter(recipe, patches)
-        forced = {"world_size": 1, "exp_dir": scratch, "tensorboard": False}
+        forced = {WORLD_SIZE: 1, EXP_DIR: scratch, TENSORBOARD: False}
         script.supply_arguments(patches, recipe.script, recipe.args, recipe.extra, forced)
         try:
             script.run_script(recipe.script, lambda namespace: _attach(patches, namespace, scratch))
@@ -83,8 +91,8 @@ def _attach(patches: Patches, namespace: script.Namespace, scratch: Path) -> Non
         def get_params_in_scratch(*args: Any, **kwargs: Any) -> Any:
             params = get_params(*args, **kwargs)
             settings = as_mapping(params)
-            if "exp_dir" in settings:  # Some recipes hard-code it.
-                settings["exp_dir"] = str(scratch) if isinstance(settings["exp_dir"], str) else scratch
+            if EXP_DIR in settings:  # Some recipes hard-code it.
+                settings[EXP_DIR] = str(scratch) if isinstance(settings[EXP_DIR], str) else scratch
             return params
 
         return get_params_in_scratch

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from safetrain.commands import Invocation
+from safetrain.conventions.names import DIAGNOSTICS_FLAG, EXP_DIR_FLAG
 from safetrain.launch.fresh import is_requeue, set_aside, this_job
 from safetrain.launch.recipe_file import Recipe
 from safetrain.launch.terminal import say
@@ -33,7 +34,7 @@ class RunControl:
         self._inputs = [recipe.script, Path(invocation.target)]
         if resume_from is not None:
             self._inputs.append(resume_from)
-        exp_dir = recipe.flag("exp-dir")
+        exp_dir = recipe.flag(EXP_DIR_FLAG)
         self._folder = Folder(recipe.workdir / exp_dir) if exp_dir else None
         self._writer: StatusWriter | None = None
         self._starting_writer: StatusWriter | None = None
@@ -43,7 +44,7 @@ class RunControl:
     def starting(self) -> Iterator[None]:
         """Until the script names its folder, show the launch in the one that --exp-dir names."""
         folder = self._folder
-        prints_diagnostics = (self._recipe.flag("print-diagnostics") or "0").lower() not in ("0", "false", "no")
+        prints_diagnostics = (self._recipe.flag(DIAGNOSTICS_FLAG) or "0").lower() not in ("0", "false", "no")
         if folder is None or prints_diagnostics:
             yield
             return

@@ -10,14 +10,11 @@ from typing import TypedDict
 
 from safetrain import files
 from safetrain.checkpoint import lineage
+from safetrain.conventions.files import LOG_GLOBS, OUTPUT_NAME
 from safetrain.errors import UsageError
 from safetrain.records import locks, status_file
 from safetrain.records.folder import Folder
 
-_ICEFALL_FILE = re.compile(
-    r"((epoch|checkpoint)-\d+|best-(train|valid)-loss|bad-model(-first-warning)?(-\d+)?|batch-[0-9a-f-]{36})\.pt"
-)
-_LOGS = ("log/log-train*", "tensorboard/events.out.tfevents.*")
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
 
 
@@ -89,9 +86,9 @@ def _written_by_a_run(folder: Folder) -> list[Path]:
             records.append(path)
     written = [path for path in records if os.path.lexists(path)]
     for path in folder.exp_dir.iterdir():
-        if not path.is_dir() and (_ICEFALL_FILE.fullmatch(path.name) or lineage.writer_of(folder, path)):
+        if not path.is_dir() and (OUTPUT_NAME.fullmatch(path.name) or lineage.writer_of(folder, path)):
             written.append(path)
-    for pattern in _LOGS:
+    for pattern in LOG_GLOBS:
         written += [path for path in folder.exp_dir.glob(pattern) if not path.parent.is_symlink()]
     return written
 

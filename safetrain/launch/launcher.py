@@ -9,6 +9,13 @@ from pathlib import Path
 from safetrain import processes
 from safetrain.backend import driver, network
 from safetrain.commands import Invocation
+from safetrain.conventions.names import (
+    EXP_DIR_FLAG,
+    NUM_WORKERS_FLAG,
+    START_BATCH_FLAG,
+    START_EPOCH_FLAG,
+    WORLD_SIZE_FLAG,
+)
 from safetrain.errors import Preempted, UsageError
 from safetrain.launch import arguments, machine, signals, threads
 from safetrain.launch import mailbox as mail
@@ -42,9 +49,11 @@ def launch(recipe: Recipe, options: Options) -> None:
     """Train to the end, or raise the `SafetrainError` that says why not. It must be called on the main thread."""
     if options.resume_from is not None:
         _check_resume_from(recipe, options.resume_from)
-    workers = options.cluster.workers(_whole_number(recipe, "world-size"))
+    workers = options.cluster.workers(_whole_number(recipe, WORLD_SIZE_FLAG))
     config = _worker_config(recipe, options)
-    if options.fresh and (int(config.start_flags.get("start-epoch", 0)) > 1 or "start-batch" in config.start_flags):
+    if options.fresh and (
+        int(config.start_flags.get(START_EPOCH_FLAG, 0)) > 1 or START_BATCH_FLAG in config.start_flags
+    ):
         raise UsageError("--fresh would move the file that --start-epoch or --start-batch goes on from. Drop one.")
     notify.check_urls(recipe.settings.notify.urls)
     _warn_of_job_setup(recipe, workers)
@@ -73,14 +82,14 @@ def _check_resume_from(recipe: Recipe, path: Path) -> None:
 
     A requeued job no longer needs the file that it began from, and the user may have deleted it.
     """
-    exp_dir = recipe.flag("exp-dir")
+    exp_dir = recipe.flag(EXP_DIR_FLAG)
     may_have_begun = not exp_dir or Folder(recipe.workdir / exp_dir).root.exists()
     if not path.is_file() and not may_have_begun:
         raise UsageError(f"--resume-from: {path} is not a file")
 
 
 def _warn_of_job_setup(recipe: Recipe, workers: int) -> None:
-    given = recipe.flag("num-workers") or ""
+    given = recipe.flag(NUM_WORKERS_FLAG) or ""
     loader_workers = int(given) if given.isdecimal() else _LOADER_WORKERS
     for warning in (machine.check_cores(workers, loader_workers), signals.check_slurm()):
         if warning:
@@ -118,12 +127,12 @@ def _whole_number(recipe: Recipe, name: str) -> int | None:
 def _start_flags(recipe: Recipe) -> dict[str, str]:
     """Return the script's own flags that say where to start. `--start-batch 0` means the same as none."""
     flags = {}
-    epoch = _whole_number(recipe, "start-epoch")
+    epoch = _whole_number(recipe, START_EPOCH_FLAG)
     if epoch is not None:
-        flags["start-epoch"] = str(epoch)
-    batch = _whole_number(recipe, "start-batch")
+        flags[START_EPOCH_FLAG] = str(epoch)
+    batch = _whole_number(recipe, START_BATCH_FLAG)
     if batch:
-        flags["start-batch"] = str(batch)
+        flags[START_BATCH_FLAG] = str(batch)
     return flags
 
 

@@ -11,12 +11,12 @@ from collections.abc import Callable, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from safetrain.conventions.names import EPOCH_FUNCTION
 from safetrain.errors import UsageError
 from safetrain.launch import arguments
 from safetrain.launch.arguments import Argument
 from safetrain.patching import Lifetime, Patches
 from safetrain.recipe import libraries
-from safetrain.recipe.names import EPOCH_FUNCTION
 from safetrain.text import one_line, suggest
 
 Namespace = MutableMapping[str, Any]

@@ -15,6 +15,7 @@ from safetrain import processes
 from safetrain.backend import classify, errors, network
 from safetrain.backend.errors import Kind
 from safetrain.commands import Invocation
+from safetrain.conventions import names
 from safetrain.errors import BadSetUp, Exhausted, GaveUp, HoldsARun, PeerLost, Preempted, SafetrainError, UsageError
 from safetrain.launch import machine, signals, terminal, threads
 from safetrain.launch import mailbox as mail
@@ -22,7 +23,6 @@ from safetrain.launch.arguments import Argument
 from safetrain.launch.mailbox import Mailbox, WorkerConfig, WorkerExit
 from safetrain.patching import Lifetime, Patches
 from safetrain.policy.restarts import Ending
-from safetrain.recipe import names
 from safetrain.records.folder import Folder
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.resources import Reserve

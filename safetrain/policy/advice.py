@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 
+from safetrain.conventions.names import BATCH_SIZES, USE_BF16, USE_FP16
+
 Flags = Mapping[str, object]
 
 
 def smaller_batches(flags: Flags) -> str:
     """Return a clause that says how to make this script's batches smaller."""
-    for name in ("max_duration", "batch_size", "max_tokens"):
+    for name in BATCH_SIZES:
         if flags.get(name):
             return f"lower --{name.replace('_', '-')}"
     return "make the batches smaller"
@@ -15,9 +17,9 @@ def smaller_batches(flags: Flags) -> str:
 
 def wider_floats(flags: Flags) -> str:
     """Return a clause that says how to leave fp16, for a run that overflows. Few scripts offer bf16."""
-    if "use_bf16" in flags:
+    if USE_BF16 in flags:
         return "use --use-bf16 1 in place of --use-fp16"
-    if "use_fp16" in flags:
+    if USE_FP16 in flags:
         return "train in fp32, with --use-fp16 0"
     return "train in fp32"
 

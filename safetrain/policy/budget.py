@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from safetrain import commands
 from safetrain.config import GuardConfig
+from safetrain.conventions.names import MAX_DURATION
 from safetrain.policy.advice import Flags, sentence, smaller_batches
 from safetrain.policy.faults import NUMERIC, Fault
 
@@ -128,7 +129,7 @@ def _advice_on_memory(faults: list[Fault], config: GuardConfig, invocation: comm
         return "Single cuts do not fit in memory. Filter out the longest, or free the GPU of other processes."
     split = ", or set guard.on_oom: split" if config.on_oom == "skip" else ""
     text = f"The batches do not fit in memory. {sentence(smaller_batches(flags))}{split}."
-    if "max_duration" in flags:
+    if MAX_DURATION in flags:
         text += f" For the largest value that fits:\n  {invocation.doctor_memory()}"
     return text
 

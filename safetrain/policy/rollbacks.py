@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from safetrain.conventions.names import USE_FP16
 from safetrain.policy.advice import Flags, wider_floats
 from safetrain.policy.budget import HEALTHY_SECONDS
 from safetrain.policy.divergence import Divergence
@@ -61,7 +62,7 @@ class RollbackHistory:
         if not limit:
             return "Rollback is off (rollback.max_rollbacks is 0)."
         if len(self.made) >= limit:
-            is_half = trouble.cause == "grad_scale" or flags.get("use_fp16")
+            is_half = trouble.cause == "grad_scale" or flags.get(USE_FP16)
             precision = f"{wider_floats(flags)}. Then " if is_half else ""
             return (
                 f"{count(limit, 'rollback')} did not cure it (rollback.max_rollbacks). If a lower learning rate made "

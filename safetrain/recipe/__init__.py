@@ -1,1 +1,1 @@
-"""What is known of icefall, k2 and their tokenizers."""
+"""How to work with icefall's schedulers, checkpoints and tokenizers, and with k2."""

@@ -1,4 +1,4 @@
-"""The entries of icefall's checkpoints. A checkpoint also holds all of `params`, whose keys are in recipe/names.py."""
+"""The entries of icefall's checkpoints. One also holds all of `params`, whose keys are in `conventions.names`."""
 
 import math
 from collections.abc import Mapping

@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
+from safetrain.conventions.names import RATES, SEED
 from safetrain.state.training import Training
 
 # The factor is kept in the optimizer's groups, so that it travels in the recipe's own checkpoints too.
 _FACTOR = "safetrain_lr_factor"
 _APPLIED = "_safetrain_lr_factor"  # This attribute of a scheduler holds the factor that its base rates include.
-RATE_FLAGS = ("base_lr", "initial_lr", "lr", "learning_rate", "lr_factor")  # The rate is proportional to each.
 
 
 def flags(params: Mapping[str, Any]) -> dict[str, float]:
     """Return the seed and the learning rate that the script was given. A checkpoint must not undo new ones."""
-    return {key: params[key] for key in ("seed", *RATE_FLAGS) if type(params.get(key)) in (int, float)}
+    return {key: params[key] for key in (SEED, *RATES) if type(params.get(key)) in (int, float)}
 
 
 def factor(loop: Training) -> float:
@@ -45,7 +45,7 @@ def follow_changed_flag(loop: Training, saved: Mapping[str, float], given: Mappi
 
     Both are results of `flags`. Call it after loading that state.
     """
-    for key in RATE_FLAGS:
+    for key in RATES:
         if saved.get(key) and given.get(key) and saved[key] != given[key]:
             _scale_loaded_state(loop, given[key] / saved[key])
             return [f"--{key.replace('_', '-')} changed from {saved[key]:g} to {given[key]:g}, and the new value wins"]

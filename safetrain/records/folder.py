@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from safetrain.conventions.files import checkpoints_in
+
 
 class Folder:
     """The paths under `<exp-dir>/safetrain/`. Making one creates nothing on disk.
@@ -36,4 +38,4 @@ class Folder:
         """
         if any(path.exists() for path in (self.events, self.metrics, self.checkpoints)):
             return True
-        return any(self.exp_dir.glob("epoch-*.pt")) or any(self.exp_dir.glob("checkpoint-*.pt"))
+        return bool(checkpoints_in(self.exp_dir))

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 
 from safetrain import files
+from safetrain.conventions.names import VALID_LOADER
 from safetrain.records.folder import Folder
 from safetrain.text import one_line
 
@@ -28,7 +29,7 @@ class Validation:
     output: str | None = None  # This is what the model made of that utterance.
 
     def __str__(self) -> str:
-        name = "validation" if self.loader == "valid_dl" else f"validation on {self.loader}"
+        name = "validation" if self.loader == VALID_LOADER else f"validation on {self.loader}"
         text = f"{name} at step {self.step}: {self.numbers()}"
         example = self.example()
         return text if example is None else f"{text}. {example}"

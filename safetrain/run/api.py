@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 import torch
 
+from safetrain.conventions import names
 from safetrain.errors import UsageError
 from safetrain.protocol.machine import Skip
-from safetrain.recipe import checkpoints, names
+from safetrain.recipe import checkpoints
 from safetrain.run import entry, launched
 from safetrain.run.caller import Caller, calling_frame
 from safetrain.run.epoch import Epoch

@@ -12,8 +12,8 @@ from safetrain.backend import votes
 from safetrain.backend.ddp import unwrap
 from safetrain.checkpoint import icefall_files, planning, points
 from safetrain.checkpoint.point import Point
+from safetrain.conventions.files import epoch_file
 from safetrain.errors import UsageError
-from safetrain.recipe.files import epoch_file
 from safetrain.records.folder import Folder
 from safetrain.state.epoch_state import EpochState
 

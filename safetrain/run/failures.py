@@ -9,6 +9,7 @@ from safetrain.backend import devices
 from safetrain.backend.votes import VoteGroup
 from safetrain.commands import Invocation
 from safetrain.config import GuardConfig
+from safetrain.conventions.names import MAX_DURATION
 from safetrain.data import quarantine
 from safetrain.errors import BadSetUp, GaveUp
 from safetrain.policy import budget
@@ -17,7 +18,6 @@ from safetrain.policy.divergence import Divergence
 from safetrain.policy.faults import NUMERIC, Culprit, Fault, account, fault_fields, fault_lines
 from safetrain.policy.leaks import Growth
 from safetrain.policy.splits import Split, SplitHistory
-from safetrain.recipe.names import MAX_DURATION
 from safetrain.records.reporter import Reporter
 from safetrain.run import outages
 from safetrain.run.triage import Triage

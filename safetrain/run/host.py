@@ -15,8 +15,8 @@ from safetrain.checkpoint.planning import Plan, Start
 from safetrain.checkpoint.saving import SafeSaves
 from safetrain.commands import Invocation
 from safetrain.config import Settings
+from safetrain.conventions.names import EXP_DIR
 from safetrain.policy.alarms import Alarm
-from safetrain.recipe.names import EXP_DIR
 from safetrain.records.folder import Folder
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.resources import Reserve

@@ -14,8 +14,9 @@ from safetrain.backend.versions import versions
 from safetrain.checkpoint.incidents import BATCH, STATE, Incidents
 from safetrain.checkpoint.points import Entry
 from safetrain.config import GuardConfig
+from safetrain.conventions import names
 from safetrain.policy.faults import Fault
-from safetrain.recipe import checkpoints, names
+from safetrain.recipe import checkpoints
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.state import rng
 from safetrain.state.training import Training

@@ -14,8 +14,8 @@ from safetrain.checkpoint.planning import Plan, Start
 from safetrain.checkpoint.saving import SafeSaves
 from safetrain.commands import Invocation
 from safetrain.config import Settings
+from safetrain.conventions import names
 from safetrain.errors import HoldsARun
-from safetrain.recipe import names
 from safetrain.records import locks
 from safetrain.records.folder import Folder
 from safetrain.records.heartbeat import Heartbeat

@@ -7,9 +7,9 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from safetrain.checkpoint.point import Point, RankState
+from safetrain.conventions.names import MAX_DURATION, WORLD_SIZE
 from safetrain.data.feed import Feed
 from safetrain.data.feed.feed import FeedState
-from safetrain.recipe.names import MAX_DURATION, WORLD_SIZE
 from safetrain.text import count, some
 
 

@@ -13,13 +13,13 @@ from safetrain.checkpoint.checkpointer import Checkpointer
 from safetrain.checkpoint.lineage import Line
 from safetrain.checkpoint.point import Point, Position
 from safetrain.checkpoint.points import Entry
+from safetrain.conventions.files import epoch_file
 from safetrain.data.feed import Feed
 from safetrain.errors import GaveUp
 from safetrain.policy.advice import wider_floats
 from safetrain.policy.divergence import MARGIN, Divergence
 from safetrain.policy.rollbacks import SET_UP_STEPS, RollbackHistory
 from safetrain.recipe import rates
-from safetrain.recipe.files import epoch_file
 from safetrain.records.reporter import Reporter
 from safetrain.state.training import Training
 from safetrain.step.step import Step

@@ -15,6 +15,7 @@ from safetrain.checkpoint.incidents import Incidents
 from safetrain.checkpoint.memory import Memory
 from safetrain.checkpoint.point import Facts
 from safetrain.checkpoint.points import Points
+from safetrain.conventions.names import EXP_DIR, MODULE_STATE, WORLD_SIZE
 from safetrain.data.feed import Feeds
 from safetrain.data.quarantine import Quarantine
 from safetrain.errors import UsageError
@@ -23,7 +24,6 @@ from safetrain.policy.crashes import CrashHistory
 from safetrain.policy.rollbacks import RollbackHistory
 from safetrain.policy.splits import SplitHistory
 from safetrain.recipe import rates, tokens
-from safetrain.recipe.names import EXP_DIR, MODULE_STATE, WORLD_SIZE
 from safetrain.records import events
 from safetrain.records.folder import Folder
 from safetrain.records.reporter import Reporter

@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 
 from safetrain.backend import ddp
+from safetrain.conventions.names import FEATURE_DIM, MAX_DURATION, ON_THE_FLY_FEATURES
 from safetrain.corpus import locations, streams
 from safetrain.data import layouts, transforms
 from safetrain.data.rules import BY_NAME
 from safetrain.policy.faults import Fault
 from safetrain.recipe import libraries
-from safetrain.recipe.names import FEATURE_DIM, MAX_DURATION, ON_THE_FLY_FEATURES
 from safetrain.state.training import Training
 from safetrain.step.hooks import Failure
 from safetrain.text import count, some

@@ -6,8 +6,8 @@ from typing import Any
 
 from safetrain.backend.versions import versions
 from safetrain.config import Settings
+from safetrain.conventions.names import NUM_EPOCHS
 from safetrain.data import samplers
-from safetrain.recipe.names import NUM_EPOCHS
 from safetrain.run.host import StatusChannel
 from safetrain.state.training import Training
 from safetrain.watch.warner import Warner

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from safetrain.backend.ddp import unwrap
+from safetrain.conventions.names import EPOCH, MODEL_AVERAGE, STEP, TRAIN_LOADER
 
 if TYPE_CHECKING:
     from safetrain.state.epoch_state import EpochState
@@ -59,20 +60,20 @@ class Training:
     @property
     def train_dl(self) -> Any:
         """The main training loader, which is the one named `train_dl` or else the first."""
-        if "train_dl" in self.train_loaders:
-            return self.train_loaders["train_dl"]
+        if TRAIN_LOADER in self.train_loaders:
+            return self.train_loaders[TRAIN_LOADER]
         return next(iter(self.train_loaders.values()), None)
 
     @property
     def epoch(self) -> int | None:
         """The number of the current epoch, if the script keeps one."""
-        number = self.params.get("cur_epoch")
+        number = self.params.get(EPOCH)
         return None if number is None else int(number)
 
     @property
     def step(self) -> int:
         """The script's count of steps."""
-        return int(self.params.get("batch_idx_train", 0))
+        return int(self.params.get(STEP, 0))
 
     @property
     def scaling(self) -> bool:
@@ -101,11 +102,11 @@ class Training:
 
     def counters(self) -> dict[str, Any]:
         """Return the entries of `params` that a checkpoint holds by name."""
-        return {"batch_idx_train": self.step}
+        return {STEP: self.step}
 
     def stateful(self) -> dict[str, Any]:
         """Return the objects, other than the model, whose `state_dict` a checkpoint holds by name."""
-        named = {**self.optimizers, **self.schedulers, **self.scalers, "model_avg": self.model_avg}
+        named = {**self.optimizers, **self.schedulers, **self.scalers, MODEL_AVERAGE: self.model_avg}
         found = {}
         for name, value in named.items():
             if is_stateful(value):
@@ -118,7 +119,7 @@ class Training:
 
     def count_step(self) -> None:
         """Count a step that has been trained."""
-        self.params["batch_idx_train"] = self.step + 1
+        self.params[STEP] = self.step + 1
 
     def limits(self) -> dict[str, float]:
         """Return the settings that can end the loop before its data ends, by name."""

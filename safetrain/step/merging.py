@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from safetrain.conventions.names import WEIGHTS
 from safetrain.data import layouts
 from safetrain.data.rules import Tokenize
-from safetrain.recipe.names import WEIGHTS
 from safetrain.step import results
 
 KeyPath = tuple[Any, ...]  # the keys that lead to a number in a result

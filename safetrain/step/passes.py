@@ -14,6 +14,7 @@ import torch
 from safetrain.backend import classify, devices, internals
 from safetrain.backend.ddp import Replica
 from safetrain.config import GuardConfig
+from safetrain.conventions.names import loss_and_weight
 from safetrain.data.blame import TrialResult
 from safetrain.data.rules import Rules, Utterance, Violation
 from safetrain.errors import SafetrainError
@@ -23,7 +24,6 @@ from safetrain.policy.faults import Fault
 from safetrain.protocol.ballots import Ballot
 from safetrain.protocol.machine import Skip
 from safetrain.recipe import k2_checks
-from safetrain.recipe.names import loss_and_weight
 from safetrain.recipe.probe import PassProbe
 from safetrain.state import health
 from safetrain.state.training import Training

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from safetrain.recipe.names import WEIGHTS
+from safetrain.conventions.names import WEIGHTS
 
 # A weight that no sum can feel, in float32 too. Zero would make the loop divide by zero, and MetricsTracker
 # drops a NaN together with its key, which puts the ranks' all-reduce out of line.

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from safetrain.conventions.names import BEST_VALID
 from safetrain.data import alignment
 from safetrain.data.blame import TrialResult
 from safetrain.data.feed import Feed, Feeds, Fetched
 from safetrain.policy.faults import Fault
 from safetrain.policy.validation import Score
 from safetrain.protocol.machine import Skip
-from safetrain.recipe.names import BEST_VALID
 from safetrain.step import results
 from safetrain.step.guards import Guards
 from safetrain.step.passes import Call, Forward

@@ -7,11 +7,12 @@ from typing import Any
 
 from safetrain.checkpoint import lineage
 from safetrain.checkpoint.planning import Start
+from safetrain.conventions import names
 from safetrain.fuse import Fuse
 from safetrain.policy import validation as policy
 from safetrain.policy.alarms import Alarm
 from safetrain.policy.validation import Score
-from safetrain.recipe import names, tokens
+from safetrain.recipe import tokens
 from safetrain.records.reporter import Reporter
 from safetrain.records.validations import Validation
 from safetrain.state.training import Training

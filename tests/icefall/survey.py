@@ -12,7 +12,7 @@ from pathlib import Path
 
 from safetrain.adapt import epoch_shape, rewrite, shape, variables
 from safetrain.adapt.source import FunctionSource
-from safetrain.recipe.names import EPOCH_FUNCTION
+from safetrain.conventions.names import EPOCH_FUNCTION
 
 
 def rewritten(path):

@@ -8,9 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from safetrain.conventions.names import loss_and_weight
 from safetrain.policy.divergence import DivergenceDetector
 from safetrain.recipe import rates
-from safetrain.recipe.names import loss_and_weight
 from safetrain.state.training import Training
 from tests import families, toy
 from tests.helpers import differences, events, load, needs_cpu_scaler, on_ranks, train_toy

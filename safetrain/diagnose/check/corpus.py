@@ -10,6 +10,15 @@ from typing import NamedTuple
 import torch
 
 from safetrain.adapt.loop import Loop
+from safetrain.conventions.files import DEFAULT_MANIFEST_DIR
+from safetrain.conventions.names import (
+    BPE_MODEL_FLAG,
+    FEATURE_DIM,
+    FEATURE_DIR_FLAG,
+    MANIFEST_DIR_FLAG,
+    ON_THE_FLY_FEATURES,
+    USE_CTC_FLAG,
+)
 from safetrain.corpus import streams
 from safetrain.corpus.streams import Stream
 from safetrain.data import layouts
@@ -82,14 +91,14 @@ def of_recipe(recipe: Recipe, note: Callable[[str], None]) -> Corpus:
 
 
 def _rules_by_flags(recipe: Recipe) -> Rules:
-    use_ctc = recipe.flag("use-ctc") or "0"
+    use_ctc = recipe.flag(USE_CTC_FLAG) or "0"
     rules = Rules(ctc=use_ctc.lower() in ("1", "true", "yes"))
-    model = recipe.flag("bpe-model")
+    model = recipe.flag(BPE_MODEL_FLAG)
     return with_bpe_model(rules, recipe.workdir / model) if model else rules
 
 
 def _manifests_by_flags(recipe: Recipe) -> list[Path]:
-    folder = recipe.workdir / (recipe.flag("manifest-dir") or recipe.flag("feature-dir") or "data/fbank")
+    folder = recipe.workdir / (recipe.flag(MANIFEST_DIR_FLAG) or recipe.flag(FEATURE_DIR_FLAG) or DEFAULT_MANIFEST_DIR)
     paths = [path for path in sorted(folder.glob("*cuts*.jsonl*")) if is_speech(path)]
     if not paths:
         raise UsageError(f"found no cut manifest for this recipe, in {folder} either. Name the manifests instead.")
@@ -124,7 +133,7 @@ def _rules_of(loop: Loop, opened: Sequence[Path], note: Callable[[str], None]) -
     """Find the loop's rules. It is run up to its first call of a module, to see what its tokenizer is given."""
     rules = tokens.rules_of(loop.arguments, loop.params)
     probe = PassProbe(loop.arguments)
-    size = None if loop.params.get("on_the_fly_feats") else loop.params.get("feature_dim")
+    size = None if loop.params.get(ON_THE_FLY_FEATURES) else loop.params.get(FEATURE_DIM)
 
     def stop(*args: object) -> None:
         raise _ReachedModel

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from safetrain.backend.versions import versions
+from safetrain.conventions.names import EXP_DIR_FLAG
 from safetrain.launch.recipe_file import Recipe
 from safetrain.launch.threads import LATE_IMPORTS
 
@@ -109,7 +110,7 @@ def _is_for_another_torch(k2_version: str, torch: tuple[int, ...]) -> bool:
 
 def check_space(recipe: Recipe | None) -> list[Finding]:
     """Check the free space on the experiment's disk, and in shared memory."""
-    exp_dir = Path.cwd() if recipe is None else recipe.workdir / (recipe.flag("exp-dir") or ".")
+    exp_dir = Path.cwd() if recipe is None else recipe.workdir / (recipe.flag(EXP_DIR_FLAG) or ".")
     existing = next(path for path in (exp_dir, *exp_dir.absolute().parents) if os.path.exists(path))
     remedy = "Checkpoints may not fit: free some space, or use another --exp-dir."
     found = [_check_free("disk", existing, _LOW_DISK_BYTES, remedy)]

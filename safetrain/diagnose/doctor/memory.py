@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from safetrain.adapt.loop import Loop
 from safetrain.backend import classify, devices, errors, internals
+from safetrain.conventions.names import EPOCH, MAX_DURATION, STEP, WORLD_SIZE_FLAG
 from safetrain.data import layouts
 from safetrain.diagnose import rebuild
 from safetrain.diagnose.doctor import worst_batches
@@ -35,14 +36,14 @@ def measure(recipe: Recipe) -> list[Finding]:
     if not devices.gpu_count():
         raise UsageError(f"--memory measures a GPU, and there is none here: {devices.why_no_gpu()}")
     with rebuild.rebuilt(recipe) as loop:
-        given = loop.params.get("max_duration")
+        given = loop.params.get(MAX_DURATION)
         if not isinstance(given, (int, float)) or not hasattr(loop.train_dl, "dataset"):
             raise UsageError(f"{recipe.script} has no --max-duration, or no DataLoader that goes by it")
         if not devices.is_gpu(loop.device):
             raise UsageError(f"{recipe.script} has put its model on the CPU")
         tokenize = tokenizer_of(loop.arguments) or str.split
         batches, epoch_seconds = worst_batches.find(loop.train_dl, given, tokenize, _with_progress)
-        uses_ddp = recipe.flag("world-size") not in (None, "1")
+        uses_ddp = recipe.flag(WORLD_SIZE_FLAG) not in (None, "1")
         trials = _Trials(loop, batches[0].with_cuts(1), uses_ddp=uses_ddp)
         gpu = f"{in_bytes(devices.memory_limit(loop.device))} of {devices.model_name(loop.device)}"
         if not trials.warm_up():
@@ -151,7 +152,7 @@ class _Trials:
         """Call the loop as if at `step`, and return whether the batches fit. After an OOM it frees the memory."""
         loop = self._loop
         loaders = loop.loaders_of(batches) | dict.fromkeys(loop.valid_loaders, [self._small_batch])
-        loop.params.update(batch_idx_train=step, cur_epoch=loop.params.get("cur_epoch", 1))
+        loop.params.update({STEP: step, EPOCH: loop.params.get(EPOCH, 1)})
         try:
             with Patches(Lifetime.CALL) as patches:
                 loop.hold_error_dumps(patches)

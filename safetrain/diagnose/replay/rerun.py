@@ -13,6 +13,7 @@ from safetrain.backend import classify, devices, errors
 from safetrain.backend.ddp import Replica
 from safetrain.checkpoint import icefall_files, loading
 from safetrain.config import parse_settings
+from safetrain.conventions.names import COUNTERS, EPOCH, WORLD_SIZE
 from safetrain.data import alignment, layouts
 from safetrain.data.blame import Blame, TrialResult
 from safetrain.data.loaders import check_inputs
@@ -24,7 +25,6 @@ from safetrain.diagnose.replay.verdict import Case, Observed
 from safetrain.errors import UsageError
 from safetrain.patching import Lifetime, Patches
 from safetrain.recipe import tokens
-from safetrain.recipe.names import COUNTERS
 from safetrain.state import health, rng
 from safetrain.state.snapshot import ModelState
 from safetrain.step.passes import Call, Passes, entry_at
@@ -122,7 +122,7 @@ class _FailedStep:
         except RuntimeError as error:
             raise UsageError(f"the weights in {case.weights} do not fit the recipe: {one_line(error, 400)}") from None
         counters = state.get("counters") or {key: value for key, value in weights.items() if COUNTERS.fullmatch(key)}
-        loop.params.update(counters, cur_epoch=self._facts.get("epoch", weights.get("cur_epoch", 1)))
+        loop.params.update({**counters, EPOCH: self._facts.get("epoch", weights.get(EPOCH, 1))})
         loop.model.train()
         self._generators = rng.Generators(loop.device)
         if state:
@@ -215,6 +215,6 @@ def _set_batch_count(loop: Loop, weights: dict[str, Any]) -> None:
     """Have the script set its modules' batch count. icefall's files lack such attributes, and this one matters."""
     namespace = loop.namespace
     if "set_batch_count" in namespace:
-        loop.params["world_size"] = weights.get("world_size", 1)
+        loop.params[WORLD_SIZE] = weights.get(WORLD_SIZE, 1)
         adjusted = namespace.get("get_adjusted_batch_count", lambda params: loop.step)
         namespace["set_batch_count"](loop.model, adjusted(loop.arguments["params"]))

@@ -15,6 +15,7 @@ from safetrain.adapt.loop import Loop
 from safetrain.backend import devices, groups
 from safetrain.backend.versions import versions
 from safetrain.checkpoint.checkpointer import Checkpointer
+from safetrain.conventions.names import EPOCH_FUNCTION, EXP_DIR, PARAMS_FUNCTION, SCAN_FUNCTION
 from safetrain.data import filters
 from safetrain.diagnose.verify.batches import Batches
 from safetrain.diagnose.verify.epochs import ShortEpochs, without
@@ -27,7 +28,6 @@ from safetrain.errors import UsageError
 from safetrain.launch.script import Namespace
 from safetrain.launch.worker import Guarding
 from safetrain.patching import Patches
-from safetrain.recipe.names import EPOCH_FUNCTION, EXP_DIR, PARAMS_FUNCTION, SCAN_FUNCTION
 from safetrain.run import launched, protections
 from safetrain.run.launched import Launch
 from safetrain.state.training import Training

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from safetrain.adapt.roles import as_mapping
+from safetrain.conventions.files import epoch_file, step_file
+from safetrain.conventions.names import EXP_DIR, NUM_EPOCHS, START_BATCH, START_EPOCH
 from safetrain.diagnose.verify.fence import Fence
 
 
@@ -37,19 +39,19 @@ class Sandbox:
 
     def _redirect(self, settings: MutableMapping[str, Any]) -> None:
         """Move the experiment, leave room for two epochs, and link the checkpoint that the script begins from."""
-        own = settings.get("exp_dir")
+        own = settings.get(EXP_DIR)
         if own is not None and Path(own) != self._exp_dir:
             self._fence.protect(own)
             self._real = self._real or Path(own).resolve()
-            settings["exp_dir"] = str(self._exp_dir) if isinstance(own, str) else self._exp_dir
-        first = settings.get("start_epoch")
-        if isinstance(settings.get("num_epochs"), int):
+            settings[EXP_DIR] = str(self._exp_dir) if isinstance(own, str) else self._exp_dir
+        first = settings.get(START_EPOCH)
+        if isinstance(settings.get(NUM_EPOCHS), int):
             # Some scripts count from 0, and stop before this number.
-            settings["num_epochs"] = max(settings["num_epochs"], (first or 0) + 2)
-        if settings.get("start_batch"):
-            self._link(f"checkpoint-{settings['start_batch']}.pt")
+            settings[NUM_EPOCHS] = max(settings[NUM_EPOCHS], (first or 0) + 2)
+        if settings.get(START_BATCH):
+            self._link(step_file(self._exp_dir, settings[START_BATCH]).name)
         elif isinstance(first, int):
-            self._link(f"epoch-{first - 1}.pt")
+            self._link(epoch_file(self._exp_dir, first - 1).name)
 
     def _link(self, name: str) -> None:
         """Let the script read the checkpoint that its flags tell it to begin from."""

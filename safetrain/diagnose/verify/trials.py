@@ -13,6 +13,7 @@ from typing import Any
 
 from safetrain import processes
 from safetrain.commands import Invocation
+from safetrain.conventions.names import EXP_DIR_FLAG
 from safetrain.diagnose.verify.orders import VARIABLE, Notes, Orders
 from safetrain.errors import SafetrainError, UsageError
 from safetrain.launch import launcher
@@ -96,9 +97,9 @@ def _failure(notes: Notes, code: int) -> str | None:
 
 def _moved(recipe: Recipe, exp_dir: Path) -> Recipe:
     """Return the recipe with `exp_dir` as its --exp-dir, since the launcher must not see the experiment either."""
-    args = [arg._replace(value=str(exp_dir)) if arg.name == "exp-dir" else arg for arg in recipe.args]
+    args = [arg._replace(value=str(exp_dir)) if arg.name == EXP_DIR_FLAG else arg for arg in recipe.args]
     moved = replace(recipe, args=args)
-    if moved.flag("exp-dir") in (None, str(exp_dir)):
+    if moved.flag(EXP_DIR_FLAG) in (None, str(exp_dir)):
         return moved
     # The flag is among the extra words. It is given again in the user's spelling, and the last one counts.
     flag = next(word for word in recipe.extra if word.replace("_", "-").partition("=")[0] == "--exp-dir")

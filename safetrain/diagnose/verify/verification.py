@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from safetrain.conventions.names import EXP_DIR_FLAG
 from safetrain.diagnose.verify import comparing, costs, findings, trials
 from safetrain.diagnose.verify.comparing import Noise
 from safetrain.diagnose.verify.findings import Finding
@@ -31,7 +32,7 @@ class Verification:
         self._job = job
         self._scratch = scratch
         self._progress = progress
-        named = job.recipe.flag("exp-dir")
+        named = job.recipe.flag(EXP_DIR_FLAG)
         real = (job.recipe.workdir / named).resolve() if named else None
         self._orders = Orders(scratch / "exp", real, batches, writable)
         self._trials = 0

@@ -17,6 +17,8 @@ ERROR_DUMPS = ("display_and_save_batch", "save_checkpoint_impl", SAVE_FUNCTION) 
 # The arguments of those functions.
 PARAMS = "params"
 TRAIN_LOADER = "train_dl"
+VALID_LOADER = "valid_dl"
+MODEL_AVERAGE = "model_avg"
 
 # The keys of `params`.
 EXP_DIR = "exp_dir"
@@ -33,8 +35,31 @@ SEED = "seed"
 BPE_MODEL = "bpe_model"
 FEATURE_DIM = "feature_dim"
 ON_THE_FLY_FEATURES = "on_the_fly_feats"
+LANG_DIR = "lang_dir"
+VOCAB_SIZE = "vocab_size"
+INIT_MODULES = "init_modules"
+USE_FP16 = "use_fp16"
+USE_BF16 = "use_bf16"
+TENSORBOARD = "tensorboard"
+BATCH_SIZES = (MAX_DURATION, "batch_size", "max_tokens")  # A script has one of these.
+RATES = ("base_lr", "initial_lr", "lr", "learning_rate", "lr_factor")  # The learning rate is proportional to each.
 
-# The flags that say where a script starts, without their leading dashes.
+# These keys say where a process trains and starts, and not how.
+PLACE_KEYS = (EXP_DIR, START_EPOCH, START_BATCH, EPOCH, "master_port")
+# These entries of `params` differ in a resumed process.
+CHANGING_KEYS = re.compile(
+    r"exp_dir|master_port|(local_)?rank|(num|start|cur)_(epochs?|batch)|.*(batch_idx_train|_loss|_epoch)"
+)
+
+# Flags, without their leading dashes.
+EXP_DIR_FLAG = "exp-dir"
+WORLD_SIZE_FLAG = "world-size"
+NUM_WORKERS_FLAG = "num-workers"
+DIAGNOSTICS_FLAG = "print-diagnostics"
+USE_CTC_FLAG = "use-ctc"
+BPE_MODEL_FLAG = "bpe-model"
+MANIFEST_DIR_FLAG = "manifest-dir"
+FEATURE_DIR_FLAG = "feature-dir"
 START_EPOCH_FLAG = "start-epoch"
 START_BATCH_FLAG = "start-batch"
 
