@@ -45,21 +45,21 @@ class SkipBudget:
         self._window.append((step, fault))
         self.streak.append((step, fault))
 
-    def fails_from_the_start(self, fault: Fault) -> int:
-        """Note a failure before the run's first step. Return 0, or the number of batches that prove a wrong set-up.
+    def fails_from_the_start(self, fault: Fault) -> list[Fault]:
+        """Note a failure before the run's first step. Return the failures that prove a wrong set-up, if any do.
 
         The proof is that different batches raise the same error at the same line, and no cut is to blame.
         """
         is_explained = fault.culprits or fault.unreadable or fault.storage
         if fault.cause not in ("exception", "load") or is_explained:
             self._first_failures = []
-            return 0
+            return []
         alike = [each for each in self._first_failures if each.place == fault.place]
         is_new_batch = not fault.cut_ids or all(set(each.cut_ids) != set(fault.cut_ids) for each in alike)
         if is_new_batch:
             alike.append(fault)
         self._first_failures = alike
-        return len(alike) if len(alike) >= _PROOF_OF_SET_UP else 0
+        return alike if len(alike) >= _PROOF_OF_SET_UP else []
 
     def clear(self) -> None:
         """Forget the failed steps."""

@@ -192,13 +192,14 @@ class FailureHandler:
         if mistake := next((fault for fault in faults if fault.set_up), None):
             where = f"at step {failure.number}" if failure.number > 1 else "before the first step"
             raise Unwind(BadSetUp(f"gave up {where}: {mistake.message}\n  {mistake.remedy}"))
-        if failure.number <= 1 and (batches := self.budget.fails_from_the_start(faults[0])):
+        if failure.number <= 1 and (proof := self.budget.fails_from_the_start(faults[0])):
+            first = proof[0]  # It has been examined most thoroughly.
             text = (
-                f"gave up before the first step: the first {batches} batches all fail in the same way, and no cut "
-                f"is to blame. So the set-up is wrong: the flags, the code or a library.\n{account(faults[0])}"
+                f"gave up before the first step: the first {len(proof)} batches all fail in the same way, and no cut "
+                f"is to blame. So the set-up is wrong: the flags, the code or a library.\n{account(first)}"
             )
-            if faults[0].remedy:
-                text += f"\n{faults[0].remedy}"
+            if first.remedy:
+                text += f"\n{first.remedy}"
             raise Unwind(BadSetUp(text))
 
     def _record(self, step: int, faults: list[Fault], cuts_met: int, position: int | None, *, salvage: bool) -> None:
