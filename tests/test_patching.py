@@ -68,6 +68,7 @@ def left_behind(rank, world_size, folder):
     return {name for _, name in before}, left
 
 
+@pytest.mark.slow
 def test_every_patch_is_undone(tmp_path):
     for patched, left in on_ranks(2, left_behind, tmp_path):
         assert {

@@ -82,6 +82,7 @@ def assert_shown(shown, output, varies):
         assert any(re.fullmatch(pattern, each) for each in printed), f"`{line}` is not in:\n{output}"
 
 
+@pytest.mark.slow
 def test_the_tutorial_prints_what_it_shows(tmp_path):
     assert len(STEPS) == PAGE.read_text().count("```sh") > 0
     venv = os.environ.get("TUTORIAL_VENV")

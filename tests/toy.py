@@ -339,7 +339,7 @@ class Eden:
 def compute_loss(params, model, batch, is_training):
     ids, inputs = batch["ids"], batch["inputs"].to(next(model.parameters()).device)
     struck(params, ids, "before")
-    if is_training and params.bug:
+    if is_training and 0 < (params.bug or 0) <= max(1, params.batch_idx_train):  # from that step on
         raise KeyError("a plain bug")
     with torch.set_grad_enabled(is_training):
         output = model(inputs, ids, params)

@@ -132,7 +132,7 @@ class TrainingState:
                     notes.append(f"the file has no {name} state, so that starts afresh")
         except (RuntimeError, ValueError, KeyError) as error:
             words = mismatches.other_tokens(str(error), training.params)
-            words = words or mismatches.other_flags(point.facts.args, self.facts.args)
+            words = words or mismatches.other_flags(error, point.facts.args, self.facts.args)
             if words:
                 raise UsageError(f"{path} {words}") from None
             raise UsageError(

@@ -20,7 +20,7 @@ from safetrain.patching import Patches
 from safetrain.policy.alarms import Alarm
 from safetrain.recipe import tokens
 from safetrain.state.training import Training
-from safetrain.text import in_bytes, some
+from safetrain.text import in_bytes, one_line, some
 
 _MISMATCH = re.compile(
     r"size mismatch for (\S+): copying a param with shape torch.Size\(\[(.*?)\]\).*?torch.Size\(\[(.*?)\]\)"
@@ -44,7 +44,7 @@ def same_tokens(flags: Mapping[str, object]) -> str:
     return f"Use the {tokenizer} that it was made with. To fine-tune for new tokens, load only the encoder{how}."
 
 
-def other_flags(saved: Mapping[str, object], live: Mapping[str, object]) -> str | None:
+def other_flags(error: BaseException, saved: Mapping[str, object], live: Mapping[str, object]) -> str | None:
     """Say which settings in a checkpoint that does not fit differ from this run's. The words follow the file's name."""
     plain = (bool, int, float, str)
     differing = [
@@ -64,7 +64,10 @@ def other_flags(saved: Mapping[str, object], live: Mapping[str, object]) -> str 
             f"{spelled(of_the_model, live)}. {_SAME_FLAGS}."
         )
     if others:
-        return f"does not fit this model. It was trained with other flags, which may be why: {spelled(others, saved)}"
+        return (
+            f"does not fit this model: {one_line(error, 400)} "
+            f"It was trained with other flags, which may be why: {spelled(others, saved)}"
+        )
     return None
 
 
@@ -178,7 +181,7 @@ class ScriptLoads:
             return truncated(self.path)
         if "load_state_dict" not in functions:
             return None
-        words = other_tokens(str(error), flags) or other_flags(self._settings, flags)
+        words = other_tokens(str(error), flags) or other_flags(error, self._settings, flags)
         if words is None:
             return None
         return f"{self.path or 'the checkpoint'} {words}"

@@ -69,6 +69,7 @@ def test_a_users_text_decides_nothing(words, form, make):
     assert (fault.cause, fault.severity, fault.storage) == ("load", "skip", False)
 
 
+@pytest.mark.slow
 def test_a_transcript_that_reads_like_a_cuda_error_is_skipped(tmp_path, monkeypatch):
     compute_loss = toy.compute_loss
 

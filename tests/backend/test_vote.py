@@ -24,6 +24,7 @@ def votes_and_gathers(rank, world_size):
     return [(voters.vote(ballot(rank, number)), voters.gather("é" * rank * number)) for number in range(ROUNDS)]
 
 
+@pytest.mark.slow
 def test_all_ranks_get_the_same_bits():
     first, *others = on_ranks(3, votes_and_gathers)
     assert others == [first, first]

@@ -27,6 +27,7 @@ def slowly(function):
     return slow
 
 
+@pytest.mark.slow
 def test_training_goes_on_meanwhile_and_the_files_are_the_same(tmp_path, monkeypatch):
     options = {**EXACT, "checkpoint": {"every_steps": 2, "keep": 99}}
     write, after_backward, moved_on, order = saving.write, toy.after_backward, threading.Event(), []
@@ -100,6 +101,7 @@ def with_a_poisoned_average(rank, world_size, exp_dir, every, step_sleep):
     return launched(rank, world_size, exp_dir, guard=guard, batches=16, step_sleep=step_sleep)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("every", "step_sleep"), [(1, 0.0), (4, 0.05)], ids=["at the next save", "between saves"])
 def test_poison_that_the_thread_finds_rolls_all_ranks_back(tmp_path, every, step_sleep):
     results = on_ranks(2, with_a_poisoned_average, tmp_path, every, step_sleep)

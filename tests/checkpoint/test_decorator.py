@@ -60,6 +60,7 @@ def run_script(folder, way, expect, **values):
     return cli(*words, program=program, env=env, expect=expect, cwd=folder, fresh=way == "torchrun").output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("way", "world_size", "killed"), [("python", 1, -9), ("spawn", 2, 1), ("torchrun", 2, 1)])
 def test_a_killed_script_that_is_started_again_ends_with_the_same_weights(tmp_path, way, world_size, killed):
     (tmp_path / "train.py").write_text(SCRIPT.format("resume=True"))
@@ -107,6 +108,7 @@ def dies(epoch, batch):
     return [{"kind": "optimizer:error", "epoch": epoch, "batch": batch}]
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_as_it_is_and_more_epochs_go_on(tmp_path):
     train_toy(0, 1, tmp_path, RESUME, num_epochs=2)
     before = contents(tmp_path, "*.pt")
@@ -117,6 +119,7 @@ def test_a_finished_run_is_left_as_it_is_and_more_epochs_go_on(tmp_path):
     assert len(longer.trace) == 8 and not differences(longer.state, train_toy(0, 1, tmp_path / "3", num_epochs=3).state)
 
 
+@pytest.mark.slow
 def test_a_call_for_an_earlier_epoch_from_no_loop_is_refused(tmp_path):
     train_toy(0, 1, tmp_path, RESUME, num_epochs=3)
     before = contents(tmp_path)
@@ -133,6 +136,7 @@ def test_without_the_keyword_a_script_starts_over(tmp_path):
     assert len(train_toy(0, 1, tmp_path, options).trace) == 8 and not events(tmp_path, "resume")
 
 
+@pytest.mark.slow
 def test_resume_from_a_bad_model_file_once_and_then_from_the_newest_point(tmp_path):
     train_toy(0, 1, tmp_path, fails=True, num_epochs=3, faults=[{"kind": "model:error", "epoch": 2, "batch": 3}])
     options = {**RESUME, "resume": False, "resume_from": str(tmp_path / "bad-model-0.pt")}

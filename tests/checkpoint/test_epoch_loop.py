@@ -144,6 +144,7 @@ def notes(exp_dir):
 CASES = [(shape, "decorator") for shape in SHAPES] + [("in a function", "launcher"), ("at the top level", "launcher")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "way"), CASES)
 def test_no_line_of_a_finished_epoch_runs_again(tmp_path, shape, way):
     for each in ("plain", way):
@@ -180,6 +181,7 @@ def test_a_local_variable_that_cannot_be_assigned_is_named(tmp_path):
     assert "stale: it is a local variable" in event["message"] and event["epoch"] == 3
 
 
+@pytest.mark.slow
 def test_fewer_epochs_are_refused_with_a_command_that_exports_that_epoch(tmp_path):
     write(tmp_path, SHAPES["in a function"], "launcher")
     run(tmp_path, "launcher")
@@ -193,6 +195,7 @@ def test_fewer_epochs_are_refused_with_a_command_that_exports_that_epoch(tmp_pat
     assert not differences(dict(exported), dict(load(tmp_path / "launcher/epoch-2.pt")["model"]))
 
 
+@pytest.mark.slow
 @needs_safe_loading
 def test_a_resume_says_what_has_changed_and_inspect_what_is_held(tmp_path):
     write(tmp_path, SHAPES["in a function"], "launcher")

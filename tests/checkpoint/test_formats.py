@@ -18,6 +18,7 @@ from tests.run import test_totals
 FORMATS = Path(__file__).parent.with_name("formats")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", sorted(FORMATS.iterdir()), ids=lambda path: path.name)
 def test_a_stored_experiment_opens_whole(tmp_path, stored):
     exp_dir, culprit = shutil.copytree(stored, tmp_path / "exp"), toy.cut_id(0, 1, 1)

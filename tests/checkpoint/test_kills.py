@@ -64,6 +64,7 @@ def attempt(rank, world_size, exp_dir, moment, flags):
         return launched(rank, world_size, exp_dir, guard=EVERY_2, **flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 2])
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_any_moment(tmp_path, world_size, num_workers):

@@ -111,6 +111,7 @@ def test_a_point_that_was_written_over_or_is_poisoned_or_is_another_experiments_
     assert store.newest([], own=True) and not Memory(Folder(tmp_path / "other"), paths).newest([], own=True)
 
 
+@pytest.mark.slow
 def test_points_in_memory_change_no_run_and_a_new_worker_goes_on_from_the_last(tmp_path, paths, every_step):
     flags = {"num_epochs": 2, "num_workers": 2}
     launched(0, 1, tmp_path, {"slots": paths}, faults=dies(5, epoch=2), fails=True, **flags)
@@ -175,6 +176,7 @@ def test_the_interval_follows_the_cost():
     assert pace.interval == pytest.approx(26)
 
 
+@pytest.mark.slow
 def test_with_the_default_settings_a_crash_loses_seconds_and_a_stop_nothing_more(tmp_path):
     exp_dir, values = tmp_path / "exp", {"batches": 8, "valid_interval": 99, "world_size": 2}
     faults = [once("model:pause", 2, rank=0), once("model:kill", 3), once("optimizer:error", 6)]
@@ -193,6 +195,7 @@ def test_with_the_default_settings_a_crash_loses_seconds_and_a_stop_nothing_more
     assert steps == list("123456778"), "only the step in which the bug came is trained twice"
 
 
+@pytest.mark.slow
 def test_several_machines_resume_from_the_first_ones_memory_by_way_of_the_disk(tmp_path):
     options = ["--nnodes=2", f"--rdzv-endpoint={free_endpoint()}"]
     faults = [once("optimizer:pause", 4, rank=0), once("model:kill", 5)]

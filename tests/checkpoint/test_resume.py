@@ -39,6 +39,7 @@ def point_names(exp_dir):
     return [entry.path.name for entry in points.entries_in(exp_dir / "safetrain/checkpoints")]
 
 
+@pytest.mark.slow
 def test_the_same_command_resumes_finishes_and_goes_on(tmp_path):
     exp_dir = tmp_path / "exp"
     faults = [
@@ -98,6 +99,7 @@ def dies(batch, epoch=1, rank=0):
 EVERY_2 = {"checkpoint": {"every_steps": 2}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", [{}, {"num_workers": 1, "persistent": 1}, pytest.param({"dtype": "fp16"}, marks=needs_cpu_scaler)]
 )
@@ -124,6 +126,7 @@ def test_a_kill_between_our_last_point_and_the_epoch_file(tmp_path):
     assert not differences(*(dict(load(path / "epoch-1.pt")["model"]) for path in (tmp_path, tmp_path / "plain")))
 
 
+@pytest.mark.slow
 def test_points_are_bounded_versioned_and_safe_to_load(tmp_path):
     launched(0, 1, tmp_path, guard={"checkpoint": {"every_steps": 1, "keep": 2}}, num_epochs=3)
     assert point_names(tmp_path) == [
@@ -145,6 +148,7 @@ def test_points_by_the_clock(tmp_path):
     assert len(point_names(tmp_path)) == 6
 
 
+@pytest.mark.slow
 def test_a_damaged_or_poisoned_point_is_passed_over(tmp_path):
     plain = train_toy(0, 1, tmp_path / "plain")
     launched(0, 1, tmp_path, guard=EVERY_2, faults=dies(7), fails=True)
@@ -165,6 +169,7 @@ def test_a_point_from_a_newer_release_is_refused(tmp_path):
     assert "has version 3" in launched(0, 1, tmp_path, fails=True).error.text
 
 
+@pytest.mark.slow
 def test_changes_of_world_size_duration_and_data_win_and_are_explained(tmp_path):
     on_ranks(2, launched, tmp_path / "a", guard=EVERY_2, faults=dies(5) + dies(5, rank=1), batches=20, fails=True)
     for name in "bc":
@@ -178,6 +183,7 @@ def test_changes_of_world_size_duration_and_data_win_and_are_explained(tmp_path)
     assert [event["kind"] for event in events(tmp_path / "c")] == ["resume", "data_changed"]
 
 
+@pytest.mark.slow
 def test_start_flags_never_fight_silently_with_resume(tmp_path, caplog):
     plain = train_toy(0, 1, tmp_path / "plain", num_epochs=2)
     launched(0, 1, tmp_path, guard=EVERY_2, faults=dies(5, epoch=2), num_epochs=2, save_every_n=3, fails=True)
@@ -202,6 +208,7 @@ def test_training_that_went_on_without_safetrain_is_not_overwritten(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_model_that_does_not_fit_is_refused(tmp_path):
     launched(0, 1, tmp_path)
     error = launched(0, 1, tmp_path, find_unused=1, fails=True).error
@@ -212,6 +219,7 @@ def resume_from(path):
     return {"resume_from": path, "trust": loading.TORCH < (2, 6)}
 
 
+@pytest.mark.slow
 @needs_cpu_scaler
 def test_resume_from_a_bad_model_of_rank_1_with_repairs(tmp_path):
     flags = {"num_epochs": 2, "dtype": "fp16"}
@@ -240,6 +248,7 @@ def test_resume_from_a_bad_model_of_rank_1_with_repairs(tmp_path):
     assert launched(0, 1, tmp_path / "exp", resume_from(source), **flags).trace == []
 
 
+@pytest.mark.slow
 def test_a_poisoned_file_falls_back_to_its_newest_healthy_neighbour_or_is_refused(tmp_path):
     crashed = tmp_path / "crashed"
     faults = [{"kind": "nan_input", "epoch": 2, "batch": 2}, *dies(6, epoch=2)]

@@ -52,6 +52,7 @@ def test_a_rollback_passes_over_a_damaged_point_too(tmp_path, monkeypatch):
     assert event["to_step"] == 5 and "damaged" in event["message"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batches", [3, 6])
 def test_a_position_past_the_end_of_new_data_does_not_drop_the_epoch(tmp_path, batches):
     on_ranks(2, launched, tmp_path, guard=EVERY_2, faults=dies(7) + dies(7, rank=1), fails=True)
@@ -77,6 +78,7 @@ def test_a_samplers_count_that_the_steps_rule_out_is_not_used(tmp_path, epoch, p
     assert point.position.index == position
 
 
+@pytest.mark.slow
 def test_a_point_whose_counts_do_not_fit_together_is_passed_over(tmp_path):
     launched(0, 1, tmp_path, guard=EVERY_2, faults=dies(5), fails=True)
     point = load(path := tmp_path / "safetrain/checkpoints/epoch-1-step-4.pt")
@@ -85,6 +87,7 @@ def test_a_point_whose_counts_do_not_fit_together_is_passed_over(tmp_path):
     assert launched(0, 1, tmp_path).trace[0][1] == 2
 
 
+@pytest.mark.slow
 def test_a_requeued_resume_from_never_goes_back(tmp_path):
     """Not after it gave up, nor with the experiment moved and the file deleted."""
     exp_dir = tmp_path / "exp"
@@ -102,6 +105,7 @@ def test_a_requeued_resume_from_never_goes_back(tmp_path):
     assert events(moved, "resume")[-1]["step"] == 24
 
 
+@pytest.mark.slow
 def test_points_that_are_set_aside_never_replace_earlier_ones(tmp_path):
     launched(0, 1, tmp_path, num_epochs=3)
     seen = set()
@@ -118,6 +122,7 @@ def test_a_point_that_a_line_starts_from_is_not_overwritten_by_its_first(tmp_pat
     assert set(before.values()) <= set(contents(tmp_path).values())
 
 
+@pytest.mark.slow
 def test_crashes_of_an_earlier_line_get_no_batch_skipped(tmp_path):
     cli(*toy_command(tmp_path, faults=[{"kind": "model:abort", "batch": 3, "once": 2}]))
     assert [event["cause"] for event in events(tmp_path, "skip")] == ["crash"]

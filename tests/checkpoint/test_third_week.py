@@ -71,6 +71,7 @@ def stray_files_among_the_points(exp_dir):
         (exp_dir / "safetrain/checkpoints" / name).write_text("x")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mishap",
     [
@@ -116,6 +117,7 @@ def during_step(monkeypatch, step, action):
     return pending
 
 
+@pytest.mark.slow
 def test_our_folder_is_deleted_under_a_live_run(tmp_path, crashed, monkeypatch):
     pending = during_step(monkeypatch, 10, lambda: shutil.rmtree(tmp_path / "safetrain"))
     assert not differences(crashed[1], launched(0, 1, tmp_path, guard=EVERY_2, **FLAGS).state) and not pending
@@ -145,6 +147,7 @@ def test_the_checkpoint_that_a_script_fine_tunes_stays_where_its_flag_says(tmp_p
     assert load(tmp_path / "epoch-3.pt")["cur_epoch"] == 3
 
 
+@pytest.mark.slow
 def test_the_disk_is_full_for_the_first_point_of_a_new_line(tmp_path, monkeypatch):
     launched(0, 1, tmp_path, num_epochs=2)
     write, before = saving.write, contents(tmp_path / "safetrain")
@@ -160,6 +163,7 @@ def test_the_disk_is_full_for_the_first_point_of_a_new_line(tmp_path, monkeypatc
     assert set(before.values()) <= set(contents(tmp_path).values())
 
 
+@pytest.mark.slow
 def test_a_storm_of_preemptions_piles_up_nothing(tmp_path, crashed):
     exp_dir = shutil.copytree(crashed[0], tmp_path / "exp")
     before = contents(exp_dir).keys()
@@ -176,6 +180,7 @@ def test_a_bad_model_that_the_run_began_from_is_written_anew_and_the_job_requeue
     assert set(before.values()) <= set(contents(tmp_path).values())
 
 
+@pytest.mark.slow
 def test_a_new_rate_flag_combines_with_one_that_a_rollback_lowered(tmp_path):
     flags = {"faults": on_all("poison", 17, 1) + on_all("poison", 24, 1), "batches": 40, "valid_interval": 99}
     launched(0, 1, tmp_path, guard=OPTIONS, **flags)

@@ -21,6 +21,7 @@ def names(folder, pattern="*.pt"):
     return sorted(path.name for path in folder.glob(pattern))
 
 
+@pytest.mark.slow
 def test_plain_training_is_noticed_with_the_older_epoch_files_gone_and_both_ways_on_work(tmp_path):
     exp_dir = tmp_path / "a"
     launched(0, 1, exp_dir, guard=EVERY_2, faults=dies(5, epoch=2), num_epochs=2, fails=True)
@@ -48,6 +49,7 @@ def test_epoch_files_without_a_point_are_refused_or_set_aside(tmp_path, caplog):
     assert_kept(before, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_decorator_sets_an_earlier_runs_files_aside_and_none_of_its_own(tmp_path, caplog):
     train_toy(0, 1, tmp_path, {}, num_epochs=3, save_every_n=5, keep_last_k=2)
     assert not (tmp_path / "safetrain/set-aside").exists()
@@ -77,6 +79,7 @@ def test_going_back_to_an_epoch_file_moves_all_later_ones_at_once(tmp_path):
     assert_kept(before, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_best_file_that_is_the_only_copy_is_set_aside_once(tmp_path, caplog):
     train_toy(0, 1, tmp_path, num_epochs=2)
     (tmp_path / "best-valid-loss.pt").write_bytes((tmp_path / "epoch-1.pt").read_bytes())
@@ -90,6 +93,7 @@ def test_a_best_file_that_is_the_only_copy_is_set_aside_once(tmp_path, caplog):
     assert_kept(before, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_finished_experiment_still_exports_the_right_weights(tmp_path):
     launched(0, 1, tmp_path, num_epochs=3)
     before = contents(tmp_path)
@@ -107,9 +111,10 @@ def test_a_finished_experiment_still_exports_the_right_weights(tmp_path):
     (tmp_path / "epoch-1.pt").unlink()
     exported = contents(tmp_path, "export.pt")
     refused = launched(0, 1, tmp_path, num_epochs=1, export=1, fails=True).error
-    assert contents(tmp_path, "export.pt") == exported and refused.text.endswith("Raise --num-epochs to go on.")
+    assert contents(tmp_path, "export.pt") == exported and refused.text.endswith("Give it more epochs to go on.")
 
 
+@pytest.mark.slow
 def test_a_diagnostics_run_leaves_the_records_as_they_were(tmp_path):
     launched(0, 1, tmp_path, num_epochs=2)
     before, faults = contents(tmp_path, "safetrain/**/*"), [{"kind": "nan_input", "batch": 1}]

@@ -56,6 +56,7 @@ def test_features_on_another_scale_are_warned_of_and_louder_ones_are_not(tmp_pat
     assert not differs or (result.warned["other_scale"]["step"] <= 1 and "cuts_dev.jsonl.gz has a mean of" in output)
 
 
+@pytest.mark.slow
 def test_blocks_of_one_speaker_are_warned_of_with_a_command_that_shuffles_them(tmp_path, cuts):
     for number, cut in enumerate(cuts):
         cut.supervisions[0].speaker = f"speaker {number // 40}"
@@ -80,6 +81,7 @@ def test_blocks_of_one_speaker_are_warned_of_with_a_command_that_shuffles_them(t
     assert check(path)[0] == 0
 
 
+@pytest.mark.slow
 def test_two_corpora_are_warned_of_when_chained_and_not_when_mixed(tmp_path, cuts):
     others = corpus.make_cuts(tmp_path, "other", 60, corpus.synthetic)
     first, second = lazy(tmp_path / "a.jsonl", cuts[:60]), lazy(tmp_path / "b.jsonl.gz", others)
@@ -114,6 +116,7 @@ def letters_model(path, **options):
     return sentencepiece.SentencePieceProcessor(model_file=str(path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "cause", "words"),
     [

@@ -34,6 +34,7 @@ def interrupted(rank, world_size, data, folder, **flags):
     return plain, runs[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "workers", "persistent"),
     [
@@ -64,11 +65,13 @@ def test_every_shape_of_loader(data, tmp_path, shape, workers, persistent):
     assert not (tmp_path / "exp/safetrain/cache").exists()
 
 
+@pytest.mark.slow
 def test_two_ranks(data, tmp_path):
     first, second = on_ranks(2, interrupted, data, tmp_path, workers=2, max_duration=1.5)
     assert not set(speech.cuts_of(first[0])[:5]) & set(speech.cuts_of(second[0])[:5])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["default", "shar", "stateful"])
 def test_nothing_before_the_position_is_loaded(data, tmp_path, shape):
     flags = {"shape": shape, "workers": 2, "epochs": 1}
@@ -79,6 +82,7 @@ def test_nothing_before_the_position_is_loaded(data, tmp_path, shape):
     assert before.trace and not set(speech.cuts_of(before)) & set(speech.cuts_of(after))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["default", "shar"])
 def test_after_a_skip(data, tmp_path, shape):
     flags = {"shape": shape, "workers": 2, "epochs": 1}
@@ -99,6 +103,7 @@ def with_a_broken_cut(data, folder):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "workers"), [("shar", 0), ("shar", 2), ("stateful shar", 2)])
 def test_an_unreadable_cut_of_a_stream_is_named_and_skipped(data, tmp_path, shape, workers):
     flags, broken = {"shape": shape, "workers": workers}, with_a_broken_cut(data, tmp_path / "data")
@@ -112,6 +117,7 @@ def test_an_unreadable_cut_of_a_stream_is_named_and_skipped(data, tmp_path, shap
     assert len(speech.cuts_of(run)) == 2 * (speech.CUTS - 1)
 
 
+@pytest.mark.slow
 def test_a_stream_whose_data_has_changed_says_so(data, tmp_path):
     copy = with_a_broken_cut(data, tmp_path / "data")
     speech.guarded(0, 1, data, tmp_path, stop=4, shape="shar", workers=2)
@@ -131,6 +137,7 @@ def test_a_stateful_loader_is_its_own_again_after_the_epoch(data, tmp_path, monk
         assert loaders[0].state_dict()["_iterator_finished"] and isinstance(next(iter(loaders[0])), dict)
 
 
+@pytest.mark.slow
 def test_a_point_without_the_workers_states_resumes_and_says_what_it_lacks(data, tmp_path):
     """As the first release wrote them."""
     plain = speech.train(0, 1, data, tmp_path / "plain", workers=2, epochs=1)
@@ -149,6 +156,7 @@ def test_a_point_without_the_workers_states_resumes_and_says_what_it_lacks(data,
     assert "their draws start over" in events(tmp_path)[1]["message"]
 
 
+@pytest.mark.slow
 def test_another_number_of_workers_keeps_the_cuts_and_is_explained(data, tmp_path):
     plain = speech.train(0, 1, data, tmp_path / "plain", epochs=1)
     runs = [speech.guarded(0, 1, data, tmp_path, stop, workers=n, epochs=1) for stop, n in ((3, 2), (None, 1))]
@@ -186,6 +194,7 @@ class Echo:
         return features + echo
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_transform_that_remembers_batches_is_named_as_not_kept(data, tmp_path, caplog, monkeypatch, workers):
     monkeypatch.setattr(speech, "Jitter", Echo)

@@ -20,6 +20,7 @@ def cuts(*legs):
     return sorted(name for name in ids if "_dup" not in name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["default", "simple"])
 def test_just_the_cuts_that_are_left_through_three_changes_and_a_resume(data, tmp_path, shape):
     flags = {"shape": shape, "drop_last": True}
@@ -37,6 +38,7 @@ def test_just_the_cuts_that_are_left_through_three_changes_and_a_resume(data, tm
     assert said == [True, False, True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["mux", "dynamic"])
 def test_cuts_that_come_twice_on_purpose_still_do_and_the_next_epoch_is_whole(data, tmp_path, shape):
     whole = leg(1, data, tmp_path / "whole", shape=shape, epochs=2)
@@ -50,6 +52,7 @@ def test_data_that_has_changed_as_well_is_reported(data, tmp_path):
     assert [event["kind"] for event in events(tmp_path)] == ["preempt", "resume", "data_changed"]
 
 
+@pytest.mark.slow
 def test_a_stream_starts_over_so_that_no_cut_is_missed(data, tmp_path):
     leg(1, data, tmp_path, 6, shape="shar", workers=2)
     after = leg(1, data, tmp_path, shape="shar", workers=2, max_duration=2)

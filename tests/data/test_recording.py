@@ -64,6 +64,7 @@ def stopped(data, exp_dir, stop=14, last_segment=5, **flags):
     return speech.guarded(0, 1, data, exp_dir, stop, before_stop=recorded, **{**FLAGS, **flags})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "workers"), [("default", 2), ("simple", 0), ("mux", 0), ("own shuffle", 1)])
 def test_a_resume_draws_one_batch_and_takes_the_rest_from_the_recording(data, tmp_path, drawn, shape, workers):
     flags = {**FLAGS, "shape": shape, "workers": workers, "epochs": 2}
@@ -92,6 +93,7 @@ HARMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", HARMS)
 def test_a_spoiled_cache_only_costs_a_replay(data, tmp_path, drawn, monkeypatch, harm):
     plain = speech.train(0, 1, data, tmp_path / "plain", **FLAGS)
@@ -104,6 +106,7 @@ def test_a_spoiled_cache_only_costs_a_replay(data, tmp_path, drawn, monkeypatch,
     assert len(drawn) > 14 and not events(tmp_path, "data_changed")
 
 
+@pytest.mark.slow
 def test_data_that_changes_after_the_position_is_not_taken_from_the_cache(data, tmp_path):
     own = shutil.copytree(data, tmp_path / "data", ignore=shutil.ignore_patterns("*.wav", "features", "shar"))
     before = speech.cuts_of(stopped(own, tmp_path / "a", stop=9))
@@ -119,6 +122,7 @@ def test_data_that_changes_after_the_position_is_not_taken_from_the_cache(data, 
     assert "cut-47" not in after and len(after) > 20
 
 
+@pytest.mark.slow
 def test_an_endless_sampler_is_recorded_within_bounds_and_the_old_part_goes(data, tmp_path, monkeypatch):
     monkeypatch.setattr(segment_files, "MAX_BYTES", 25_000)
     sizes = []
@@ -168,6 +172,7 @@ def load_helper(path, patch):
     return helper
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mend", MENDS)
 def test_whatever_is_mended_the_resume_has_the_new_data(data, tmp_path, monkeypatch, drawn, mend):
     """The change is to one late cut, so neither the first batch nor those that were trained give it away."""
@@ -219,6 +224,7 @@ def stop_and_resume(rank, world_size, data, exp_dir, slow_rank):
     return len(started), len(drawn)
 
 
+@pytest.mark.slow
 def test_one_recorder_serves_a_machine_and_no_rank_times_out_while_another_replays(data, tmp_path):
     (recorders_0, drawn_0), (recorders_1, drawn_1), (recorders_2, drawn_2) = on_ranks(
         3, stop_and_resume, data, tmp_path, 1
@@ -274,6 +280,7 @@ def key(data, banned=frozenset({"x", "y"}), params=None, name="train.jsonl.gz", 
     return fingerprint.of_pass(sampler, [])
 
 
+@pytest.mark.slow
 def test_the_key_follows_all_that_decides_the_batches_and_nothing_else(data):
     def params(**changes):
         return {"params": toy.Params({"exp_dir": "exp", "shortest": 0.2, "batch_idx_train": 0, **changes})}

@@ -16,7 +16,7 @@ class Tokenizer:
     def encode(self, text):
         if "é" in text:
             raise KeyError("é")
-        return [len(word) + ord(word[0]) if word.isupper() else 0 for word in text.split()]
+        return [len(word) + ord(word[0]) if word.isupper() else 0 for word in text.split() if word != "uh"]
 
 
 RULES = Rules(Tokenizer().encode, unknown_token=0, feature_size=20, sampling_rate=RATE)
@@ -52,6 +52,8 @@ BREAKING = {
     "bad text": [{"text": "CAFé"}],
     "too many tokens": [{"text": "ONE TWO " * 12}, {"text": "ONE " * 13}],
     "infinite loss": [{"text": "ONE " * 13}],
+    "absurd length": [{"text": "ONE TWO " * 30}],
+    "no tokens": [{"text": "uh"}],
     "unknown tokens": [{"text": "one two"}],
 }
 
@@ -61,13 +63,15 @@ def broken_rule(cut):
     return violation and violation.rule
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [rule.name for rule in TABLE])
 def test_the_remedy_mends_or_drops_the_bad_cuts_and_keeps_the_good(tmp_path, monkeypatch, rule):
     monkeypatch.chdir(tmp_path)
     good = [make_cut(tmp_path, "good"), make_cut(tmp_path, "fast", text="ONE TWO " * 11)]
     good = [cut.drop_features() for cut in good] if rule == "sampling rate" else good
     bad = [make_cut(tmp_path, f"bad{number}", **options) for number, options in enumerate(BREAKING[rule])]
-    assert {broken_rule(cut) for cut in bad} == {rule.replace("infinite loss", "too many tokens")}
+    first_broken = "too many tokens" if rule in ("infinite loss", "absurd length") else rule
+    assert {broken_rule(cut) for cut in bad} == {first_broken}
     names = {"CutSet": CutSet, "extractor": EXTRACTOR, "sp": Tokenizer(), "rate": RATE, "normalize": str.upper}
     mended = list(eval(BY_NAME[rule].code, {**names, "cuts": CutSet.from_cuts(good + bad)}))
     assert not any(map(broken_rule, mended))

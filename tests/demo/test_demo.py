@@ -1,8 +1,11 @@
 """`safetrain demo`."""
 
+import pytest
+
 from tests.helpers import cli, events
 
 
+@pytest.mark.slow
 def test_the_plain_run_fails_and_the_guarded_one_learns(tmp_path):
     folder = tmp_path / "demo"
     output = cli("demo", "--exp-dir", folder, deadline=300).output

@@ -49,7 +49,7 @@ def test_hostile_text_is_escaped_and_half_written_lines_are_ignored(tmp_path):
         "3 skipped steps, 1 rollback",
         toy.cut_id(0, 1, 2),
         "skip: oom (1)",
-        "--max-duration",
+        "Make the batches smaller",
         "step 25, epoch 1",
     ):
         assert words in output
@@ -87,6 +87,7 @@ def test_lost_time_is_charged_to_the_fault_that_caused_it(tmp_path):
     assert lost == {"restarts": "12 s", "rollbacks": "4 s", "skipped steps": "3 s"}
 
 
+@pytest.mark.slow
 def test_memory_and_the_page_do_not_grow_with_the_events(tmp_path):
     def measured(number):
         (folder := tmp_path / str(number)).mkdir()

@@ -41,6 +41,7 @@ def not_passed(result):
     return {name: each["outcome"] for name, each in result["checks"].items() if each["outcome"] != "passed"}
 
 
+@pytest.mark.slow
 def test_an_experiment_is_verified_from_its_checkpoint_and_stays_as_it_was(tmp_path):
     exp_dir, scratch = tmp_path / "exp", tmp_path / "scratch"
     scratch.mkdir()
@@ -60,6 +61,7 @@ def test_an_experiment_is_verified_from_its_checkpoint_and_stays_as_it_was(tmp_p
     assert "hf_abcdefgh" not in paste and "touch" not in paste
 
 
+@pytest.mark.slow
 def test_a_decorated_recipe_with_loader_workers_and_bad_cuts_of_its_own(tmp_path):
     corpus.prepare(tmp_path, size=40)
     manifest = tmp_path / "cuts_train.jsonl.gz"
@@ -77,6 +79,7 @@ def test_a_decorated_recipe_with_loader_workers_and_bad_cuts_of_its_own(tmp_path
     assert not (tmp_path / "exp").exists()
 
 
+@pytest.mark.slow
 def test_state_that_cannot_be_kept_is_named_with_the_guards_own_warning(tmp_path):
     lines = """
     def counting():
@@ -100,6 +103,7 @@ def test_state_that_cannot_be_kept_is_named_with_the_guards_own_warning(tmp_path
     assert output.count("safetrain: trial: ") == 7 and "For a bug report" in output
 
 
+@pytest.mark.slow
 def test_bugs_in_the_skip_the_split_and_the_resume_are_found(tmp_path):
     lines = """
 from safetrain.state.registry import Registry
@@ -117,6 +121,7 @@ SplitPass._train_part = lambda self, number, incoming: own_part(self, number, in
     assert "were not trained" in result["checks"]["too_large"]["text"]
 
 
+@pytest.mark.slow
 def test_a_guard_that_alters_a_healthy_run_by_one_bit_is_found(tmp_path):
     lines = """
     from safetrain.run.epoch import Epoch
@@ -134,6 +139,7 @@ def test_a_guard_that_alters_a_healthy_run_by_one_bit_is_found(tmp_path):
     assert [result["checks"]["healthy"][key] for key in ("step", "object")] == [4, "model.last.bias"]
 
 
+@pytest.mark.slow
 def test_kernels_that_round_differently_pass_within_their_noise_and_hide_no_bug(tmp_path):
     script = edits.edited(tmp_path, NOISY_KERNELS + FORGETFUL_RESUME)
     result = verify(script, "--batch-norm", 0, expect=1, cwd=tmp_path)
@@ -142,6 +148,7 @@ def test_kernels_that_round_differently_pass_within_their_noise_and_hide_no_bug(
     assert {result["checks"][name]["text"] for name in ("healthy", "oom")} == {"within the plain runs' own noise"}
 
 
+@pytest.mark.slow
 def test_a_script_that_does_not_repeat_itself_is_told_to_seed(tmp_path):
     result = verify(edits.edited(tmp_path, "toy.seed = lambda value: None"), expect=1, cwd=tmp_path)
     assert not_passed(result) == {"plain": "failed"} and "Seed" in result["checks"]["plain"]["remedy"]

@@ -1,7 +1,11 @@
 """`safetrain run` on GPUs: a dead context, a hang on the device, and a driver that has gone."""
 
+import pytest
+
 from tests import toy
 from tests.helpers import cli, differences, events, final, reference, toy_command
+
+pytestmark = pytest.mark.slow
 
 
 def once(kind, batch, rank, **more):

@@ -10,6 +10,8 @@ from safetrain.demo import corpus, train
 from safetrain.state.updates import Update
 from tests.helpers import cli, contents, events, flags, load, on_ranks
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(train.__file__)
 CAP = 12_000_000
 

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from tests import toy
 from tests.helpers import on_ranks, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def late_error(rank, world_size):
     download = torch.ones(2, device="cuda").to("cpu", non_blocking=True)

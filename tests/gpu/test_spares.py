@@ -9,6 +9,8 @@ from tests import toy
 from tests.gpu.test_launcher import assert_same_as_plain, run
 from tests.helpers import events
 
+pytestmark = pytest.mark.slow
+
 FOUR = {"SIMULATED_GPUS": "4", "CUDA_VISIBLE_DEVICES": "2,0"}
 
 

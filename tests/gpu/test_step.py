@@ -12,6 +12,8 @@ from tests.checkpoint.test_resume import EVERY_2, dies, launched
 from tests.helpers import SKIPPING, differences, events, on_ranks, toy_arguments, train_toy
 from tests.run.test_skip import EXACT, GPU_CAUSES, check
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("dtype", "find_unused"), [("fp32", 0), ("fp16", 1), ("bf16", 1)])
 def test_a_skip_leaves_no_trace(tmp_path, gpus, dtype, find_unused):

@@ -61,6 +61,7 @@ def submit(folder, script, **env):
     return process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_preempted", [True, False])
 def test_the_slurm_example_queues_again_unless_the_run_was_stopped(tmp_path, is_preempted):
     process = submit(tmp_path, EXAMPLES / "slurm_requeue.sh", SLURM_JOB_ID="7")
@@ -70,12 +71,14 @@ def test_the_slurm_example_queues_again_unless_the_run_was_stopped(tmp_path, is_
     assert events(tmp_path / "exp", "preempt") and "SLURM" not in result.output
 
 
+@pytest.mark.slow
 def test_the_grid_engine_example_saves_at_sigusr2_and_queues_again(tmp_path):
     process = submit(tmp_path, EXAMPLES / "grid_engine_requeue.sh", JOB_ID="7")
     to_the_whole_job(process, signal.SIGUSR2)
     assert finish(process).code == 99 and [event["kind"] for event in events(tmp_path / "exp")] == ["preempt"]
 
 
+@pytest.mark.slow
 def test_a_job_script_that_keeps_slurms_signal_to_itself_is_warned_of(tmp_path):
     (tmp_path / "job.sh").write_text('safetrain run "$@" < /dev/null\necho done\n')
     process = submit(tmp_path, tmp_path / "job.sh", SLURM_JOB_ID="7")
@@ -83,6 +86,7 @@ def test_a_job_script_that_keeps_slurms_signal_to_itself_is_warned_of(tmp_path):
     assert "Write `exec safetrain run" in finish(process).output
 
 
+@pytest.mark.slow
 def test_loader_workers_of_a_fork_server_outlive_a_signal_and_not_the_launcher(tmp_path):
     """A fork server is the default from Python 3.14 on."""
     script = edited(tmp_path, "multiprocessing.set_start_method('forkserver', force=True)")
@@ -115,6 +119,7 @@ def test_all_ranks_are_killed_before_any_is_awaited():
 # Hangs and crashes
 
 
+@pytest.mark.slow
 def test_an_endless_loop_ends_and_no_batch_is_blamed(tmp_path):
     lines = """
         def in_step(params):
@@ -194,6 +199,7 @@ def test_a_disk_that_is_enough_for_the_recipe_is_enough(tmp_path, small_disk, kn
     assert {path.name for path in (tmp_path / "plain").iterdir()} < {path.name for path in (disk / "exp").iterdir()}
 
 
+@pytest.mark.slow
 def test_a_run_finishes_when_the_temporary_folder_has_filled_up(tmp_path, small_disk):
     disk = small_disk(20 << 20)
     process = launch(TOY, tmp_path / "exp", env={"TMPDIR": str(disk)}, **{**SLOW, "batches": 150})
@@ -203,6 +209,7 @@ def test_a_run_finishes_when_the_temporary_folder_has_filled_up(tmp_path, small_
     assert finish(process).code == 0 and status(tmp_path / "exp")["state"] == "finished"
 
 
+@pytest.mark.slow
 def test_a_stop_on_a_full_disk_reads_as_stopped(small_disk):
     disk = small_disk(4 << 20)
     process = launch(TOY, disk / "exp", **SLOW)
@@ -235,6 +242,7 @@ def test_a_second_run_is_refused_and_a_killed_one_is_not_in_the_way(tmp_path):
     assert claim_in_another_process(folder) == 0
 
 
+@pytest.mark.slow
 def test_another_machines_run_counts_only_while_it_renews_its_lease(tmp_path, monkeypatch):
     monkeypatch.setattr(locks, "RENEWAL", 0.1)
     lease, done = tmp_path / "safetrain/trainer.lease", threading.Event()
@@ -256,6 +264,7 @@ def test_another_machines_run_counts_only_while_it_renews_its_lease(tmp_path, mo
     assert train_toy(0, 1, tmp_path, {}).state["step"] == 8
 
 
+@pytest.mark.slow
 def test_a_run_that_was_taken_for_dead_does_not_write_beside_its_successor(tmp_path):
     process = decorated(tmp_path, **SLOW)
     wait_for(lambda: is_training(tmp_path))

@@ -26,6 +26,7 @@ from tests.helpers import (
 )
 
 
+@pytest.mark.slow
 def test_two_cpu_ranks_skip_exactly_and_the_scan_is_guarded(tmp_path):
     faults = [
         {
@@ -45,6 +46,7 @@ def test_two_cpu_ranks_skip_exactly_and_the_scan_is_guarded(tmp_path):
     assert "lower --max-duration" in result.output and final(tmp_path / "scan")["step"] == 8
 
 
+@pytest.mark.slow
 def test_a_decorated_script_runs_with_a_profile_py_beside_it_and_its_own_world_size(tmp_path):
     """icefall issue 1390: torch imports `profile`, which imports `train`, which sets the inter-op threads again."""
     source = TOY.read_text().replace(
@@ -68,6 +70,7 @@ def test_a_decorated_script_runs_with_a_profile_py_beside_it_and_its_own_world_s
     assert (tmp_path / "train.py").read_text().startswith(source)
 
 
+@pytest.mark.slow
 def test_setup_threads_is_safe_at_any_time_and_importing_is_lazy(tmp_path):
     (tmp_path / "profile.py").write_text("raise SystemExit('the shadow was imported')")
     program = """
@@ -127,6 +130,7 @@ def test_an_error_in_the_loop_on_one_rank_is_shown_without_its_echoes(tmp_path):
     assert [event["kind"] for event in events(tmp_path)] == ["stop"]
 
 
+@pytest.mark.slow
 def test_one_run_a_folder_loopback_only_and_no_process_outlives_a_killed_launcher(tmp_path):
     first = start(
         *toy_command(tmp_path, world_size=2, num_workers=1, batches=9999, step_sleep=0.05, valid_interval=9999)

@@ -43,6 +43,7 @@ def assert_restarted_for(exp_dir, resource, whose, rank=0):
     return restart["message"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("what", "world_size", "high"),
     [("files", 2, False), ("address_space", 1, False), ("memory", 1, True), ("threads", 1, False)],
@@ -57,6 +58,7 @@ def test_a_leak_in_the_training_process_leads_to_a_restart_that_loses_no_step(tm
     assert leaks == ({said} if what == "memory" else set())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("where", "whose"), [("loss", "the training process"), ("load", "loader workers")])
 def test_a_kill_for_memory_says_what_grew(tmp_path, where, whose):
     leak = {"what": "memory", "where": where, "room": 50}
@@ -64,16 +66,19 @@ def test_a_kill_for_memory_says_what_grew(tmp_path, where, whose):
     assert "the kernel has killed" in assert_restarted_for(tmp_path, "memory", whose)
 
 
+@pytest.mark.slow
 def test_a_loader_worker_that_leaks_files_leads_to_a_restart_and_no_skip(tmp_path):
     run(tmp_path, {"what": "files", "where": "load", "room": 50}, "checkpoint.every_steps=10", num_workers=1)
     assert "open files" in events(tmp_path, "restart")[0]["message"] and not events(tmp_path, "skip", "warning")
 
 
+@pytest.mark.slow
 def test_a_leak_on_the_gpu_leads_to_a_restart(tmp_path, gpus):
     run(tmp_path, {"what": "gpu_memory", "room": 45}, world_size=gpus.count, gpus=gpus.env, gpu=1)
     assert_restarted_for(tmp_path, "gpu_memory", "the training process", gpus.count - 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("what", "where"), [("files", "loss"), ("files", "load"), ("address_space", "loss")])
 def test_the_state_is_saved_even_when_nothing_at_all_is_left(tmp_path, what, where):
     run(tmp_path, {"what": what, "where": where, "room": 45, "first": 20, "burst": True})

@@ -91,6 +91,7 @@ SITUATIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SITUATIONS)
 def test_the_launcher_finishes_as_the_plain_script_does(tmp_path, monkeypatch, name):
     lines, values = (*SITUATIONS[name], {"num_epochs": 2})[:2]

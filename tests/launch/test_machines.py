@@ -102,12 +102,14 @@ def train_on_two_machines(namespaces, exp_dir, options, gpus=None, env=None, **f
     assert toy.fired(exp_dir) and [event["kind"] for event in events(exp_dir)] == ["restart", "resume"]
 
 
+@pytest.mark.slow
 def test_two_machines_whose_names_lead_nowhere_train_as_one(tmp_path, namespaces):
     train_on_two_machines(namespaces, tmp_path, [])
     for rank, plain in enumerate(reference(2)):
         assert not differences(plain.state, final(tmp_path, rank))
 
 
+@pytest.mark.slow
 def test_two_machines_that_were_set_up_for_nccl_alone_train_as_one(tmp_path, namespaces, simulated):
     """Each has one GPU, so rank 1 trains on cuda:0."""
     env, flags = {"NCCL_SOCKET_IFNAME": "fabric", "CUDA_VISIBLE_DEVICES": "0"}, {"gpu": 1, "dtype": "fp16"}

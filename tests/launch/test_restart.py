@@ -21,6 +21,7 @@ def assert_same_as_plain(tmp_path, world_size=2, **flags):
         assert not differences(plain.state, final(tmp_path / "exp", rank))
 
 
+@pytest.mark.slow
 def test_each_kind_of_crash_is_restarted_exactly_and_one_device_is_suspected(tmp_path):
     """icefall issue 1764: unrelated errors that all come from one device."""
     faults = [
@@ -50,6 +51,7 @@ def test_each_kind_of_crash_is_restarted_exactly_and_one_device_is_suspected(tmp
     assert (tmp_path / "exp/safetrain/incidents/step-3-rank-1/batch.pt").exists()
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_before_training_leaves_no_peer_waiting(tmp_path):
     cli(*toy_command(tmp_path / "exp", world_size=2, faults=[once("start:kill", 0)]))
     assert len(toy.fired(tmp_path / "exp")) == 1
@@ -57,6 +59,7 @@ def test_a_rank_that_dies_before_training_leaves_no_peer_waiting(tmp_path):
     assert_same_as_plain(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_batch_in_flight_at_two_crashes_is_skipped(tmp_path):
     cli(*toy_command(tmp_path / "exp", world_size=2, faults=[{"kind": "load:segfault", "rank": 1, "batch": 3}]))
     assert_same_as_plain(tmp_path, drop=[[1, 3]])
@@ -64,6 +67,7 @@ def test_a_batch_in_flight_at_two_crashes_is_skipped(tmp_path):
     assert events(tmp_path / "exp", "skip")[0]["cause"] == "crash"
 
 
+@pytest.mark.slow
 def test_restarts_that_make_no_progress_end_quickly(tmp_path):
     faults = [{"kind": "model:abort", "epoch": 0, "batch": 0}]  # in validation, where no batch can be skipped
     output = cli(*toy_command(tmp_path, "restart.max_restarts=50", faults=faults), expect=3).output
@@ -71,6 +75,7 @@ def test_restarts_that_make_no_progress_end_quickly(tmp_path):
     assert [event["kind"] for event in events(tmp_path, "restart", "stop")] == ["restart", "restart", "stop"]
 
 
+@pytest.mark.slow
 def test_hangs_name_the_rank_that_the_others_wait_for(tmp_path):
     faults = [once("backward:sleep", 1, rank=1), once("model:native_hang", 3, rank=0), once("before:stop", 6, rank=1)]
     faults += [once("load:poll", 0, rank=1), once("between:spin", 0, rank=0)]
@@ -95,6 +100,7 @@ def test_hangs_name_the_rank_that_the_others_wait_for(tmp_path):
         assert "==== rank 0" in stacks and "==== rank 1" in stacks and "in strike" in stacks
 
 
+@pytest.mark.slow
 def test_a_slow_start_a_long_validation_and_work_between_epochs_are_no_hangs(tmp_path):
     """Each takes longer than the timeout. The start shows no sign of life at all, as with a disk that is slow."""
     faults = [once("start:pause", 0), once("load:delegate", 0), once("between:compute", 0)]
@@ -103,6 +109,7 @@ def test_a_slow_start_a_long_validation_and_work_between_epochs_are_no_hangs(tmp
     assert len(toy.fired(tmp_path)) == 3 and not events(tmp_path)
 
 
+@pytest.mark.slow
 def test_signals_stop_all_ranks_at_one_step_and_lose_nothing(tmp_path):
     exp_dir = tmp_path / "exp"
     values = {"world_size": 2, "batches": 60, "num_workers": 1, "valid_interval": 25}
@@ -150,6 +157,7 @@ def free_endpoint():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["c10d", "static"])
 def test_two_launchers_train_as_one(tmp_path, backend):
     endpoint = free_endpoint()
@@ -166,6 +174,7 @@ def test_two_launchers_train_as_one(tmp_path, backend):
     assert [event["kind"] for event in events(tmp_path / "exp")] == ["restart", "resume"] * len(faults)
 
 
+@pytest.mark.slow
 def test_a_machine_that_finishes_early_waits_for_the_other_while_that_lives(tmp_path):
     """The launchers' patience with a silent one is cut from 90 s to 1 s. Rank 1 then runs on for longer than that."""
     program = "from safetrain.launch import peers; peers.SILENCE = 1; from safetrain.cli import main; main()"
@@ -200,9 +209,10 @@ def test_evidence_tells_a_device_from_a_batch_and_from_a_size():
     assert not crashes.findings([crash(7, "a/cuda:1", 0.4)] * 3)
     assert not crashes.findings([crash(n, f"a/cuda:{n % 2}", 0.4) for n in range(6)])
     (finding,) = crashes.findings([crash(n, f"a/cuda:{n}", 0.95) for n in range(2)])
-    assert "largest batches" in finding and "--max-duration" in finding
+    assert "largest batches" in finding and "make the batches smaller" in finding
 
 
+@pytest.mark.slow
 def test_crashes_that_follow_the_largest_batches_are_noticed(tmp_path):
     """icefall issue 247."""
     faults = [once("backward:segfault", batch, rank=0) for batch in (6, 12)]

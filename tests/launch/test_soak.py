@@ -81,6 +81,7 @@ def check_ledger(exp_dir, cuts, bad):
         assert set(ids) == lengths.keys() - bad
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damages", [(), ("nan", "truncated", "repeats")], ids=["clean", "dirty"])
 def test_the_demo_recipe_ends_as_if_it_had_met_no_fault(tmp_path, damages):
     """A pair's faults come in successive steps. The plain script can train only the clean corpus."""

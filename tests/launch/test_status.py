@@ -68,6 +68,7 @@ def elsewhere(clock):
         yield
 
 
+@pytest.mark.slow
 def test_status_shows_all_five_states_and_stop_works_from_another_machine(tmp_path):
     exp_dir, faults = tmp_path / "my exp", [{"kind": "nan_input", "batch": 1}]
     words = toy_command(exp_dir, world_size=2, faults=faults, num_epochs=2, **SLOW)
@@ -108,7 +109,7 @@ def test_status_shows_all_five_states_and_stop_works_from_another_machine(tmp_pa
     table = ask("status", exp_dir, tmp_path / "done", tmp_path / "bug", tmp_path / "absent")[1]
     assert (
         table.startswith("RUN ")
-        and "no batch of epoch 1 could be trained" in table
+        and "gave up before the first step" in table
         and "absent holds no safetrain run" in table
     )
     assert ask("status", tmp_path / "done")[0] == 0 and status(tmp_path / "done")["step"] == 8
@@ -122,6 +123,7 @@ def test_a_run_can_be_stopped_while_it_starts(tmp_path):
     assert not (tmp_path / "exp").exists()
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stuck_in_a_step_is_alive_and_knows_its_time_left(tmp_path):
     faults = [once("model:native_hang", 4, rank=0, epoch=2), once("model:pause", 2, rank=0, epoch=2)]
     process = start(*toy_command(tmp_path, faults=faults, num_epochs=3))
@@ -182,6 +184,7 @@ def received(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_decorated_run_can_be_stopped_and_shows_and_notifies_how_it_ended(tmp_path):
     process = decorated(tmp_path / "exp", **SLOW)
     wait_for(lambda: is_training(tmp_path / "exp"))
@@ -215,6 +218,7 @@ def server():
         served.shutdown()
 
 
+@pytest.mark.slow
 def test_a_run_that_gives_up_delivers_its_reason_and_shows_no_secret(tmp_path, server):
     url = f"json://127.0.0.1:{server.server_port}/s3cret"
     options = [
@@ -280,6 +284,7 @@ def test_a_notifier_that_hangs_or_fails_holds_nothing_up(tmp_path, monkeypatch):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", [True, False], ids=["--exp-dir", "the script's default"])
 def test_fresh_loses_no_file_and_a_restart_or_a_requeue_does_not_start_over(tmp_path, named):
     exp_dir = tmp_path / "exp"
@@ -313,6 +318,7 @@ def test_fresh_loses_no_file_and_a_restart_or_a_requeue_does_not_start_over(tmp_
     assert "set-aside/run-2" in cli(*command("--fresh"), cwd=tmp_path).output and contents(old, "**/*") == before
 
 
+@pytest.mark.slow
 def test_fresh_leaves_a_live_run_alone(tmp_path):
     process = start(*toy_command(tmp_path, **SLOW))
     wait_for(lambda: is_training(tmp_path))
@@ -322,6 +328,7 @@ def test_fresh_leaves_a_live_run_alone(tmp_path):
     assert finish(process).code == 75
 
 
+@pytest.mark.slow
 def test_a_resume_says_which_flags_differ_and_what_comes_of_each(tmp_path):
     script = TOY.read_text().replace(
         "params.lr)", "params.lr, weight_decay=params.timeout / 1e6, eps=params.valid_sleep or 1e-8)"
@@ -345,6 +352,7 @@ def test_a_resume_says_which_flags_differ_and_what_comes_of_each(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_check_doctor_and_replay_take_a_script_with_its_flags(tmp_path):
     corpus.prepare(tmp_path, size=20, damages=["repeats"])
     script = [train.__file__, *flags(manifest_dir=tmp_path, exp_dir=tmp_path / "exp", width=8)]

@@ -5,6 +5,7 @@ import signal
 import time
 
 import psutil
+import pytest
 
 from tests import toy
 from tests.helpers import events, finish, start, toy_command, wait_for
@@ -28,6 +29,7 @@ CLOSED_PIPE = "reader, writer = os.pipe(); os.dup2(writer, 1); os.dup2(writer, 2
 HUNG_UP = "master, slave = os.openpty(); os.dup2(slave, 1); os.dup2(slave, 2); os.close(master)"
 
 
+@pytest.mark.slow
 def test_a_closed_terminal_saves_and_under_nohup_it_goes_on(tmp_path):
     exp_dir = tmp_path / "exp"
     command = toy_command(exp_dir, **SLOW, chatty=1, num_workers=1)
@@ -46,6 +48,7 @@ def test_a_closed_terminal_saves_and_under_nohup_it_goes_on(tmp_path):
     assert_same_as_plain(tmp_path, batches=40, valid_interval=25, num_workers=1)
 
 
+@pytest.mark.slow
 def test_a_suspended_job_is_no_hang(tmp_path):
     process = start(*toy_command(tmp_path, "restart.hang_timeout=1", **{**SLOW, "batches": 60}))
     wait_for_training(tmp_path)

@@ -32,6 +32,7 @@ def every_edit(rank, world_size, folder, trial):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trial", judge.TRIALS)
 @needs_cpu_scaler
 def test_every_edit_once(tmp_path, trial):
@@ -39,6 +40,7 @@ def test_every_edit_once(tmp_path, trial):
     assert outcomes["exact"] > 14 and outcomes["refused"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world_size", [2, 3])
 @needs_cpu_scaler
 def test_a_sample_on_several_ranks(tmp_path, world_size):

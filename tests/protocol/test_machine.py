@@ -28,10 +28,12 @@ def problems(loop, ranks_with_events, machine=Machine):
             yield events, problem
 
 
+@pytest.mark.slow
 def test_every_event_on_every_rank():
     assert not list(itertools.islice(problems(Loop(), RANKS), 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", OTHER_LOOPS, ids=str)
 def test_every_pair_of_events_in_other_loops(loop):
     assert not list(itertools.islice(problems(loop, 2), 3))

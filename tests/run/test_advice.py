@@ -18,6 +18,7 @@ from tests.run.test_rollback import on_all
 NO_ROLLBACK = ("rollback.max_rollbacks=0", "checkpoint.every_steps=4")
 
 
+@pytest.mark.slow
 def test_the_way_back_works_twice_and_a_lower_rate_takes_effect(tmp_path):
     exp_dir = tmp_path / "my exp; $HOME"
     output = cli(*toy_command(exp_dir, *NO_ROLLBACK, faults=on_all("poison", 5, 1, once=2)), expect=3).output
@@ -27,6 +28,7 @@ def test_the_way_back_works_twice_and_a_lower_rate_takes_effect(tmp_path):
     assert load(exp_dir / "final-0.pt")["lr"] == pytest.approx(0.001 * (1 + 8 / 200) ** -0.5)
 
 
+@pytest.mark.slow
 def test_the_way_back_keeps_each_machines_options(tmp_path):
     options = [*NO_ROLLBACK, "--nnodes=2", f"--rdzv-endpoint={free_endpoint()}", "--nproc-per-node=1"]
     faults = on_all("poison", 5, once=1)
@@ -37,6 +39,7 @@ def test_the_way_back_keeps_each_machines_options(tmp_path):
     assert [result.code for result in results] == [0, 0] and (tmp_path / "final-1.pt").exists()
 
 
+@pytest.mark.slow
 def test_a_new_seed_takes_effect_and_an_unchanged_one_is_exact(tmp_path):
     plain = train_toy(0, 1, tmp_path / "plain")
     launched(0, 1, tmp_path, guard=EVERY_2, faults=dies(5), fails=True)
@@ -73,6 +76,7 @@ def test_a_new_rate_takes_effect_with_every_scheduler(tmp_path, kind):
     assert step(new) == pytest.approx(step(old) / 4)
 
 
+@pytest.mark.slow
 def test_the_commands_for_bad_data_and_for_a_bug_work(tmp_path):
     corpus.prepare(tmp_path, size=40, damages=("nan",))
     words = flags(manifest_dir=tmp_path, exp_dir=tmp_path / "exp")

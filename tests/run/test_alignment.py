@@ -18,6 +18,7 @@ def cuts(tmp_path):
     return cuts, {cut.id for cut in middling}
 
 
+@pytest.mark.slow
 def test_the_step_is_skipped_or_salvaged_and_both_cuts_are_named(tmp_path, cuts):
     cuts, bad = cuts
     skipped = small_run(tmp_path / "skip", cuts, {"contiguous": False, **SKIPPING})

@@ -96,6 +96,7 @@ def skips_kills_and_a_rollback(rank, world_size, folder):
     return {case: names for case, names in found.items() if names}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world_size", [1, 3])
 @needs_ddp_reset
 def test_skips_resumes_and_rollbacks_are_exact(tmp_path, world_size):
@@ -172,6 +173,7 @@ def test_calls_in_the_wrong_place_are_explained(tmp_path):
             call()
 
 
+@pytest.mark.slow
 @needs_ddp_reset
 def test_the_example_under_python_torchrun_and_the_launcher(tmp_path):
     ways = {

@@ -57,6 +57,7 @@ def test_of_the_cuts_that_are_one_frame_short_only_the_longest_fails_its_batch(t
     ]["remedy"]
 
 
+@pytest.mark.slow
 def test_a_cut_that_breaks_a_rule_is_not_the_cause_for_that_alone(tmp_path, cuts):
     cuts[1].supervisions[0].text = ""
 
@@ -109,6 +110,7 @@ def test_a_transform_is_named_and_no_cut(tmp_path, cuts):
     assert result.error.endswith("Use --concatenate-cuts false: this recipe needs one supervision in each row.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("damage", ["nan", "missing"])
 def test_bad_noise_is_named_and_not_the_speech(tmp_path, cuts, workers, damage):
@@ -135,6 +137,7 @@ def with_an_unused_head(rank, world_size, folder, cuts):
     return twin, trained("all", lambda step: None), trained("one", lambda step: None if rank and step == 2 else 1)
 
 
+@pytest.mark.slow
 def test_a_head_without_a_gradient_under_ddp_is_a_set_up_error(tmp_path, cuts):
     for twin, *stopped in on_ranks(2, with_an_unused_head, tmp_path, cuts):
         assert not twin.events and not twin.error
@@ -206,6 +209,7 @@ train.main()
 """
 
 
+@pytest.mark.slow
 def test_checkpoints_with_other_tokens_or_without_their_end(tmp_path):
     corpus.prepare(tmp_path, size=24)
     (tmp_path / "train.py").write_text(SCRIPT)
@@ -242,6 +246,7 @@ def test_other_sizes_are_not_put_down_to_the_tokens():
     assert mismatches.other_tokens(str(caught.value), {"vocab_size": 11}) is None
 
 
+@pytest.mark.slow
 def test_check_and_replay_agree_with_the_run(tmp_path):
     corpus.prepare(tmp_path, size=24)
     noise = corpus.make_cuts(tmp_path, "noise", 3, corpus.synthetic)

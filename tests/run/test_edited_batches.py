@@ -2,6 +2,8 @@
 
 import random
 
+import pytest
+
 import safetrain
 from tests import toy
 from tests.helpers import SKIPPING, differences, events, on_ranks, toy_arguments
@@ -111,6 +113,7 @@ def each_loop(rank, world_size, folder):
     return wrong
 
 
+@pytest.mark.slow
 def test_a_skip_equals_the_run_without_the_batch(tmp_path):
     assert on_ranks(2, each_loop, tmp_path) == [[], []]
 

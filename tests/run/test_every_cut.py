@@ -99,6 +99,7 @@ def killed_at(step):
 # Storage
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failures", [1, 2, 3, 7])
 def test_a_few_reads_that_fail_cost_no_cut(tmp_path, cuts, monkeypatch, failures):
     read, reads = NumpyFilesReader.read, toy.Record()
@@ -125,6 +126,7 @@ def through_an_outage(rank, world_size, folder, cuts):
     return train(folder, cuts, world_size=world_size, workers=2, seconds=4, after_step=unmount).seen
 
 
+@pytest.mark.slow
 def test_storage_that_has_gone_is_waited_for(tmp_path, cuts):
     seen = sum(on_ranks(2, through_an_outage, tmp_path, cuts), Counter())
     assert {(epoch, quarantine.base_id(name)) for epoch, name in seen} == once_each(cuts).keys()
@@ -145,6 +147,7 @@ def test_storage_that_stays_away_ends_the_run_and_blames_no_cut(tmp_path, cuts):
 # The quarantine
 
 
+@pytest.mark.slow
 def test_a_ban_is_of_a_cut_and_not_of_its_id(tmp_path, cuts):
     stored = {
         cut.id: (path := Path(cut.features.storage_path, cut.features.storage_key), path.read_bytes()) for cut in cuts
@@ -186,6 +189,7 @@ def test_older_and_quoted_files_ban_by_id_but_not_for_an_outage(tmp_path, cuts, 
     assert train(tmp_path, cuts).seen == once_each(cuts[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [5, 9])
 def test_a_kill_after_a_salvage_changes_no_weight(tmp_path, cuts, step):
     noise = [
@@ -212,6 +216,7 @@ def one_cut_in_each_batch(rank, world_size, folder, cuts):
     return train(folder, cuts, world_size=world_size, epochs=2, seconds=0.1).seen
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_a_batch_of_bad_cuts_alone_costs_the_other_ranks_nothing(tmp_path, cuts):
     for number, damage in ((3, "nan"), (7, "missing"), (8, "two-supervisions")):
@@ -226,6 +231,7 @@ def test_a_batch_of_bad_cuts_alone_costs_the_other_ranks_nothing(tmp_path, cuts)
 # Blame
 
 
+@pytest.mark.slow
 def test_a_cut_with_other_bins_is_found_through_the_noise_and_bad_noise_is_banned(tmp_path, cuts):
     noise = [
         fastcopy(cut, supervisions=[]) for cut in corpus.make_cuts(tmp_path, "noise", 12, corpus.synthetic, mel_bins=23)
@@ -255,6 +261,7 @@ def test_a_cut_that_breaks_the_filter_is_named_and_the_filters_own_bug_is_raised
     assert f"filter fails on cut {cuts[0].id}" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_diverged_model_is_rolled_back_and_no_cut_is_blamed(tmp_path, cuts):
     """Its weights are finite, and overflow on most cuts."""
     fired = toy.Record()
@@ -274,6 +281,7 @@ def test_a_diverged_model_is_rolled_back_and_no_cut_is_blamed(tmp_path, cuts):
 # No other loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kill", [4, 9])
 def test_other_batches_after_a_rollback_still_hold_all_that_is_left(tmp_path, cuts, kill):
     """The first kill comes before the second pass over what the rollback took back, and the other in it."""
@@ -315,6 +323,7 @@ def test_a_short_run_that_one_error_mostly_fails_gives_up(tmp_path):
     assert not list(tmp_path.glob("**/epoch-1-end-*"))
 
 
+@pytest.mark.slow
 def test_the_log_and_the_incidents_stay_short_with_many_bad_cuts(tmp_path, caplog):
     cuts = corpus.make_cuts(tmp_path, "cut", 600, corpus.synthetic)
     for cut in cuts[::6]:

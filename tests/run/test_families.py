@@ -42,6 +42,7 @@ def planted(pairs=FAULTS):
     return [{"kind": kind, "batch": batch} for kind, batch in pairs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["amp", "classic", "accumulating", "accumulating_by_step", "language_model", "zipvoice", "method"]
 )
@@ -49,16 +50,19 @@ def test_a_skip_leaves_no_trace(tmp_path, name):
     check(tmp_path, name, planted())
 
 
+@pytest.mark.slow
 @needs_cpu_scaler
 def test_the_loops_own_doubling_of_the_scale(tmp_path):
     check(tmp_path, "amp", planted([("model:oom", 0), ("backward:oom", 7), ("nan_loss", 7)]), dtype="fp16")
 
 
+@pytest.mark.slow
 def test_two_loaders(tmp_path):
     other = [{"kind": kind, "epoch": 50, "batch": 1} for kind in ("load:error", "nan_loss")]
     check(tmp_path, "two_loaders", planted() + other)
 
 
+@pytest.mark.slow
 def test_a_continue_on_one_rank_is_taken_by_all(tmp_path):
     own = [(kind, batch) for kind in ("mismatch", "flag") for batch in (2, 7) if kind == "mismatch" or TORCH >= (2, 2)]
     check(tmp_path, "inf_flag", planted(own + FAULTS[:2]), world_size=3)
@@ -71,11 +75,13 @@ def test_a_continue_that_all_ranks_take_is_the_loops_own_business(tmp_path):
     assert len(toy.fired(tmp_path)) == 2 and not events(tmp_path)
 
 
+@pytest.mark.slow
 def test_matcha(tmp_path):
     # Its pass through the whole loader draws random numbers for each batch, unless workers load them.
     check(tmp_path, "matcha", planted([("model:oom", 2), ("backward:oom", 3), ("nan_output", 7)]), num_workers=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["fp32", pytest.param("fp16", marks=needs_cpu_scaler)])
 def test_a_gan_takes_back_its_discriminators_step(tmp_path, dtype):
     pairs = [pair for pair in FAULTS if dtype == "fp32" or pair[0] != "nan_backward"]
@@ -83,6 +89,7 @@ def test_a_gan_takes_back_its_discriminators_step(tmp_path, dtype):
     check(tmp_path, "gan", planted(pairs), dtype=dtype, batch_norm=0)
 
 
+@pytest.mark.slow
 def test_a_list_of_loaders(tmp_path):
     other = [{"kind": kind, "epoch": 50, "batch": 1} for kind in ("load:error", "nan_loss")]
     check(tmp_path, "flow2gan", planted(FAULTS[:-1]) + other)
@@ -120,6 +127,7 @@ def stopped_and_resumed(rank, world_size, folder, name):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["classic", "accumulating", "accumulating_by_step", "two_loaders", "language_model", "gan", "flow2gan", "method"],

@@ -31,6 +31,7 @@ def validation_cases(rank, world_size, folder, cases):
     return [train_toy(rank, world_size, folder / str(n), EXACT, faults=faults) for n, faults in enumerate(cases)]
 
 
+@pytest.mark.slow
 def test_validation_survives_with_its_collectives_aligned(tmp_path):
     """Rank 0 validates two batches and rank 2 four. The first one carries DDP's broadcast of the buffers."""
     kinds = ("load:error", "nan_input", "before:error", "model:oom", "inf_loss")
@@ -206,6 +207,7 @@ def test_an_incident_holds_what_a_replay_needs(tmp_path):
     assert not differences(dict(load(folder / "weights.pt")["model"]), dict(before.state["model"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("megabytes", [0.01, 0.2, 0.5])
 def test_incidents_stay_within_their_budget(tmp_path, megabytes):
     faults = [{"kind": "nan_loss", "batch": batch} for batch in range(1, 30, 2)]
@@ -256,6 +258,7 @@ def test_a_skip_reaches_the_log_the_events_and_tensorboard(tmp_path, caplog):
     assert [(scalar.step, scalar.value) for scalar in scalars] == [(4, 1)]
 
 
+@pytest.mark.slow
 def test_steps_that_were_rolled_back_leave_tensorboards_curves(tmp_path):
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
     from torch.utils.tensorboard import SummaryWriter
@@ -294,6 +297,7 @@ def test_a_list_of_batches_is_not_changed_by_a_redo(tmp_path):
     assert [batch["ids"][0] for batch in batches] == [toy.cut_id(0, 1, number, 0) for number in range(8)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "added"), [("fp32", 2), pytest.param("fp16", 1, marks=needs_cpu_scaler)])
 def test_the_guard_adds_few_reads_of_the_device_to_a_step(tmp_path, dtype, added):
     """The check before k2 adds one more, which benchmarks/step.py counts."""

@@ -36,6 +36,7 @@ def command(data, exp_dir, **values):
     return "run", data / "train.py", *flags(manifest_dir=data, exp_dir=exp_dir, max_duration=6, width=32, **values)
 
 
+@pytest.mark.slow
 def test_status_report_and_tensorboard_show_the_numbers_that_the_script_computes(data, tmp_path):
     cli(*command(data, tmp_path, world_size=2, num_epochs=3))
     theirs = torch.load(tmp_path / "epoch-3.pt", weights_only=False)
@@ -55,6 +56,7 @@ def test_status_report_and_tensorboard_show_the_numbers_that_the_script_computes
     assert "safetrain/validation/example/text_summary" in board.Tags()["tensors"]
 
 
+@pytest.mark.slow
 def test_a_model_that_is_worse_than_before_a_resume_and_the_way_back(data, tmp_path):
     """The training loss does not show it."""
     cli(*command(data, tmp_path, num_epochs=2))
@@ -69,6 +71,7 @@ def test_a_model_that_is_worse_than_before_a_resume_and_the_way_back(data, tmp_p
     assert last["error_rate"] < 0.2 and len(events(tmp_path, "warning")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fits", [True, False])
 def test_outputs_that_stay_empty_and_a_healthy_twin(tmp_path, fits):
     class Deaf(train.Model):
@@ -92,6 +95,7 @@ def test_a_run_that_ends_too_early_for_a_warning_is_not_called_fine(data, tmp_pa
     assert not events(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "rate"), [(1, 0.0003), (2, 0.001), (3, 0.003), (4, 0.01), (5, 0.02), (6, 0.05)])
 def test_a_healthy_run_raises_no_alarm(data, tmp_path, seed, rate):
     cli(*command(data, tmp_path, num_epochs=16, seed=seed, lr=rate, lr_half_life=500))

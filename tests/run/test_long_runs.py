@@ -24,12 +24,14 @@ def with_harder_data(rank, world_size, folder, flags):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [[1, 40], [2, 0]])
 def test_harder_data_is_no_divergence_and_the_check_leaves_no_trace(tmp_path, start):
     flags = {**LONG, "batches": 80 // start[0], "num_epochs": start[0], "harder_from": start}
     assert on_ranks(2, with_harder_data, tmp_path, flags) == [[], []] and not events(tmp_path / "True")
 
 
+@pytest.mark.slow
 def test_a_harder_stage_after_a_resume_is_no_divergence_and_a_real_one_in_it_is_found(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     launched(0, 1, tmp_path, **LONG)
@@ -39,6 +41,7 @@ def test_a_harder_stage_after_a_resume_is_no_divergence_and_a_real_one_in_it_is_
     assert "the data or the loss has changed" in caplog.text and 180 <= event["to_step"] <= 190
 
 
+@pytest.mark.slow
 def test_a_resume_in_the_middle_of_a_divergence_does_not_excuse_it(tmp_path):
     launched(0, 1, tmp_path, guard=OPTIONS, **LONG, faults=on_all("blow_up", 62, 1) + dies(76), fails=True)
     launched(0, 1, tmp_path, guard=OPTIONS, **LONG)
@@ -48,6 +51,7 @@ def test_a_resume_in_the_middle_of_a_divergence_does_not_excuse_it(tmp_path):
 ONE_ROLLBACK = {**OPTIONS, "rollback": {"max_rollbacks": 1}}
 
 
+@pytest.mark.slow
 def test_a_healthy_epoch_forgives_a_rollback(tmp_path):
     def poison_in(*epochs):
         faults = [fault for epoch in epochs for fault in on_all("poison", 6, 1, epoch=epoch)]
@@ -61,6 +65,7 @@ def test_a_healthy_epoch_forgives_a_rollback(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seconds", "forgiven"), [(200, True), (100, False)])
 def test_an_hour_of_training_forgives_a_rollback_even_across_a_resume(tmp_path, monkeypatch, seconds, forgiven):
     clock = itertools.count(0, seconds)
@@ -72,6 +77,7 @@ def test_an_hour_of_training_forgives_a_rollback_even_across_a_resume(tmp_path, 
     assert [event["lr_factor"] for event in events(tmp_path, "rollback")] == [1] * (1 + forgiven)
 
 
+@pytest.mark.slow
 def test_a_healthy_epoch_or_hour_forgives_a_restart(tmp_path):
     options = ("restart.max_restarts=1", "checkpoint.every_steps=2")
     faults = [once("model:kill", 5, rank=0, epoch=epoch) for epoch in (1, 3, 4)]
@@ -91,6 +97,7 @@ def test_a_healthy_epoch_or_hour_forgives_a_restart(tmp_path):
     assert len(events(tmp_path / "b", "restart")) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch", "num_workers"), [(7, 0), (5, 2)])
 def test_an_epoch_that_a_rollback_has_emptied_is_trained_again(tmp_path, batch, num_workers):
     flags = {

@@ -17,6 +17,7 @@ from tests.helpers import SKIPPING, differences, events, on_ranks, toy_arguments
 from tests.run.test_families import GUARD
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["zipvoice", "method"])
 def test_a_loss_function_of_any_name_is_found_and_its_bad_cut_is_named(tmp_path, caplog, name):
     faults = [{"kind": "nan_loss", "batch": 2}, {"kind": "nan_backward", "batch": 5}]
@@ -48,6 +49,7 @@ def validations(rank, world_size, folder, name, kind):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "kind"), [("gan", "generator:oom"), ("gan", "nan_output"), ("method", "model:oom")])
 def test_validation_goes_on_without_its_bad_batch(tmp_path, name, kind):
     assert on_ranks(2, validations, tmp_path, name, kind) == [[], []]
@@ -75,6 +77,7 @@ def raised_limits(rank, world_size, folder):
     return found
 
 
+@pytest.mark.slow
 def test_a_loop_that_left_at_its_limit_goes_on_from_the_next_batch_when_that_is_raised(tmp_path):
     assert on_ranks(2, raised_limits, tmp_path) == [{3: (4, []), 7: (8, []), 10: (11, []), 0: (16, [])}] * 2
     notes = [note for event in events(tmp_path, "resume") for note in event["notes"] if "num_iters" in note]
@@ -112,6 +115,7 @@ def no_loop(params, model, loader):
     raise AssertionError("it must not be called")
 
 
+@pytest.mark.slow
 def test_what_cannot_be_guarded_is_refused_before_it_trains(tmp_path):
     given = toy_arguments(0, 1, tmp_path)
     three = given["params"], given["model"], given["train_dl"]

@@ -180,6 +180,7 @@ def compiled_ddp(rank, world_size, folder):
     return differences(plain, train(GUARD(compiled_loop), "guarded", faults=faults))
 
 
+@pytest.mark.slow
 @needs_ddp_reset
 def test_a_compiled_ddp_model_skips_an_error_in_backward(tmp_path):
     assert on_ranks(2, compiled_ddp, tmp_path) == [[], []]

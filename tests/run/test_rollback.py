@@ -34,6 +34,7 @@ def rolled_back_and_plain(rank, world_size, folder, flags):
     return differences(plain.state, guarded.state), guarded.state["step"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cause", "flags", "latest"),
     [
@@ -77,6 +78,7 @@ def test_poison_in_the_last_step_does_not_reach_the_epoch_file(tmp_path):
     assert all(tensor.isfinite().all() for tensor in load(tmp_path / "epoch-1.pt")["model"].values())
 
 
+@pytest.mark.slow
 def test_a_repeat_goes_further_back_with_a_lower_rate_and_then_it_gives_up(tmp_path):
     faults = [fault for batch in (17, 24, 33, 42) for fault in on_all("poison", batch)]
     for result in on_ranks(
@@ -111,6 +113,7 @@ def test_other_schedulers_keep_a_lowered_rate(tmp_path, scheduler):
     assert rate(0.25) == pytest.approx(0.25 * rate(1))
 
 
+@pytest.mark.slow
 def test_trouble_from_an_earlier_epoch_stops_with_the_command_to_use(tmp_path):
     error = train_toy(
         0, 1, tmp_path, OPTIONS, faults=on_all("blow_up", 62, 1), batches=75, num_epochs=2, fails=True

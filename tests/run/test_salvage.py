@@ -40,6 +40,7 @@ def culprits(exp_dir):
     return {each["id"]: each["reason"] for event in events(exp_dir) for each in event.get("culprits", ())}
 
 
+@pytest.mark.slow
 def test_two_ranks_quarantine_just_the_damaged_cuts_of_a_dirty_corpus(tmp_path):
     """5% of the cuts are damaged, in eight ways. With FSDD set, it is real speech, and five times as much."""
     speech = Path(os.environ["FSDD"]) if os.environ.get("FSDD") else None
@@ -191,6 +192,7 @@ def test_a_cap_stops_the_run_before_the_quarantine_eats_the_corpus(tmp_path, cut
     assert len(quarantine.read(tmp_path / "safetrain/quarantine.txt")) < 20
 
 
+@pytest.mark.slow
 def test_the_other_ranks_keep_their_batches_and_an_oom_or_a_fluke_blames_no_cut(tmp_path):
     kinds = {1: "nan_input", 2: "after:error", 3: "nan_backward", 5: "model:oom"}
     faults = [{"kind": kind, "rank": 1, "batch": batch} for batch, kind in kinds.items()]

@@ -52,6 +52,7 @@ def make_relative(data):
         cuts.to_file(path)
 
 
+@pytest.mark.slow
 def test_icefall_2047_relative_paths_and_another_working_folder(data, tmp_path):
     make_relative(data)
     path = script(tmp_path)
@@ -80,6 +81,7 @@ def test_files_that_have_moved_are_no_fault_of_a_noise_cut(tmp_path, gone):
     assert_stopped_for_the_set_up(tmp_path / "exp")
 
 
+@pytest.mark.slow
 def test_the_same_error_on_each_of_the_first_batches(data, tmp_path):
     line = "        x = self.subsample("
     path = script(tmp_path, (line, f"        assert not os.environ['BUG'] or not self.training, 'planted'\n{line}"))
@@ -90,6 +92,7 @@ def test_the_same_error_on_each_of_the_first_batches(data, tmp_path):
     launch(path, data, tmp_path / "exp", env={"BUG": ""})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hangs", [True, False])
 def test_icefall_1156_a_first_collective_that_never_ends(data, tmp_path, hangs):
     line = "    fix_random_seed(params.seed)\n"
@@ -104,6 +107,7 @@ def test_icefall_1156_a_first_collective_that_never_ends(data, tmp_path, hangs):
         assert (words in result.output) == hangs
 
 
+@pytest.mark.slow
 def test_icefall_1801_a_checkpoint_of_other_model_flags(data, tmp_path):
     line = "    if world_size > 1:\n        model = DDP("
     loading = (

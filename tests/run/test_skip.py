@@ -80,6 +80,7 @@ def check(tmp_path, world_size, cases, gpus=None, **flags):
         assert not list(folder.glob("ba*.pt"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("find_unused", [0, 1])
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_every_fault_on_the_last_rank(tmp_path, world_size, find_unused):
@@ -87,6 +88,7 @@ def test_every_fault_on_the_last_rank(tmp_path, world_size, find_unused):
     check(tmp_path, world_size, cases, find_unused=find_unused)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("world_size", "find_unused"), [(1, 0), (3, 0), (3, 1)])
 def test_first_second_after_validation_and_last_batch(tmp_path, world_size, find_unused):
     # DDP rebuilds its buckets in step 2, and validation follows batch 4.
@@ -126,6 +128,7 @@ def test_ddp_forgets_which_parameters_the_failed_step_used(tmp_path):
     assert [(event["kind"], event["cause"]) for event in events(tmp_path)] == [("skip", "oom")]
 
 
+@pytest.mark.slow
 def test_a_bad_last_batch_on_which_the_loop_would_validate_average_and_save(tmp_path):
     cases = [[{"kind": kind, "rank": 1, "batch": 7}] for kind in ONE_OF_EACH_PHASE]
     check(tmp_path, 2, cases, valid_interval=7, save_every_n=8, num_epochs=2)
@@ -136,6 +139,7 @@ def test_a_bad_last_batch_on_which_the_loop_would_validate_average_and_save(tmp_
             assert not differences(plain["model"], guarded["model"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_norm", [0, 1])
 def test_two_ranks_at_once_and_consecutive_faults(tmp_path, batch_norm):
     pairs = list(zip(ONE_OF_EACH_PHASE, ONE_OF_EACH_PHASE, strict=True))
@@ -148,23 +152,27 @@ def test_two_ranks_at_once_and_consecutive_faults(tmp_path, batch_norm):
     assert events(tmp_path / "guarded-0")[0]["ranks"] == [0, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zero_grad", ["before", "before_in_place"])
 def test_zero_grad_between_forward_and_backward(tmp_path, zero_grad):
     cases = [[{"kind": kind, "rank": 1, "batch": batch}] for kind in ONE_OF_EACH_PHASE for batch in (2, 7)]
     check(tmp_path, 2, cases, zero_grad=zero_grad)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [0, 1])
 def test_loader_workers(tmp_path, persistent):
     cases = [[]] + [[{"kind": kind, "rank": 1, "batch": 2}] for kind in ("load:error", "nan_input", "nan_backward")]
     check(tmp_path, 2, cases, num_workers=2, persistent=persistent, num_epochs=2)
 
 
+@pytest.mark.slow
 def test_bf16(tmp_path):
     cases = [[]] + [[{"kind": kind, "rank": 1, "batch": 2}] for kind in ONE_OF_EACH_PHASE]
     check(tmp_path, 2, cases, dtype="bf16")
 
 
+@pytest.mark.slow
 @needs_cpu_scaler
 def test_fp16_with_a_scaler(tmp_path):
     kinds = [kind for kind in ONE_OF_EACH_PHASE if kind != "nan_backward"]
@@ -177,6 +185,7 @@ def plain_and_guarded(rank, world_size, folder, plain_flags, guarded_flags):
     return plain, train_toy(rank, world_size, folder / "guarded", EXACT, **guarded_flags)
 
 
+@pytest.mark.slow
 @needs_cpu_scaler
 def test_an_overflow_is_left_to_the_scaler(tmp_path):
     flags = {"dtype": "fp16", "faults": [{"kind": "nan_backward", "rank": 1, "batch": 2}]}
@@ -187,6 +196,7 @@ def test_an_overflow_is_left_to_the_scaler(tmp_path):
     assert not events(tmp_path / "guarded")
 
 
+@pytest.mark.slow
 def test_ranks_with_unequal_batch_counts_end_together(tmp_path):
     flags = {"num_epochs": 2}
     for plain, guarded in on_ranks(3, plain_and_guarded, tmp_path, flags, {**flags, "extra_batches": [2, 0, 1]}):

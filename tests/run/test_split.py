@@ -164,6 +164,7 @@ def check(folder, world_size, cases):
     return by_rank
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world_size", [1, 3])
 def test_a_split_step_equals_the_whole_batchs(tmp_path, world_size):
     last = world_size - 1
@@ -189,18 +190,21 @@ def test_a_split_step_equals_the_whole_batchs(tmp_path, world_size):
     )
 
 
+@pytest.mark.slow
 def test_losses_that_are_means_can_be_split(tmp_path):
     caps = {"r1-b1": 70, "r0-b3": 45}
     kinds = [(reduction, place) for reduction in ("cuts", "frames", "tokens") for place in ("model", "backward")]
     check(tmp_path, 2, [{"caps": caps, "reduction": reduction, "place": place} for reduction, place in kinds])
 
 
+@pytest.mark.slow
 @needs_cpu_scaler
 def test_a_step_under_a_scaler_can_be_split(tmp_path):
     cases = [{"place": "model", "reduction": "frames"}, {"place": "backward", "window": 2}]
     check(tmp_path, 2, [{"caps": {"r1-b0": 70, "r0-b3": 45}, "fp16": True, **case} for case in cases])
 
 
+@pytest.mark.slow
 def test_a_cut_that_does_not_fit_alone_is_named_and_left_out(tmp_path):
     cases = [{"place": "model"}, {"place": "backward", "reduction": "frames"}]
     check(tmp_path, 2, [{"caps": {"r1-b2": 200}, "huge": [[1, 2]], **case} for case in cases])

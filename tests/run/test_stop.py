@@ -13,7 +13,7 @@ def many(kind, batches, **more):
 
 
 def test_a_plain_bug_stops_every_rank_with_its_traceback(tmp_path):
-    for result in on_ranks(3, train_toy, tmp_path, {}, bug=1, batches=500, fails=True):
+    for result in on_ranks(3, train_toy, tmp_path, {}, bug=5, batches=500, fails=True):
         assert result.error.type == "GaveUp"
         assert 'raise KeyError("a plain bug")' in result.error.text
         assert "likely a bug" in result.error.text and "safetrain replay" in result.error.text
@@ -22,7 +22,7 @@ def test_a_plain_bug_stops_every_rank_with_its_traceback(tmp_path):
 
 
 def test_an_epoch_too_short_to_spend_the_budget_still_stops(tmp_path):
-    error = train_toy(0, 1, tmp_path, {}, bug=1, batches=3, fails=True).error
+    error = train_toy(0, 1, tmp_path, {}, bug=1, batches=2, fails=True).error
     assert "no batch of epoch 1 could be trained" in error.text and "a plain bug" in error.text
 
 

@@ -70,6 +70,7 @@ def train(loop, exp_dir, after_step=lambda params: None, **flags):
 LOOPS = [decaying, floats, in_a_branch]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", LOOPS)
 def test_after_a_skip(tmp_path, loop):
     cases = [("nan_backward", [0]), ("backward:oom", [3]), ("nan_backward", [3, 4]), ("backward:oom", [7])]
@@ -97,6 +98,7 @@ def test_after_resumes(tmp_path, loop, last_is_bad):
     assert bool(toy.fired(tmp_path)) == last_is_bad
 
 
+@pytest.mark.slow
 def test_after_a_rollback_they_hold_only_the_steps_that_stand(tmp_path):
     guard = safetrain.guard(checkpoint={"every_steps": 2})(toy.train_one_epoch)
     given = toy_arguments(0, 1, tmp_path, batches=30, faults=[{"kind": "poison", "batch": 25, "once": 1}])

@@ -42,6 +42,7 @@ def streamed(cuts, workers):
     return DataLoader(wrapper, None, num_workers=workers)
 
 
+@pytest.mark.slow
 def test_cuts_that_one_rank_gets_again(tmp_path, manifest):
     lazy = load_manifest_lazy(manifest)
     cuts = list(lazy)
@@ -94,6 +95,7 @@ def on_two_ranks(rank, world_size, folder, manifest):
     return {name: run(folder / name, train_dl, cuts[0], ddp={}, **more) for name, (train_dl, more) in cases.items()}
 
 
+@pytest.mark.slow
 def test_what_shows_only_across_ranks(tmp_path, manifest):
     found, other = on_ranks(2, on_two_ranks, tmp_path, manifest)
     for name in ("same", "same, repeated"):
@@ -111,6 +113,7 @@ def test_what_shows_only_across_ranks(tmp_path, manifest):
         assert not found[name].events and not found[name].error, name
 
 
+@pytest.mark.slow
 def test_text_that_does_not_fit_the_tokenizer(tmp_path, cuts):
     sp, lower = speech_run.word_model(), CutSet.from_cuts(cuts).transform_text(str.lower)
     warning = only_warning(run(tmp_path / "lower", loader(lower), cuts[0], sp=sp), "unknown_tokens")
@@ -126,6 +129,7 @@ def test_text_that_does_not_fit_the_tokenizer(tmp_path, cuts):
     assert not run(tmp_path / "one rare word", loader(cuts), cuts[0], sp=sp).events
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masking", ["zero_infinity", "by hand"])
 def test_cuts_that_cannot_be_aligned_under_a_loss_that_masks_them(tmp_path, cuts, masking):
     def masked(*args, reduction, real=nn.functional.ctc_loss):
@@ -163,6 +167,7 @@ class Parts(train.Model):
         return self.output(x).log_softmax(-1), ((x_lens - 7) // 2 + 1) // 2
 
 
+@pytest.mark.slow
 def test_modules_that_do_not_learn(tmp_path, cuts):
     def trained(name, model, optimizer=None, epochs=1, **params):
         return run(
@@ -201,6 +206,7 @@ def test_modules_that_do_not_learn(tmp_path, cuts):
     assert not {name: result.events for name, result in healthy.items() if result.events}
 
 
+@pytest.mark.slow
 def test_a_slow_loader(tmp_path, cuts):
     def slowly(batch):
         time.sleep(0.3)
@@ -210,6 +216,7 @@ def test_a_slow_loader(tmp_path, cuts):
     assert warning["share"] > 0.5 and f"for the loader for {warning['share']:.0%} of the time" in warning["message"]
 
 
+@pytest.mark.slow
 def test_augmentation_in_workers_raises_nothing(tmp_path, cuts):
     noise = CutSet.from_cuts(cuts[:5]).drop_supervisions()
     dataset = K2SpeechRecognitionDataset(
@@ -218,6 +225,7 @@ def test_augmentation_in_workers_raises_nothing(tmp_path, cuts):
     assert not run(tmp_path, loader(cuts, dataset=dataset, workers=2), cuts[0], epochs=2).events
 
 
+@pytest.mark.slow
 def test_a_warning_is_one_event_through_resumes_shows_in_the_report_and_stops_a_strict_run(tmp_path, manifest):
     cuts = list(load_manifest_lazy(manifest))
     for name, some in {"train": cuts + cuts[:31], "test": cuts[:8]}.items():
@@ -237,6 +245,7 @@ def test_a_rollbacks_second_pass_repeats_nothing(tmp_path):
     assert [event["kind"] for event in events(tmp_path)] == ["rollback"]
 
 
+@pytest.mark.slow
 @given(st.randoms(use_true_random=True), st.sampled_from([0, 0.05]))
 def test_repeats_are_found_in_bounded_memory(rng, share):
     source, watch, seen, alarm = repeats.LoaderInfo("train_dl", False, 1, 2), repeats.Repeats(), [0], None
