@@ -67,7 +67,7 @@ def attempt(rank, world_size, exp_dir, moment, flags):
 @pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 2])
 @pytest.mark.parametrize("world_size", [1, 2])
-def test_any_moment(tmp_path, world_size, num_workers):
+def test_a_kill_at_any_moment_resumes_exactly(tmp_path, world_size, num_workers):
     rng = random.Random(f"{world_size} {num_workers} {os.environ.get('SOAK_SEED', 0)}")
     flags = {"num_epochs": EPOCHS, "batches": BATCHES, "num_workers": num_workers, "valid_interval": BATCHES}
     moments = [

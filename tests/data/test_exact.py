@@ -59,14 +59,14 @@ def interrupted(rank, world_size, data, folder, **flags):
         pytest.param("indexed", 2, False, marks=needs_lhotse_2),
     ],
 )
-def test_every_shape_of_loader(data, tmp_path, shape, workers, persistent):
+def test_every_shape_of_loader_resumes_exactly(data, tmp_path, shape, workers, persistent):
     plain, last = interrupted(0, 1, data, tmp_path, shape=shape, workers=workers, persistent=persistent)
     assert last.batches == plain.batches or "endless" in shape  # what icefall saves for its own --start-batch
     assert not (tmp_path / "exp/safetrain/cache").exists()
 
 
 @pytest.mark.slow
-def test_two_ranks(data, tmp_path):
+def test_two_ranks_resume_exactly(data, tmp_path):
     first, second = on_ranks(2, interrupted, data, tmp_path, workers=2, max_duration=1.5)
     assert not set(speech.cuts_of(first[0])[:5]) & set(speech.cuts_of(second[0])[:5])
 
@@ -84,7 +84,7 @@ def test_nothing_before_the_position_is_loaded(data, tmp_path, shape):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", ["default", "shar"])
-def test_after_a_skip(data, tmp_path, shape):
+def test_a_resume_after_a_skip_is_exact(data, tmp_path, shape):
     flags = {"shape": shape, "workers": 2, "epochs": 1}
     flags["fails_in_backward"] = speech.train(0, 1, data, tmp_path / "plain", **flags).trace[2][2][0]
     whole = speech.guarded(0, 1, data, tmp_path / "whole", **flags)

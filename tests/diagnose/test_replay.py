@@ -61,7 +61,7 @@ def large_auxiliary_weights(arguments):
 
 
 @needs_cpu_scaler
-def test_precision(tmp_path):
+def test_an_overflow_in_fp16_gets_the_verdict_precision(tmp_path):
     """snowfall issue 233: an auxiliary model overflows in fp16."""
     result = replay(incident(tmp_path, large_auxiliary_weights, dtype="fp16"))
     assert (result["verdict"], result["module"]) == ("precision", "aux")
@@ -80,12 +80,12 @@ def test_model_with_finite_and_with_poisoned_weights(tmp_path):
     assert (result["verdict"], result["module"]) == ("model", "first")
 
 
-def test_memory(tmp_path):
+def test_an_oom_gets_the_verdict_memory(tmp_path):
     result = replay(incident(tmp_path, faults=[{"kind": "model:allocate", "batch": 3}]))
     assert (result["verdict"], result["reproduced"], result["cut_ids"]) == ("memory", True, [])
 
 
-def test_code(tmp_path):
+def test_a_bug_gets_the_verdict_code(tmp_path):
     result = replay(incident(tmp_path, bug=1))
     assert result["verdict"] == "code" and "a plain bug" in result["traceback"]
 

@@ -56,7 +56,7 @@ def test_hostile_text_is_escaped_and_half_written_lines_are_ignored(tmp_path):
     page = Page(tmp_path / "page.html")
     assert not {tag for tag, _ in page.tags} & {"script", "img", "link", "a"} and "<script>alert(1)" in page.text
     classes = [attributes.get("class") for _, attributes in page.tags]
-    assert (classes.count("mark skip"), classes.count("mark rollback")) == (6, 2)  # on the loss and on the norm
+    assert (classes.count("mark skip"), classes.count("mark rollback")) == (9, 3)  # on each of three charts
 
 
 def write_run(folder, rows, happened=()):

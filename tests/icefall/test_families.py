@@ -39,7 +39,7 @@ def check_trained(family, exp_dir, causes, epoch=1):
 
 
 @pytest.mark.parametrize("family", TRANSDUCERS)
-def test_transducers(tmp_path, family):
+def test_a_transducer_script_trains_through_a_fault(tmp_path, family):
     script, model = TRANSDUCERS[family]
     data = tmp_path / "data"
     kit.librispeech_like(data, 90, ["nan"] * 4)
@@ -96,7 +96,7 @@ def test_yesno_through_k2_ctc_loss(tmp_path):
     print(f"\nyesno: {len(losses)} steps on 2 ranks, {len(salvages)} salvaged, loss {first:.3f} -> {last:.3f}")
 
 
-def test_language_model(tmp_path):
+def test_a_language_model_trains_through_a_fault(tmp_path):
     import k2
 
     rng = random.Random(0)
@@ -115,7 +115,7 @@ def test_language_model(tmp_path):
     assert kit.not_passed(result) == {"nan", "bad_cut", "assert"}  # tokens cannot hold a NaN
 
 
-def test_gradient_accumulation(tmp_path):
+def test_a_script_that_accumulates_trains_through_a_fault(tmp_path):
     for name, number in (("train-clean-100", 80), ("dev-clean", 12)):
         cuts = list(kit.recorded_cuts(tmp_path / "data", name, number, 16000))
         for cut in cuts:
@@ -140,7 +140,7 @@ def test_gradient_accumulation(tmp_path):
     assert "until the script repeats itself" in cli("verify", "--steps", 8, recipe, expect=1).output
 
 
-def test_gan(tmp_path):
+def test_a_gan_trains_through_a_fault(tmp_path):
     needed = ("numba", "tacotron_cleaner", "piper_phonemize", "librosa", "matplotlib")
     if missing := [name for name in needed if not importlib.util.find_spec(name)]:
         pytest.skip(f"icefall's VITS needs {', '.join(missing)}")

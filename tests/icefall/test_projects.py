@@ -52,7 +52,7 @@ def assert_came_through(exp_dir, output):
     assert [event["kind"] for event in events(exp_dir)] == ["skip", "restart", "resume"]
 
 
-def test_zipvoice(tmp_path, monkeypatch):
+def test_zipvoice_comes_through_an_oom_and_a_kill(tmp_path, monkeypatch):
     script = checkout("ZIPVOICE_ROOT", monkeypatch) / "zipvoice/bin/train_zipvoice.py"
     extractor, writer = Fbank(FbankConfig(8000, num_mel_bins=20)), NumpyFilesWriter(tmp_path / "features")
     for name, number in (("train", 64), ("dev", 12)):
@@ -80,7 +80,7 @@ def test_zipvoice(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("stage", ["pretrain", "finetune"])
-def test_flow2gan(tmp_path, monkeypatch, stage):
+def test_flow2gan_comes_through_an_oom_and_a_kill(tmp_path, monkeypatch, stage):
     script = checkout("FLOW2GAN_ROOT", monkeypatch) / f"flow2gan/bin/{stage}.py"
     for name, number in (("a", 24), ("b", 24), ("valid", 4)):
         recordings = (cut.recording for cut in recorded_cuts(tmp_path, name, number, 24000))

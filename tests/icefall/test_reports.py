@@ -49,7 +49,7 @@ def check(data, **changes):
     ).output
 
 
-def test_lower_case(data):
+def test_lower_case_text_under_an_upper_case_tokenizer_is_warned_of(data):
     rewrite(data, lambda cuts: CutSet.from_cuts(cuts).transform_text(str.lower))
     (warning,) = train(data)[1]
     assert warning["cause"] == "unknown_tokens" and "in upper case" in warning["message"]
@@ -57,7 +57,7 @@ def test_lower_case(data):
 
 
 @pytest.mark.parametrize("musan", [0, 1])
-def test_one_frame_short(data, musan):
+def test_a_cut_that_is_one_frame_short_is_named(data, musan):
     def shorten(cuts):
         """The zipformer's assertion fails if such a cut is its batch's longest, and has an odd number of frames."""
         for cut in [cut for cut in sorted(cuts, key=lambda cut: cut.duration) if cut.num_frames % 2][-3:]:
@@ -71,21 +71,21 @@ def test_one_frame_short(data, musan):
 
 
 @pytest.mark.parametrize("musan", [0, 1])
-def test_60_bins(data, musan):
+def test_features_with_60_bins_stop_the_run_with_their_cause(data, musan):
     rewrite(data, lambda _: corpus.make_cuts(data, "narrow", 30, kit.voice(), mel_bins=60))
     output, (stop,), _ = train(data, 3, enable_musan=musan)
     assert stop["cause"] == "setup" and "the features have 60 bins, and the model takes 80" in output
     assert musan or "has 60 features a frame, where 80 are needed" in check(data)
 
 
-def test_nan_noise(data):
+def test_a_noise_cut_with_nan_is_blamed_and_not_the_speech(data):
     noise = load_manifest(data / "musan_cuts.jsonl.gz")[3]
     np.save(f"{noise.features.storage_path}/{noise.features.storage_key}", np.full((noise.num_frames, 80), np.nan, "f"))
     assert train(data, enable_musan=1, num_workers=2, return_cuts=0)[2] == {noise.id}
     assert f"cut {noise.id} has NaN" in check(data, enable_musan=1)
 
 
-def test_concatenate_cuts(data):
+def test_concatenating_cuts_is_blamed_and_no_cut(data):
     output, _, named = train(data, None, concatenate_cuts=1, duration_factor=3.0)
     assert not named and "pass without the transform CutConcatenate" in output and "--concatenate-cuts false" in output
 

@@ -26,7 +26,7 @@ def pretrained(data):
 
 
 @pytest.mark.parametrize("script", scripts.SCRIPTS)
-def test_a_script_passes(tmp_path, data, request, script):
+def test_an_unmodified_script_passes_verify(tmp_path, data, request, script):
     values = scripts.flags_for(script, data)
     if "finetune_ckpt" in values:
         values["finetune_ckpt"] = request.getfixturevalue("pretrained")

@@ -35,7 +35,7 @@ def every_edit(rank, world_size, folder, trial):
 @pytest.mark.slow
 @pytest.mark.parametrize("trial", judge.TRIALS)
 @needs_cpu_scaler
-def test_every_edit_once(tmp_path, trial):
+def test_each_edit_is_exact_or_says_that_it_is_not(tmp_path, trial):
     outcomes = check(on_ranks(1, every_edit, tmp_path, trial)[0])
     assert outcomes["exact"] > 14 and outcomes["refused"] == 1
 

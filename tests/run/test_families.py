@@ -52,12 +52,12 @@ def test_a_skip_leaves_no_trace(tmp_path, name):
 
 @pytest.mark.slow
 @needs_cpu_scaler
-def test_the_loops_own_doubling_of_the_scale(tmp_path):
+def test_a_skip_leaves_no_trace_in_a_loop_that_doubles_its_own_scale(tmp_path):
     check(tmp_path, "amp", planted([("model:oom", 0), ("backward:oom", 7), ("nan_loss", 7)]), dtype="fp16")
 
 
 @pytest.mark.slow
-def test_two_loaders(tmp_path):
+def test_a_skip_leaves_no_trace_in_a_loop_over_two_loaders(tmp_path):
     other = [{"kind": kind, "epoch": 50, "batch": 1} for kind in ("load:error", "nan_loss")]
     check(tmp_path, "two_loaders", planted() + other)
 
@@ -76,7 +76,7 @@ def test_a_continue_that_all_ranks_take_is_the_loops_own_business(tmp_path):
 
 
 @pytest.mark.slow
-def test_matcha(tmp_path):
+def test_a_skip_leaves_no_trace_in_a_loop_that_goes_past_ddp(tmp_path):
     # Its pass through the whole loader draws random numbers for each batch, unless workers load them.
     check(tmp_path, "matcha", planted([("model:oom", 2), ("backward:oom", 3), ("nan_output", 7)]), num_workers=1)
 
@@ -90,7 +90,7 @@ def test_a_gan_takes_back_its_discriminators_step(tmp_path, dtype):
 
 
 @pytest.mark.slow
-def test_a_list_of_loaders(tmp_path):
+def test_a_skip_leaves_no_trace_in_a_loop_over_a_list_of_loaders(tmp_path):
     other = [{"kind": kind, "epoch": 50, "batch": 1} for kind in ("load:error", "nan_loss")]
     check(tmp_path, "flow2gan", planted(FAULTS[:-1]) + other)
 

@@ -161,13 +161,13 @@ def test_zero_grad_between_forward_and_backward(tmp_path, zero_grad):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("persistent", [0, 1])
-def test_loader_workers(tmp_path, persistent):
+def test_a_skip_leaves_no_trace_with_loader_workers(tmp_path, persistent):
     cases = [[]] + [[{"kind": kind, "rank": 1, "batch": 2}] for kind in ("load:error", "nan_input", "nan_backward")]
     check(tmp_path, 2, cases, num_workers=2, persistent=persistent, num_epochs=2)
 
 
 @pytest.mark.slow
-def test_bf16(tmp_path):
+def test_a_skip_leaves_no_trace_in_bf16(tmp_path):
     cases = [[]] + [[{"kind": kind, "rank": 1, "batch": 2}] for kind in ONE_OF_EACH_PHASE]
     check(tmp_path, 2, cases, dtype="bf16")
 

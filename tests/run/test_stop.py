@@ -16,7 +16,7 @@ def test_a_plain_bug_stops_every_rank_with_its_traceback(tmp_path):
     for result in on_ranks(3, train_toy, tmp_path, {}, bug=5, batches=500, fails=True):
         assert result.error.type == "GaveUp"
         assert 'raise KeyError("a plain bug")' in result.error.text
-        assert "likely a bug" in result.error.text and "safetrain replay" in result.error.text
+        assert "in the recipe's code" in result.error.text and "safetrain replay" in result.error.text
     assert [event["kind"] for event in events(tmp_path)] == ["skip"] * 11 + ["stop"]
     assert not any(event["culprits"] for event in events(tmp_path, "skip"))
 

@@ -72,7 +72,7 @@ LOOPS = [decaying, floats, in_a_branch]
 
 @pytest.mark.slow
 @pytest.mark.parametrize("loop", LOOPS)
-def test_after_a_skip(tmp_path, loop):
+def test_the_totals_are_right_after_a_skip(tmp_path, loop):
     cases = [("nan_backward", [0]), ("backward:oom", [3]), ("nan_backward", [3, 4]), ("backward:oom", [7])]
     for number, (kind, batches) in enumerate([*cases, ("nan_loss", [7]), ("model:oom", [2])]):
         faults = [{"kind": kind, "batch": batch} for batch in batches]
@@ -83,7 +83,7 @@ def test_after_a_skip(tmp_path, loop):
 
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize("last_is_bad", [False, True])
-def test_after_resumes(tmp_path, loop, last_is_bad):
+def test_the_totals_are_right_after_resumes(tmp_path, loop, last_is_bad):
     faults = [{"kind": "nan_loss", "batch": 7}] * last_is_bad
     for stop in (3, 7):
         with as_worker(0) as wrap, pytest.raises(Preempted):

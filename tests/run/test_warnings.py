@@ -207,7 +207,7 @@ def test_modules_that_do_not_learn(tmp_path, cuts):
 
 
 @pytest.mark.slow
-def test_a_slow_loader(tmp_path, cuts):
+def test_a_slow_loader_is_warned_of(tmp_path, cuts):
     def slowly(batch):
         time.sleep(0.3)
         return batch
@@ -271,6 +271,6 @@ def test_repeats_are_found_in_bounded_memory(rng, share):
         (lambda step, rank: Times(0.8, 0, 0.3 if rank == 1 else 0.15), ["slow_rank"]),
     ],
 )
-def test_waits_on_gpus(times, causes):
+def test_waits_on_gpus_are_traced_to_the_loader_or_a_rank(times, causes):
     ranks = [[times(step, rank) for step in range(128)] for rank in range(2)]
     assert [alarm.cause for alarm in waits.Waits().add(ranks, on_gpus=True, workers=24)] == causes
