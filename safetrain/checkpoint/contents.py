@@ -12,10 +12,10 @@ from safetrain.backend.ddp import Replica
 from safetrain.backend.votes import VoteGroup
 from safetrain.checkpoint import icefall_files, mismatches, sharing
 from safetrain.checkpoint.point import AtFetch, Facts, Point, Position, RankState
-from safetrain.conventions.names import BPE_MODEL, SEED, WORLD_SIZE
+from safetrain.conventions.names import BPE_MODEL, MODEL_AVERAGE, SEED, WORLD_SIZE
 from safetrain.errors import UsageError
 from safetrain.recipe import rates, tokens
-from safetrain.recipe.checkpoints import MODEL, MODEL_AVERAGE
+from safetrain.recipe.checkpoints import MODEL
 from safetrain.records import ledger
 from safetrain.state import health, snapshot
 from safetrain.state.entries import Entries

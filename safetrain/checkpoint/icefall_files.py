@@ -10,9 +10,10 @@ from safetrain.checkpoint import changes, loading
 from safetrain.checkpoint.point import AtFetch, Facts, Point, Position, RankState
 from safetrain.conventions import names
 from safetrain.conventions.files import bad_model_of_rank_0, epoch_file, is_from_end_of_epoch
+from safetrain.conventions.names import MODEL_AVERAGE
 from safetrain.errors import UsageError
 from safetrain.recipe import rates
-from safetrain.recipe.checkpoints import GRAD_SCALER, MODEL, MODEL_AVERAGE, batches_drawn, is_optimizer_key, mend_norms
+from safetrain.recipe.checkpoints import GRAD_SCALER, MODEL, batches_drawn, is_optimizer_key, mend_norms
 from safetrain.state import health
 
 _COLLAPSED_SCALE = 2.0**-6

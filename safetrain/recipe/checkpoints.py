@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 MODEL = "model"
-MODEL_AVERAGE = "model_avg"
 GRAD_SCALER = "grad_scaler"
 
 
