@@ -1,6 +1,13 @@
-"""How the benchmarks print a figure."""
+"""How the benchmarks take and print a figure."""
 
 import statistics
+import time
+
+
+def seconds(function, *args, **kwargs):
+    began = time.perf_counter()
+    function(*args, **kwargs)
+    return time.perf_counter() - began
 
 
 def spread(values, unit="", scale=1.0, sign=""):

@@ -6,12 +6,11 @@ It runs the script's own train_one_epoch on one batch, plain, and makes the guar
 """
 
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 
 from benchmarks.counting import Operators
-from benchmarks.figures import spread
+from benchmarks.figures import seconds, spread
 from safetrain.diagnose.rebuild import rebuilt
 from safetrain.launch.recipe_file import load_recipe
 from safetrain.state import health
@@ -20,12 +19,6 @@ from tests import helpers
 from tests.icefall import kit
 
 ROUNDS = 3
-
-
-def seconds(function):
-    began = time.perf_counter()
-    function()
-    return time.perf_counter() - began
 
 
 def operators(function):

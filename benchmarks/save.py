@@ -16,7 +16,7 @@ from unittest import mock
 
 import safetrain
 from benchmarks.common import default_zipformer
-from benchmarks.figures import spread
+from benchmarks.figures import seconds, spread
 from safetrain.checkpoint.checkpointer import MEMORY_SHARE, Checkpointer
 from safetrain.checkpoint.memory import Memory
 from safetrain.checkpoint.points import Written
@@ -24,12 +24,6 @@ from safetrain.launch.machine import memory_slots
 from safetrain.records.folder import Folder
 from tests import helpers
 from tests.icefall import kit
-
-
-def seconds(function, *args, **kwargs):
-    began = time.perf_counter()
-    function(*args, **kwargs)
-    return time.perf_counter() - began
 
 
 def lost_to_the_thread(checkpointer):

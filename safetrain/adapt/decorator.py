@@ -23,6 +23,7 @@ from safetrain.run.epoch import Epoch
 from safetrain.run.host import Host
 from safetrain.run.session import Session
 from safetrain.run.standalone import Standalone
+from safetrain.state import sources
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -122,6 +123,7 @@ def _guarded(function: F, settings: Settings, start: Start | None) -> F:
     original = inspect.unwrap(function)
     if isinstance(original, FunctionType):
         source_of(original.__code__)  # This caches the source before the user can edit the file.
+        sources.note_training_function(original)
         epoch_hooks.watch(original)
     filters.install()
     return cast(F, guarded)

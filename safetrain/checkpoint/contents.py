@@ -107,7 +107,7 @@ class TrainingState:
         self._load_gradients(training, point, own)
         rates.set_factor(training, rates.factor(training))
         if any(point.objects.get(name) for name in training.optimizers):
-            notes += rates.follow_changed_flag(training, point.facts.flags, self.facts.flags)
+            rates.follow_changed_flag(training, point.facts.flags, self.facts.flags)
         return notes
 
     def _load_objects(self, training: Training, point: Point, own: RankState, path: Path) -> list[str]:

@@ -4,28 +4,19 @@ import contextlib
 import os
 import re
 import shlex
-import traceback
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from safetrain.checkpoint import changes
 from safetrain.conventions.files import checkpoints_in
 from safetrain.conventions.names import BPE_MODEL, COUNTERS, INIT_MODULES, LANG_DIR, VOCAB_SIZE
-from safetrain.errors import BadSetUp
-from safetrain.patching import Patches
-from safetrain.policy.alarms import Alarm
-from safetrain.recipe import tokens
 from safetrain.state.training import Training
 from safetrain.text import in_bytes, one_line, some
 
 _MISMATCH = re.compile(
     r"size mismatch for (\S+): copying a param with shape torch.Size\(\[(.*?)\]\).*?torch.Size\(\[(.*?)\]\)"
 )
-_BY_TOKEN = re.compile(r"embed|output|ctc|simple_(am|lm)|lm_head|classifier")  # These have a row for each token.
+BY_TOKEN = re.compile(r"embed|output|ctc|simple_(am|lm)|lm_head|classifier")  # These have a row for each token.
 _SHAPES_THE_MODEL = re.compile(
     r"(^|_)(dims?|layers?|heads?|nhead|kernels?|channels|width|hidden|depth|bins|causal|attention|lora|adapters?)($|_)"
     r"|sampling_factor|context_size|^use_(ctc|transducer)|^model(_name|_size)?$"
@@ -82,7 +73,7 @@ def other_tokens(message: str, flags: Mapping[str, object]) -> str | None:
     if len(differences) != 1:
         return None
     saved, live = differences.pop()
-    are_token_layers = all(_BY_TOKEN.search(name) and "encoder_embed" not in name for name in names)
+    are_token_layers = all(BY_TOKEN.search(name) and "encoder_embed" not in name for name in names)
     if int(live) != flags.get(VOCAB_SIZE) and not are_token_layers:
         return None
     return (
@@ -123,75 +114,3 @@ def truncated(path: Path) -> str | None:
 def _newest_whole_checkpoint(folder: Path) -> Path | None:
     checkpoints = checkpoints_in(folder)
     return max(filter(zipfile.is_zipfile, checkpoints), key=os.path.getmtime, default=None)
-
-
-class ScriptLoads:
-    """What the script itself has asked of `torch.load`."""
-
-    def __init__(self) -> None:
-        self.path: Path | None = None  # the last file that it has tried to load
-        self.bpe_model: object = None  # the tokenizer's file that the last checkpoint was trained with
-        self._sums: dict[str, float] = {}  # the fingerprints of that checkpoint's token layers
-        self._settings: dict[str, object] = {}  # the plain entries of the last checkpoint
-
-    def install(self, patches: Patches) -> None:
-        def wrap(load: Callable[..., Any]) -> Callable[..., Any]:
-            def noting_load(*args: Any, **kwargs: Any) -> Any:  # `explain` looks for this name in a traceback.
-                file = args[0] if args else kwargs.get("f")
-                if not isinstance(file, (str, os.PathLike)):
-                    return load(*args, **kwargs)
-                self.path = Path(file)
-                loaded = load(*args, **kwargs)
-                if isinstance(loaded, Mapping):
-                    self._note(loaded)
-                return loaded
-
-            return noting_load
-
-        patches.wrap(torch, "load", wrap)
-
-    def _note(self, checkpoint: Mapping[str, Any]) -> None:
-        self._settings = changes.flags_of(checkpoint)
-        if checkpoint.get(BPE_MODEL):
-            with contextlib.suppress(Exception):  # The file may hold anything.
-                self._sums = _token_layer_sums(checkpoint["model"])
-                self.bpe_model = checkpoint[BPE_MODEL]
-
-    def mismatches(self, loop: Training) -> list[Alarm]:
-        """Look for token layers that were loaded from a checkpoint of another token set. Call it before any step.
-
-        Going on from such a run raises `BadSetUp`. Fine-tuning from one gives an alarm.
-        """
-        theirs = tokens.token_set_in(self.bpe_model, loop.arguments)
-        ours = tokens.token_set(loop.arguments)
-        if not theirs or not ours or theirs == ours:
-            return []
-        loaded_layers = self._sums.items() & _token_layer_sums(loop.module.state_dict()).items()
-        if not loaded_layers:
-            return []
-        seen = f"{self.path} {differing_tokens(theirs, ours, self.bpe_model, loop)}"
-        if loop.step:
-            raise BadSetUp(f"gave up: {seen}. {same_tokens(loop.params)}")
-        return [Alarm("other_tokens", f"{seen}. Its output layers were loaded", same_tokens(loop.params))]
-
-    def explain(self, error: BaseException, flags: Mapping[str, object]) -> str | None:
-        """Say why the script could not load its checkpoint, if `error` is about that. `flags` are the script's."""
-        functions = {frame.name for frame in traceback.extract_tb(error.__traceback__)}
-        if self.path is not None and "noting_load" in functions:
-            return truncated(self.path)
-        if "load_state_dict" not in functions:
-            return None
-        words = other_tokens(str(error), flags) or other_flags(error, self._settings, flags)
-        if words is None:
-            return None
-        return f"{self.path or 'the checkpoint'} {words}"
-
-
-def _token_layer_sums(state: Mapping[str, torch.Tensor]) -> dict[str, float]:
-    """Return a fingerprint of each matrix that has a row for each token. It is the sum of the last row."""
-    matrices = {name.removeprefix("module."): tensor for name, tensor in state.items() if tensor.ndim == 2}
-    return {
-        name: float(matrix[-1].cpu().double().sum())
-        for name, matrix in matrices.items()
-        if _BY_TOKEN.search(name) and not name.startswith("encoder")
-    }

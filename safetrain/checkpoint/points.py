@@ -2,16 +2,13 @@
 
 import errno
 import os
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from safetrain.checkpoint import formats, lineage, room, saving
 from safetrain.checkpoint.point import Point
-from safetrain.records.folder import Folder
-
-_NAME = re.compile(r"epoch-(?P<epoch>\d+)-(?P<end>end-)?step-(?P<step>-?\d+)\.pt")
+from safetrain.records.folder import POINT_NAME, Folder
 
 
 class Entry(NamedTuple):
@@ -42,7 +39,7 @@ def entries_in(directory: Path) -> list[Entry]:
         return []
     entries = []
     for path in directory.iterdir():
-        if match := _NAME.fullmatch(path.name):
+        if match := POINT_NAME.fullmatch(path.name):
             entries.append(Entry(int(match["epoch"]), int(match["step"]), bool(match["end"]), path))
     return sorted(entries)
 
@@ -63,10 +60,10 @@ class Points:
 
     def __init__(self, line: lineage.Line) -> None:
         self._line = line
-        self._folder = line.folder
+        self.folder = line.folder
 
     def entries(self) -> list[Entry]:
-        return entries_in(self._folder.checkpoints)
+        return entries_in(self.folder.checkpoints)
 
     def write(self, point: Point, keep: int, before_replacing: Callable[[Path], object], *, is_own: bool) -> Path:
         """Add a healthy point, and only then prune. Unless `is_own`, the others are of another line of training."""
@@ -74,7 +71,7 @@ class Points:
             size = earlier[-1].path.stat().st_size
             if not self._leave_free(size):  # filling the disk even for a moment could fail a write of the recipe's
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        path = add(self._folder, point, before_replacing)
+        path = add(self.folder, point, before_replacing)
         # The start of the next epoch makes the end of the last one redundant.
         entries = [entry for entry in self.entries() if not entry.done or entry.path == path]
         kept = {path, *(entry.path for entry in entries[-keep:])}
@@ -83,6 +80,9 @@ class Points:
             of_epoch = [entry for entry in entries if entry.epoch == epoch]
             if of_epoch:
                 kept.add(of_epoch[0].path)
+        # If the script calls its loop more than once in an epoch, the lines between the calls need these on a resume.
+        ends_of_calls = [entry for entry in self.entries() if entry.done and entry.epoch == point.position.epoch]
+        kept.update(entry.path for entry in ends_of_calls[-keep:])
         self.delete([entry for entry in self.entries() if entry.path not in kept])
         self._leave_free(room.HEADROOM * path.stat().st_size, path)
         return path
@@ -91,7 +91,7 @@ class Points:
         """Delete points other than the newest until `size` bytes are free, and return whether they are."""
         entries = self.entries()
         older = [entry for entry in entries if entry.path != (newest or entries[-1].path)]
-        while room.free_bytes(self._folder.checkpoints) < size:
+        while room.free_bytes(self.folder.checkpoints) < size:
             if not older:
                 return False
             self.delete([older.pop(0)])
@@ -106,5 +106,5 @@ class Points:
     def set_aside(self, entries: list[Entry], *, needed: Path | None = None) -> Path | None:
         """Move points out of the line of training, and return where to. The source moves only if its name is needed."""
         paths = [entry.path for entry in entries if entry.path == needed or entry.path.resolve() != self._line.source]
-        moved = lineage.set_aside(self._folder, paths, "resume-points")
+        moved = lineage.set_aside(self.folder, paths, "resume-points")
         return moved[0].parent if moved else None

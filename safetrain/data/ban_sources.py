@@ -5,12 +5,13 @@ changes, and the cut is tried again. A line with "sources" has the checksum of e
 with "cuts" that follow it, which list fingerprints.
 """
 
-import contextlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from safetrain import files
+from safetrain.errors import UsageError
 from safetrain.state import sources
 
 VERSION = 1
@@ -40,17 +41,27 @@ class BanSources:
         now = _checksums()
         outdated: set[str] = set()
         has_changed = False
-        for line in self._path.read_bytes().splitlines():
-            with contextlib.suppress(ValueError):  # A kill may have cut the line short.
-                record = json.loads(line)
-                if "sources" in record:
-                    then = record["sources"]
-                    has_changed = any(then[name] != now[name] for name in then.keys() & now.keys())
-                elif has_changed:
-                    outdated.update(record["cuts"])
-                else:
-                    outdated.difference_update(record["cuts"])
+        for record in self._records():
+            if "sources" in record:
+                then = record["sources"]
+                has_changed = any(then[name] != now[name] for name in then.keys() & now.keys())
+            elif has_changed:
+                outdated.update(record["cuts"])
+            else:
+                outdated.difference_update(record["cuts"])
         return outdated
+
+    def _records(self) -> Iterator[dict[str, Any]]:
+        for line in self._path.read_bytes().splitlines():
+            try:
+                record = json.loads(line)
+            except ValueError:  # A kill may have cut the line short.
+                continue
+            if (version := record["version"]) > VERSION:
+                raise UsageError(
+                    f"{self._path} has version {version}, and this safetrain reads version {VERSION}. Upgrade it."
+                )
+            yield record
 
 
 def _checksums() -> dict[str, str]:

@@ -21,13 +21,12 @@ from safetrain import __version__
 from safetrain.conventions.names import CHANGING_KEYS, EXP_DIR
 from safetrain.data import samplers
 from safetrain.data.inputs import Unknowable
-from safetrain.state import objects, private_rng, reach
+from safetrain.state import objects, private_rng, sources
 
 _MAX_OBJECTS = 200_000
 _PRIVATE_SETTINGS = ("_filter_fn", "_transforms", "_orig_items")
 # These attributes of lhotse's objects are public, but they are no settings: they change while a pass runs.
 _RUNNING = ("cuts_iter", "rng", "current", "num_cuts", "longest_seen", "remaining_cuts")
-_USER_CODE = reach.Reach(())
 
 
 def of_pass(sampler: Any, partial_epochs: list[samplers.PartialEpoch], *, shared: bool = False) -> bytes:
@@ -124,13 +123,13 @@ class _Describer(pickle.Pickler):
         return is_new
 
     def _module(self, module: types.ModuleType) -> str:
-        if not self._is_new(module) or not _USER_CODE.is_own(module.__name__):
+        if not self._is_new(module) or not sources.is_own(module.__name__):
             return module.__name__.replace("__mp_main__", "__main__")
         self._namespaces.append(vars(module))
         return "a module"
 
     def _class(self, cls: type) -> object:
-        if not self._is_new(cls) or not _USER_CODE.is_own(cls.__module__):
+        if not self._is_new(cls) or not sources.is_own(cls.__module__):
             return cls.__name__
         members = {}
         for name, member in vars(cls).items():
@@ -160,7 +159,7 @@ class _Describer(pickle.Pickler):
         if not self._is_new(function):
             return code.co_name
         values = private_rng.closure_of(function)
-        if _USER_CODE.is_own(function.__globals__.get("__name__")):
+        if sources.is_own(function.__globals__.get("__name__")):
             if not os.path.isfile(code.co_filename):
                 raise Unknowable(f"{code.co_name} has no source file, so a change of it could not be told")
             names = _names(code)

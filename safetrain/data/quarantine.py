@@ -152,7 +152,9 @@ def read(path: Path, warn: Callable[[str], None] = lambda message: None) -> dict
             warn(f"{path}, line {number}, has no tab. Leaving out a cut named {readings}")
         for name in names:
             if name:
-                bans.setdefault(base_id(name), []).append(ban)
+                # A cut that was freed and then banned anew has two lines, and the later one says from when.
+                others = [each for each in bans.get(base_id(name), ()) if each.fingerprint != ban.fingerprint]
+                bans[base_id(name)] = [*others, ban]
     return bans
 
 

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from safetrain import processes
 from safetrain.data.loaders import FeedState, Loaded, Reader, ReaderState, unchanged
 from safetrain.records.heartbeat import Heartbeat
-from safetrain.state import rng
+from safetrain.state import rng, sources
 
 WorkerState = dict[str, Any]  # a worker's generators under "rng", and for a stream also its sampler's progress
 
@@ -35,6 +35,7 @@ class LoaderWorkers:
         self.states: dict[int, bytes | WorkerState] = {}
         self._dataset = dataset
         self._launched = launched
+        self._training_packages = sources.training_packages  # A spawned worker would not know them.
 
     # In the training process
 
@@ -74,6 +75,7 @@ class LoaderWorkers:
         return self._find_generators()
 
     def _find_generators(self) -> rng.Generators:
+        sources.training_packages.update(self._training_packages)
         generators = rng.Generators(torch.device("cpu"))
         generators.watch("dataset", self._dataset)
         return generators

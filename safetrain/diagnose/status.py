@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from safetrain import files
 from safetrain.errors import UsageError
 from safetrain.records import events, ledger, locks, status_file, validations
-from safetrain.records.folder import Folder
+from safetrain.records.folder import POINT_NAME, Folder
 from safetrain.records.status_file import RunState
 from safetrain.text import duration, one_line
 
@@ -24,7 +24,6 @@ _TAIL_BYTES = 1 << 18
 _METRICS_TAIL_BYTES = 1 << 14
 _EVENTS_SHOWN = 5
 _EXP_DIR_FLAGS = ("--exp-dir", "--exp_dir")
-_POINT = re.compile(r"epoch-(\d+)-(end-)?step-(\d+)\.pt")
 
 _Record = dict[str, Any]  # This is the content of a status file.
 
@@ -220,7 +219,7 @@ def _last_rows(folder: Folder) -> list[_Row]:
 def _last_point(folder: Folder) -> _PointFile | None:
     found = []
     for path in folder.checkpoints.glob("epoch-*.pt"):
-        if match := _POINT.fullmatch(path.name):
+        if match := POINT_NAME.fullmatch(path.name):
             epoch, end, step = match.groups()
             with contextlib.suppress(OSError):  # The file may have been pruned just now.
                 found.append(_PointFile(int(epoch), int(step), bool(end), path, path.stat().st_mtime))

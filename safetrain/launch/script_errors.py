@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from safetrain.backend.classify import describe
-from safetrain.checkpoint.mismatches import ScriptLoads
+from safetrain.checkpoint.script_loads import ScriptLoads
 from safetrain.recipe import libraries
 
 _NOT_FOUND = re.compile(r"No such file|not found|does not exist", re.IGNORECASE)

@@ -40,16 +40,15 @@ def set_factor(loop: Training, wanted: float) -> None:
             setattr(scheduler, _APPLIED, wanted)
 
 
-def follow_changed_flag(loop: Training, saved: Mapping[str, float], given: Mapping[str, float]) -> list[str]:
-    """Apply a learning rate that was `given` to state that was `saved` with another, and return a note if so.
+def follow_changed_flag(loop: Training, saved: Mapping[str, float], given: Mapping[str, float]) -> None:
+    """Apply a learning rate that was `given` to state that was `saved` with another.
 
     Both are results of `flags`. Call it after loading that state.
     """
     for key in RATES:
         if saved.get(key) and given.get(key) and saved[key] != given[key]:
             _scale_loaded_state(loop, given[key] / saved[key])
-            return [f"--{key.replace('_', '-')} changed from {saved[key]:g} to {given[key]:g}, and the new value wins"]
-    return []
+            return
 
 
 def _scale_loaded_state(loop: Training, ratio: float) -> None:

@@ -1,9 +1,12 @@
 """Where safetrain keeps its files inside an experiment folder."""
 
 import os
+import re
 from pathlib import Path
 
 from safetrain.conventions.files import checkpoints_in
+
+POINT_NAME = re.compile(r"epoch-(?P<epoch>\d+)-(?P<end>end-)?step-(?P<step>-?\d+)\.pt")
 
 
 class Folder:

@@ -27,8 +27,8 @@ from safetrain.run.stopping import Stopper
 from safetrain.run.wiring import Wiring
 from safetrain.state import rng
 from safetrain.state.training import Training
+from safetrain.step.call import Call
 from safetrain.step.hooks import Failure, Hooks, Measures, Remedy, Unwind
-from safetrain.step.passes import Call
 from safetrain.watch import corpus
 
 # When another rank has run out of data, a rank counts this many of its remaining batches, or a tenth of the epoch.

@@ -11,7 +11,7 @@ import torch
 from safetrain.backend import votes
 from safetrain.backend.ddp import unwrap
 from safetrain.checkpoint import icefall_files, planning, points
-from safetrain.checkpoint.point import Point
+from safetrain.checkpoint.point import Point, Position
 from safetrain.conventions.files import epoch_file
 from safetrain.errors import UsageError
 from safetrain.records.folder import Folder
@@ -89,18 +89,23 @@ class EpochLoop:
         assert point is not None
         own = points.entries_in(self.folder.checkpoints) if self.plan.points_are_ours else []
         of_epoch = [entry.path for entry in own if entry.epoch == point.position.epoch and not entry.done]
-        self._load_weights(of_epoch[:1], point)
+        loaded = self._load_weights(of_epoch[:1], point)
+        if own and loaded is not None and (loaded.done or loaded.index or loaded.call):
+            self.plan.notes.append(
+                "no point is left from the start of this epoch, so the lines at its top have run with later weights"
+            )
         rank = votes.own_rank()
         return point.ranks[rank if rank < len(point.ranks) else 0].epoch_start
 
-    def _load_weights(self, files: list[Path], otherwise: Point) -> None:
-        """Load the weights from the first healthy one of `files`, or else from the point."""
+    def _load_weights(self, files: list[Path], otherwise: Point) -> Position | None:
+        """Load the weights from the first healthy one of `files`, or else from the point. Return their position."""
         if self.model is None:
-            return
+            return None
         found = planning.first_healthy(files, self.folder, [], trust=self.start.trust)
         point = otherwise if found is None else found.point
         with contextlib.suppress(RuntimeError):  # Restoring the point says what does not fit.
             unwrap(self.model).load_state_dict(icefall_files.weights_of(point.objects))
+        return point.position
 
     def _end_before(self, point: Point) -> None:
         """Deal with a loop whose epochs all lie before the point.

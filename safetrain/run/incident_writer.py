@@ -20,8 +20,8 @@ from safetrain.recipe import checkpoints
 from safetrain.records.heartbeat import Heartbeat
 from safetrain.state import rng
 from safetrain.state.training import Training
+from safetrain.step.call import Call
 from safetrain.step.hooks import Failure
-from safetrain.step.passes import Call
 
 # These fields of a `Fault` only steer the response to it, and are left out of the incident.
 _NOT_FACTS = [

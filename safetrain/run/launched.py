@@ -9,9 +9,9 @@ from typing import Any
 
 from safetrain.backend.votes import VoteGroup
 from safetrain.checkpoint import planning
-from safetrain.checkpoint.mismatches import ScriptLoads
 from safetrain.checkpoint.planning import Plan, Start
 from safetrain.checkpoint.saving import SafeSaves
+from safetrain.checkpoint.script_loads import ScriptLoads
 from safetrain.commands import Invocation
 from safetrain.config import Settings
 from safetrain.conventions import names

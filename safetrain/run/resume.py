@@ -11,7 +11,7 @@ from safetrain.backend import devices, driver
 from safetrain.checkpoint import changes, formats, icefall_files
 from safetrain.checkpoint.checkpointer import Checkpointer
 from safetrain.checkpoint.lineage import Line
-from safetrain.checkpoint.planning import Plan
+from safetrain.checkpoint.planning import Plan, Start, first_healthy
 from safetrain.checkpoint.point import Point, Position
 from safetrain.checkpoint.saving import Hold, SafeSaves
 from safetrain.data.accounts import Accounts
@@ -43,6 +43,7 @@ class Resumer:
     """Carries out a session's plan. The plan gives up its point once that has been restored."""
 
     plan: Plan
+    start: Start
     checkpointer: Checkpointer
     saves: SafeSaves
     generators: rng.Generators
@@ -66,7 +67,7 @@ class Resumer:
     def passes_over(self, training: Training, position: Position) -> bool:
         """Return whether the point is from a later call in this epoch, so that this call is to be left out.
 
-        The lines up to that later call then see the point's state.
+        The lines up to the next call then see the state that this one had left.
         """
         point = self.plan.point
         if point is None:
@@ -77,6 +78,7 @@ class Resumer:
             raise self._other_epoch(position.epoch, point.position)
         if position.call >= point.position.call:
             return False
+        point = self._end_of_call(position) or point
         self._state.registry.begin_epoch(training)
         with contextlib.suppress(RuntimeError):  # The later call says what does not fit.
             training.module.load_state_dict(icefall_files.weights_of(point.objects))
@@ -85,6 +87,20 @@ class Resumer:
         training.params.update(point.counters | own.counters)
         self.saves.hold = Hold()
         return True
+
+    def _end_of_call(self, call: Position) -> Point | None:
+        """Return the point from the end of that call. If it is gone, note that for the user."""
+        folder = self.checkpointer.points.folder
+        for entry in reversed(self.checkpointer.entries()):
+            if entry.done and entry.epoch == call.epoch:
+                found = first_healthy([entry.path], folder, [], trust=self.start.trust)
+                if found is not None and found.point.position.call == call.call:
+                    return found.point
+        self.plan.notes.append(
+            f"no point is left from the end of call {call.call + 1} in this epoch, "
+            "so the lines below that call have run with later weights"
+        )
+        return None
 
     def _other_epoch(self, number: int, saved: Position) -> UsageError:
         path = self.plan.path

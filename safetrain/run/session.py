@@ -101,6 +101,7 @@ class Session:
         self.checkpointer = self._checkpointer(facts, provisions.slots)
         self.resumer = Resumer(
             self.plan,
+            self.start,
             self.checkpointer,
             self.saves,
             self.generators,

@@ -11,9 +11,10 @@ from safetrain.run.triage import Triage
 from safetrain.state import rng
 from safetrain.state.numbers import Numbers
 from safetrain.state.training import Training
+from safetrain.step.call import Call
 from safetrain.step.guards import Guards
 from safetrain.step.hooks import Hooks
-from safetrain.step.passes import Call, Passes
+from safetrain.step.passes import Passes
 from safetrain.step.step import Step
 from safetrain.step.validation import Validation
 

@@ -176,7 +176,7 @@ class ChangeTracker:
             return None  # A new process begins with such an object too.
         if kind in ("module", "stateful"):
             return "it was made during training, so a new process has no object to load it into"
-        if kind in _CONTAINER_KINDS and classes.find(payload, self._reach) is None:
+        if kind in _CONTAINER_KINDS and classes.find(payload) is None:
             _, class_name = payload["class"]
             return f"it was made during training, and its {class_name} cannot be made again"
         return None

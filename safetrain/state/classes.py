@@ -4,7 +4,7 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
-from safetrain.state.reach import Reach
+from safetrain.state import sources
 
 _LIBRARY_CONTAINERS = (dict, list, tuple, set, deque, defaultdict, OrderedDict, Counter)
 _DEFAULT_FACTORIES: dict[str, Any] = {"int": int, "float": float, "list": list, "set": set, "dict": dict}
@@ -22,7 +22,7 @@ def describe(value: Any) -> dict[str, Any]:
     return payload
 
 
-def find(payload: dict[str, Any], reachable: Reach) -> type | None:
+def find(payload: dict[str, Any]) -> type | None:
     """Return the class that the payload names, if it is a container or one of the user's. Nothing is imported."""
     module, name = payload["class"]
     found: object = sys.modules.get(module)
@@ -33,7 +33,7 @@ def find(payload: dict[str, Any], reachable: Reach) -> type | None:
     if found is defaultdict and "default" not in payload:
         return None
     is_namespace = module in ("types", "argparse") and name.endswith("Namespace")
-    if found in _LIBRARY_CONTAINERS or is_namespace or reachable.is_own(found.__module__):
+    if found in _LIBRARY_CONTAINERS or is_namespace or sources.is_own(found.__module__):
         return found
     return None
 

@@ -1,7 +1,6 @@
 """Finding the globals, closure variables and class attributes that the user's code names, since they may hold state."""
 
 import builtins
-import dis
 import enum
 import functools
 import inspect
@@ -14,6 +13,7 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from safetrain.backend import internals
+from safetrain.state import bytecode, sources
 from safetrain.state.namespaces import Attributes, Cells, Globals, Namespace
 from safetrain.state.reach import Kind, Reach
 
@@ -89,15 +89,15 @@ class _Search:
         found: list[object] = []
         if hasattr(function, "__wrapped__"):
             found.append(function.__wrapped__)
-        if not self._reach.is_own(function.__globals__.get("__name__")):
+        if not sources.is_own(function.__globals__.get("__name__")):
             return found
 
-        global_names, attribute_names = _names_in(function.__code__)
-        found += self._note_globals(function.__globals__, global_names)
+        names = bytecode.names_in(function.__code__)
+        found += self._note_globals(function.__globals__, names.globals)
         # The function may name the globals of another file as attributes, as in `utils.counter`.
         modules = [each for each in found if isinstance(each, types.ModuleType)]
         for module in modules:
-            found += self._note_globals(vars(module), [name for name in attribute_names if name in vars(module)])
+            found += self._note_globals(vars(module), [name for name in names.attributes if name in vars(module)])
         found += self._note_closure(function)
 
         bound: dict[str, object] = {}
@@ -106,14 +106,14 @@ class _Search:
         if mutable_defaults:
             bound["defaults"] = mutable_defaults
         # A function that names itself may set attributes on itself later.
-        if function.__name__ in global_names or vars(function).keys() - {"__wrapped__"}:
+        if function.__name__ in names.globals or vars(function).keys() - {"__wrapped__"}:
             bound["attributes"] = vars(function)
         return found + self._note_bound(function, bound)
 
     def _follow_class(self, cls: type) -> list[object]:
-        if not self._reach.is_own(cls.__module__) or issubclass(cls, (enum.Enum, Dataset, Sampler)):
+        if not sources.is_own(cls.__module__) or issubclass(cls, (enum.Enum, Dataset, Sampler)):
             return []
-        members = {name: _unwrap_method(member) for name, member in vars(cls).items()}
+        members = {name: bytecode.unwrap_method(member) for name, member in vars(cls).items()}
         data = {
             name: value
             for name, value in members.items()
@@ -135,7 +135,7 @@ class _Search:
             value = namespace.get(name)
             if self._may_be_state(value):
                 named.names.add(name)
-            if not isinstance(value, types.ModuleType) or self._reach.is_own(value.__name__):
+            if not isinstance(value, types.ModuleType) or sources.is_own(value.__name__):
                 found.append(value)
         return found
 
@@ -155,30 +155,6 @@ class _Search:
 
     def _may_be_state(self, value: object) -> bool:
         return self._reach.kind(value) not in (Kind.CODE, Kind.OTHER)
-
-
-def _unwrap_method(member: object) -> object:
-    """Return the function of a static method, a class method or a property, and any other member as it is."""
-    if hasattr(member, "__func__"):
-        return member.__func__
-    return getattr(member, "fget", member)
-
-
-@functools.cache
-def _names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
-    """Return the globals, and the attributes, that `code` and the functions inside it name."""
-    global_names: list[str] = []
-    attribute_names: list[str] = []
-    for instruction in dis.get_instructions(code):
-        if instruction.opname.endswith("_GLOBAL"):
-            global_names.append(instruction.argval)
-        elif instruction.opname.endswith(("_ATTR", "_METHOD")) and isinstance(instruction.argval, str):
-            attribute_names.append(instruction.argval)
-        elif isinstance(instruction.argval, types.CodeType):
-            inner_globals, inner_attributes = _names_in(instruction.argval)
-            global_names += inner_globals
-            attribute_names += inner_attributes
-    return list(dict.fromkeys(global_names)), list(dict.fromkeys(attribute_names))
 
 
 def _file_name(namespace: Mapping[str, Any]) -> str:

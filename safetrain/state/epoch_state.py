@@ -44,7 +44,7 @@ class EpochState:
         self.variables = variables
         self.start: dict[str, Any] = {}
         self._temporary = set(temporary)
-        self._reach = Reach(())
+        self._reach = Reach()
         self._ignored = {id(each): each for each in ignored}
 
         self.scopes = {EPOCHS: variables, EPOCH_SCOPE_PREFIX + "globals": global_variables or {}}

@@ -120,7 +120,7 @@ class Merger:
         return value
 
     def _container(self, path: Path, kind: Kind, payload: dict[str, Any], live: object) -> object:
-        cls = classes.find(payload, self._reach)
+        cls = classes.find(payload)
         if cls is None and live is _MISSING:
             raise _CannotBuild
         if kind is Kind.TUPLE:

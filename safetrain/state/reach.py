@@ -9,7 +9,6 @@ import enum
 import functools
 import io
 import random
-import sys
 import types
 from collections import UserDict, UserList, deque
 from collections.abc import Collection, Container, Iterable, Iterator
@@ -69,13 +68,9 @@ CONTAINERS = (Kind.DICT, Kind.LIST, Kind.TUPLE, Kind.SET, Kind.OBJECT)
 
 
 class Reach:
-    """Sorts objects into kinds, and walks through the containers and the user's own objects among them.
+    """Sorts objects into kinds, and walks through the containers and the user's own objects among them."""
 
-    Code counts as the user's unless it is installed. The code of `own_packages` counts even then.
-    """
-
-    def __init__(self, own_packages: Iterable[str]) -> None:
-        self._own_packages = {"__main__", "__mp_main__", "icefall", *own_packages}
+    def __init__(self) -> None:
         self._kinds: dict[type, Kind] = {}
 
     def kind(self, value: object) -> Kind:
@@ -89,7 +84,7 @@ class Reach:
         for bases, kind in _KIND_BY_BASE:
             if issubclass(cls, bases):
                 return kind
-        if self.is_own(cls.__module__):
+        if sources.is_own(cls.__module__):
             return Kind.OBJECT
         if objects.package_of(cls.__module__) in ("safetrain", "lhotse"):
             return Kind.OTHER  # Lhotse's state is kept with the loaders.
@@ -98,17 +93,6 @@ class Reach:
         if hasattr(cls, "__next__"):
             return Kind.RUNNING
         return Kind.OTHER
-
-    def is_own(self, module_name: object) -> bool:
-        """Return whether the Python module of that name is the user's code."""
-        package = objects.package_of(module_name)
-        if package in objects.LIBRARIES:
-            return False
-        if package in self._own_packages:
-            return True
-        # A namespace package has no file, but the modules in it do.
-        file = _file_of(package) or _file_of(str(module_name))
-        return not sources.is_installed(file)
 
     def walk(self, roots: Iterable[object], excluded: Container[int]) -> Iterator[tuple[Any, Kind]]:
         """Yield each object that `roots` lead to once, with its kind. It stops at those whose ids are `excluded`.
@@ -137,10 +121,6 @@ class Reach:
                 pending += members
             else:
                 pending += filter(torch.is_tensor, members)
-
-
-def _file_of(module_name: str) -> str:
-    return getattr(sys.modules.get(module_name), "__file__", None) or ""
 
 
 def contents_of(value: object, kind: Kind) -> Any:

@@ -10,7 +10,7 @@ import torch
 
 from safetrain.backend.ddp import unwrap
 from safetrain.patching import Patches
-from safetrain.state import code_scopes, entries, health, objects, reach
+from safetrain.state import code_scopes, entries, health, reach, sources
 from safetrain.state.changes import ChangeTracker
 from safetrain.state.entries import Description, Entries
 from safetrain.state.epoch_state import EPOCHS, EpochState
@@ -77,7 +77,9 @@ class Registry:
         self.positions: dict[str, int] = {}
         self.results: dict[int, Any] = {}
         self._training = training
-        self._reach = Reach(objects.package_of(function.__module__) for function in training.functions)
+        for function in training.functions:
+            sources.note_training_function(function)
+        self._reach = Reach()
         self._model_bytes = sum(each.numel() * each.element_size() for each in training.parameters)
         self._changes = ChangeTracker(self._reach, self._model_bytes)
         self._rewinder = Rewinder(self._reach)

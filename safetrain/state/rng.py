@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from safetrain.backend import devices
+from safetrain.state.batch_code import BatchCode
 from safetrain.state.dataset_variables import DatasetVariables
 from safetrain.state.private_rng import PrivateGenerators, closure_of
 
@@ -53,8 +54,10 @@ class Generators:
 
     def watch(self, name: str, dataset: object) -> None:
         """Include the generators and the variables that `dataset` owns from now on."""
+        code = BatchCode(dataset, name)
         self._watched[name] = PrivateGenerators(dataset, name)
-        self._variables[name] = DatasetVariables(dataset, name, earlier=self._variables.get(name))
+        self._watched[f"{name} shared"] = PrivateGenerators(code.shared, f"{name} shared")
+        self._variables[name] = DatasetVariables(code, earlier=self._variables.get(name))
 
     def before_batch(self) -> None:
         """Call this before a batch is made, if other code has run since the last one."""

@@ -9,7 +9,7 @@ import site
 import sys
 import sysconfig
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -20,6 +20,11 @@ from safetrain.state.objects import LIBRARIES, package_of
 
 _INSTALL_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
+_ALWAYS_OWN = ("__main__", "__mp_main__", "icefall")
+
+# The packages that hold a training loop. They are the user's code even if pip has installed them.
+training_packages: set[str] = set()
+
 
 class _FirstSight(NamedTuple):
     """What a module's file was like when the module was first seen to be loaded."""
@@ -29,6 +34,30 @@ class _FirstSight(NamedTuple):
 
 
 _first_sights = weakref.WeakKeyDictionary[ModuleType, _FirstSight]()
+
+
+def note_training_function(function: Callable[..., object]) -> None:
+    """Count the function's package as the user's code from now on."""
+    # A module that runs under `python -m` is named `__main__`, but it knows its package.
+    module_name = getattr(function, "__globals__", {}).get("__package__") or function.__module__
+    if module_name not in _ALWAYS_OWN:
+        training_packages.add(package_of(module_name))
+
+
+def is_own(module_name: object) -> bool:
+    """Return whether the Python module of that name is the user's code, which an installed one usually is not."""
+    package = package_of(module_name)
+    if package in LIBRARIES:
+        return False
+    if package in _ALWAYS_OWN or package in training_packages:
+        return True
+    # A namespace package has no file, but the modules in it do.
+    file = _file_of(package) or _file_of(str(module_name))
+    return not is_installed(file)
+
+
+def _file_of(module_name: str) -> str:
+    return getattr(sys.modules.get(module_name), "__file__", None) or ""
 
 
 @functools.cache
@@ -57,7 +86,7 @@ def own_modules() -> Iterator[tuple[str, ModuleType]]:
         if package_of(name) in LIBRARIES or type(module) is not ModuleType:
             continue
         file = vars(module).get("__file__")
-        if isinstance(file, str) and not is_installed(file):
+        if isinstance(file, str) and (package_of(name) in training_packages or not is_installed(file)):
             yield ("__main__" if name == "__mp_main__" else name), module
 
 

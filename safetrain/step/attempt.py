@@ -16,8 +16,8 @@ from safetrain.state import registry, rng, snapshot
 from safetrain.state.registry import Registry
 from safetrain.state.training import Training
 from safetrain.state.updates import Update
+from safetrain.step.call import Call
 from safetrain.step.hooks import Measures
-from safetrain.step.passes import Call
 from safetrain.step.splitting import SplitPass
 
 

@@ -20,7 +20,8 @@ from safetrain.protocol.machine import Skip
 from safetrain.state.updates import Update
 from safetrain.step import results
 from safetrain.step.attempt import AtForward, Attempt
-from safetrain.step.passes import Call, Forward
+from safetrain.step.call import Call
+from safetrain.step.passes import Forward
 from safetrain.step.step import Step
 from safetrain.step.trials import CannotTry
 

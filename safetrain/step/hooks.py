@@ -15,7 +15,7 @@ from safetrain.policy.faults import Fault
 from safetrain.policy.splits import Split
 from safetrain.protocol.ballots import Ballot
 from safetrain.protocol.machine import Skip
-from safetrain.step.passes import Call
+from safetrain.step.call import Call
 
 
 class Unwind(Skip):

@@ -22,8 +22,9 @@ from safetrain.records.heartbeat import Heartbeat
 from safetrain.state import rng
 from safetrain.state.training import Training
 from safetrain.step import merging, results
+from safetrain.step.call import Call
 from safetrain.step.merging import CannotSplit, Means, Part, TooLarge
-from safetrain.step.passes import Call, Forward, Passes
+from safetrain.step.passes import Forward, Passes
 
 
 @dataclass

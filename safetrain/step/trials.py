@@ -10,7 +10,8 @@ from safetrain.backend import devices
 from safetrain.data.blame import Trial, TrialResult
 from safetrain.protocol.machine import Skip
 from safetrain.step.attempt import Attempt
-from safetrain.step.passes import Call, Passes
+from safetrain.step.call import Call
+from safetrain.step.passes import Passes
 
 
 class CannotTry(Skip):

@@ -16,8 +16,9 @@ from safetrain.policy.faults import Fault
 from safetrain.policy.validation import Score
 from safetrain.protocol.machine import Skip
 from safetrain.step import results
+from safetrain.step.call import Call
 from safetrain.step.guards import Guards
-from safetrain.step.passes import Call, Forward
+from safetrain.step.passes import Forward
 from safetrain.step.scoring import Scorer
 from safetrain.step.trials import CannotTry
 

@@ -25,7 +25,7 @@ from safetrain.records.reporter import Reporter
 from safetrain.state import rng
 from safetrain.state.numbers import Numbers
 from safetrain.step import results
-from safetrain.step.passes import Call
+from safetrain.step.call import Call
 from safetrain.text import some
 
 _BATCHES_KEPT = 2  # on each rank

@@ -164,6 +164,34 @@ def test_no_line_of_a_finished_epoch_runs_again(tmp_path, shape, way):
     assert_same_files(tmp_path, way)
 
 
+TWO_CALLS = BODY.replace(
+    "losses.append(",
+    "first = train_one_epoch(params, model, optimizer, train_dl)\n"
+    'export([model.state_dict(), params.batch_idx_train, first], f"between-{epoch}.data")\n'
+    "losses.append(",
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("way", "step"), [("decorator", 19), ("launcher", 19), ("launcher", 16)])
+def test_a_file_that_is_written_between_two_calls_keeps_its_weights(tmp_path, way, step):
+    for each in ("plain", way):
+        write(tmp_path, in_a_function(loop(body=TWO_CALLS)), each)
+    run(tmp_path, "plain", "--num-epochs", 2)
+    words = ["--num-epochs", 2, "--kill-at", step]
+    run(tmp_path, way, *words, expect=0 if way == "launcher" else -9)
+    assert (tmp_path / way / "killed").exists()
+    for _ in ("after the kill", "when it is finished"):
+        assert "later weights" not in run(tmp_path, way, *words)
+        for name in ("between-1.data", "between-2.data", "final.bin"):
+            assert not differences(load(tmp_path / "plain" / name), load(tmp_path / way / name)), name
+
+    for name in ("epoch-2-end-step-15.pt", "epoch-2-step-10.pt"):
+        (tmp_path / way / "safetrain/checkpoints" / name).unlink()
+    output = run(tmp_path, way, *words)
+    assert "no point is left from the end of call 1" in output and "no point is left from the start" in output
+
+
 @pytest.mark.parametrize("way", ["decorator", "launcher"])
 def test_a_while_loop_is_refused_before_a_file_is_written(tmp_path, way):
     write(tmp_path, in_a_function("epoch = 0\n" + loop("while epoch < 3:", f"epoch += 1\n{BODY}")), way)

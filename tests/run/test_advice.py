@@ -72,7 +72,7 @@ def test_a_new_rate_takes_effect_with_every_scheduler(tmp_path, kind):
     step(old)
     for name, part in new.stateful().items():
         part.load_state_dict(old.stateful()[name].state_dict())
-    assert rates.follow_changed_flag(new, {"lr": 0.4}, {"lr": 0.1})
+    rates.follow_changed_flag(new, {"lr": 0.4}, {"lr": 0.1})
     assert step(new) == pytest.approx(step(old) / 4)
 
 

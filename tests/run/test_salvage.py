@@ -16,7 +16,9 @@ from torch.utils.data import DataLoader
 
 import safetrain
 from safetrain.data import layouts, quarantine, rules
+from safetrain.data.ban_sources import BanSources
 from safetrain.demo import corpus, train
+from safetrain.errors import UsageError
 from safetrain.policy.faults import Culprit
 from safetrain.state import sources
 from tests import toy
@@ -295,3 +297,18 @@ def test_the_quarantine_file_reads_back_and_feeds_lhotse(tmp_path):
     assert quarantine.read(tmp_path / "q.txt").keys() == set(names)
     with open(tmp_path / "q.txt", encoding="utf-8") as file:  # the line from docs/data.md
         assert {line.split("\t")[0].strip() for line in file} >= set(names)
+
+
+def test_a_cut_that_is_banned_anew_is_left_out_from_its_new_position(tmp_path):
+    culprit = Culprit("cut", "fails", fingerprint="0" * 16)
+    for since in (quarantine.BanStart("epoch 1", 3), quarantine.BanStart("epoch 2", 5)):
+        quarantine.add(tmp_path / "list", [culprit], since)
+    bans = quarantine.Bans(quarantine.read(tmp_path / "list"))
+    bans.epoch = "epoch 2"
+    assert [bans.hold("cut", lambda: culprit.fingerprint, position) for position in (4, 5)] == [False, True]
+
+
+def test_the_sources_of_bans_from_a_later_release_are_refused(tmp_path):
+    (tmp_path / "sources").write_text('{"version": 2, "other": "fields"}\n')
+    with pytest.raises(UsageError, match="has version 2"):
+        BanSources(tmp_path / "sources").outdated()

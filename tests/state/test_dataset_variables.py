@@ -1,8 +1,15 @@
 """What a dataset changes as it makes batches is restored or named, and its settings are left alone."""
 
+import importlib
+import pickle
+import sys
 from types import SimpleNamespace
 
-from safetrain.state.dataset_variables import DatasetVariables
+import pytest
+import torch
+
+from safetrain.data.workers import LoaderWorkers
+from safetrain.state import rng, sources
 
 BATCHES = 0
 
@@ -53,22 +60,176 @@ class Lazy:
         return self.table[index]
 
 
+def watching(dataset):
+    generators = rng.Generators(torch.device("cpu"))
+    generators.watch("dataset", dataset)
+    return generators
+
+
 def test_counts_come_back_wherever_they_live_and_a_new_setting_wins():
     first = Counting()
     first[SimpleNamespace()]
-    saved = DatasetVariables(first, "dataset").capture()
+    saved = watching(first).capture()
     *counts, _ = first[SimpleNamespace()]
     second = Counting(language="de")
-    DatasetVariables(second, "dataset").restore(saved)
-    assert saved["not_kept"] == []
+    watching(second).restore(saved)
+    assert not rng.variables_not_kept(saved)
     assert second[SimpleNamespace()] == (*counts, "de")
 
 
 def test_a_flag_is_not_restored_without_the_object_that_it_stands_for():
     first = Lazy()
     first[0]
-    saved = DatasetVariables(first, "dataset").capture()
+    saved = watching(first).capture()
     second = Lazy()
-    DatasetVariables(second, "dataset").restore(saved)
-    assert saved["not_kept"] == ["table"]
+    watching(second).restore(saved)
+    assert rng.variables_not_kept(saved) == {"table"}
     assert second[0] == 7
+
+
+TOP = """\
+import random
+import numpy as np
+import other_file
+
+COUNT = 0
+LATE = None
+RNG = random.Random(1)
+NUMPY = np.random.default_rng(2)
+SEEN = []
+TABLE = {"a": 1}
+
+
+class Stats:
+    cuts = 0
+    history = []
+
+    def add(self):
+        self.cuts += 1
+        return self.cuts
+
+
+STATS = Stats()
+
+
+class Base:
+    def draw(self):
+        self.drawn = getattr(self, "drawn", 0) + 1
+        return self.drawn
+
+
+def late():
+    global LATE
+    LATE = LATE or random.Random(3)
+    return LATE.random()
+
+
+def make_noter():
+    notes = []
+    return lambda: notes.append(1)
+
+
+noter = make_noter()
+
+
+class Dataset(Base):
+    made = 0
+
+    @staticmethod
+    def static():
+        global COUNT
+        COUNT += 1
+        return COUNT
+
+    @classmethod
+    def of_class(cls):
+        cls.made += 1
+        return cls.made
+
+    @property
+    def next_number(self):
+        self.number = getattr(self, "number", 0) + 1
+        return self.number
+
+    def own_generator(self):
+        if not hasattr(self, "rng"):
+            self.rng = random.Random(4)
+        return self.rng.random()
+
+    def __getitem__(self, index):
+"""
+KEPT = {
+    "a static method": "return self.static()",
+    "a class method": "return self.of_class()",
+    "a property": "return self.next_number",
+    "a base class": "return super().draw()",
+    "a global generator": "return RNG.random() + NUMPY.random() + TABLE['a']",
+    "a global generator made on first use": "return late()",
+    "an attribute made on first use": "return self.own_generator()",
+    "a global object": "return STATS.add()",
+    "a named class": "Stats.cuts += 1; return Stats.cuts",
+    "another file's global": "other_file.count += 1; return other_file.count",
+    "another file's function": "return other_file.draw()",
+}
+NOT_KEPT = {"SEEN": "SEEN.append(index)", "Stats.history": "STATS.history.append(index)", "notes": "noter()"}
+OTHER_FILE = "import random\ncount = 0\nRNG = random.Random(5)\n\ndef draw():\n    return RNG.random()\n"
+
+
+@pytest.fixture
+def new_process(tmp_path, monkeypatch):
+    """Gives a function that imports a dataset's module anew, as a resumed process does."""
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "other_file.py").write_text(OTHER_FILE)
+
+    def forget():
+        for name in ("their_data", "other_file"):
+            sys.modules.pop(name, None)
+
+    def start(line):
+        (tmp_path / "their_data.py").write_text(f"{TOP}        {line}\n")
+        forget()
+        importlib.invalidate_caches()
+        return importlib.import_module("their_data").Dataset()
+
+    yield start
+    forget()
+
+
+@pytest.mark.parametrize("way", KEPT)
+def test_the_next_batch_after_a_resume_is_the_uninterrupted_one(new_process, way):
+    first = new_process(KEPT[way])
+    generators = watching(first)
+    earlier = first[0]
+    generators.after_batch()
+    saved = pickle.dumps(generators.capture())
+    expected = first[1]
+
+    second = new_process(KEPT[way])
+    watching(second).restore(pickle.loads(saved))
+    assert second[1] == expected != earlier
+    assert not generators.variables_not_kept("dataset")
+
+
+@pytest.mark.parametrize("name", NOT_KEPT)
+def test_a_container_outside_the_dataset_that_it_changes_is_named(new_process, name):
+    dataset = new_process(NOT_KEPT[name])
+    generators = watching(dataset)
+    dataset[0]
+    generators.after_batch()
+    assert generators.variables_not_kept("dataset") == {name}
+
+
+def test_the_installed_package_of_the_training_loop_is_the_users_also_in_a_spawned_worker(new_process, monkeypatch):
+    monkeypatch.setattr(sources, "is_installed", lambda file: True)
+    monkeypatch.setattr(sources, "training_packages", set())
+    first = new_process(KEPT["a property"])
+    assert not sources.is_own("their_data")
+    sources.note_training_function(sys.modules["their_data"].late)
+    sent = pickle.dumps(LoaderWorkers(first, launched=False))
+    generators = watching(first)
+    first[0]
+
+    sources.training_packages.clear()
+    worker = pickle.loads(sent)
+    worker.restore({"rng": generators.capture()})
+    assert worker._dataset[1] == 2

@@ -27,7 +27,8 @@ from safetrain.patching import Lifetime, Patches
 from safetrain.recipe import tokens
 from safetrain.state import health, rng
 from safetrain.state.snapshot import ModelState
-from safetrain.step.passes import Call, Passes, entry_at
+from safetrain.step.call import Call, entry_at
+from safetrain.step.passes import Passes
 from safetrain.text import one_line
 
 _DTYPES = {str(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32)}

@@ -11,8 +11,8 @@ from safetrain.diagnose.verify.orders import Notes
 from safetrain.patching import Patches
 from safetrain.run.epoch import Epoch
 from safetrain.step import results
+from safetrain.step.call import Call
 from safetrain.step.hooks import Failure, Remedy
-from safetrain.step.passes import Call
 
 if TYPE_CHECKING:
     from lhotse.cut import Cut

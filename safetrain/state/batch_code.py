@@ -1,0 +1,112 @@
+"""Finding the user's code that can run while a dataset makes a batch, and the objects that this code can change."""
+
+import inspect
+import itertools
+import types
+from collections.abc import Container
+from typing import Any
+
+from safetrain.state import bytecode, sources
+from safetrain.state.namespaces import Cells, Globals, Namespace
+from safetrain.state.private_rng import parts
+from safetrain.state.reach import Kind, Reach
+
+_METHODS_THAT_MAKE_BATCHES = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
+_KINDS_OF_DATA = (Kind.RANDOM, Kind.DICT, Kind.LIST, Kind.TUPLE, Kind.SET, Kind.OBJECT)
+
+
+class BatchCode:
+    """Reads the functions and methods that a dataset and its transforms can call.
+
+    All names are the same in every process.
+    """
+
+    def __init__(self, dataset: object, name: str) -> None:
+        self.dataset = dataset
+        self.parts: dict[str, Any] = {}  # the dataset, `shared`, and all that they hold
+        self.shared: dict[str, object] = {}  # the data that the code names in globals, closures and classes
+        self.used = set(_METHODS_THAT_MAKE_BATCHES)  # the attributes that the code names
+        self.assigned: set[str] = set()  # the attributes that it assigns
+        self.scopes: dict[str, Namespace] = {}  # the globals and closure variables that it assigns
+
+        self._reach = Reach()
+        self._classes: dict[type, None] = {}
+        self._functions: set[types.FunctionType] = set()
+        self._part_ids: set[int] = set()
+        self._add_parts(dataset, name)
+        self._read_methods()
+
+    def _add_parts(self, root: object, name: str) -> None:
+        new = {key: part for key, part in parts(root, name) if id(part) not in self._part_ids}
+        self.parts.update(new)
+        self._part_ids.update(map(id, new.values()))
+        for part in new.values():
+            self._add_class(type(part))
+            if isinstance(part, type):
+                self._add_class(part)
+            self._read(part.__func__ if isinstance(part, types.MethodType) else part)
+
+    def _add_class(self, cls: type) -> None:
+        self._classes.update(dict.fromkeys(base for base in cls.__mro__ if sources.is_own(base.__module__)))
+
+    def _read_methods(self) -> None:
+        """Read each member of a class that the code names. That may name more, so go on until nothing new turns up."""
+        done: set[tuple[type, str]] = set()
+        while pending := [each for each in itertools.product(self._classes, sorted(self.used)) if each not in done]:
+            done.update(pending)
+            for cls, name in pending:
+                if name in vars(cls) and (name in _METHODS_THAT_MAKE_BATCHES or not name.startswith("__")):
+                    self._follow(f"{cls.__name__}.{name}", bytecode.unwrap_method(vars(cls)[name]))
+
+    def _read(self, function: object) -> None:
+        if not inspect.isfunction(function):
+            return
+        function = inspect.unwrap(function)
+        if not inspect.isfunction(function) or function in self._functions or not sources.is_own(function.__module__):
+            return
+        self._functions.add(function)
+        names = bytecode.names_in(function.__code__)
+        self.used.update(names.attributes)
+        self.assigned.update(names.assigned_attributes)
+
+        cells = Cells.of(function)
+        for name, value in cells.copy().items():
+            self._follow(name, value)
+        cells.names = [name for name in cells.names if name in names.assigned_cells]
+        self._add_scope(f"{function.__qualname__}.closure", cells)
+        self._add_scope(f"{function.__qualname__}.globals", Globals(function.__globals__, names.assigned_globals))
+
+        for name in names.globals:
+            value = function.__globals__.get(name)
+            self._follow(name, value)
+            # The function may name the globals of another file as attributes, as in `utils.counter`.
+            if isinstance(value, types.ModuleType) and sources.is_own(value.__name__):
+                self._follow_module(name, vars(value), names)
+
+    def _follow_module(self, name: str, namespace: dict[str, Any], names: bytecode.Names) -> None:
+        for attribute in names.attributes:
+            self._follow(f"{name}.{attribute}", namespace.get(attribute))
+        assigned = [attribute for attribute in names.assigned_attributes if attribute in namespace]
+        self._add_scope(name, Globals(namespace, assigned))
+
+    def _follow(self, name: str, value: object) -> None:
+        """Take in a value that the code names outside the dataset's own attributes."""
+        if isinstance(value, type):
+            self._add_parts(value, name)
+        elif self._reach.kind(value) in _KINDS_OF_DATA and all(value is not each for each in self.shared.values()):
+            name = _unused(name, self.shared)
+            self.shared[name] = value
+            self._add_parts(value, name)
+        else:
+            self._read(value)
+
+    def _add_scope(self, name: str, scope: Namespace) -> None:
+        if scope.names:
+            self.scopes[_unused(name, self.scopes)] = scope
+
+
+def _unused(name: str, taken: Container[str]) -> str:
+    """Return the name, with as many primes as it takes to make it a new one."""
+    while name in taken:
+        name += "'"
+    return name
