@@ -166,6 +166,7 @@ def test_no_line_of_a_finished_epoch_runs_again(tmp_path, shape, way):
 
 TWO_CALLS = BODY.replace(
     "losses.append(",
+    'export(model.state_dict(), f"top-{epoch}.data")\n'
     "first = train_one_epoch(params, model, optimizer, train_dl)\n"
     'export([model.state_dict(), params.batch_idx_train, first], f"between-{epoch}.data")\n'
     "losses.append(",
@@ -183,7 +184,7 @@ def test_a_file_that_is_written_between_two_calls_keeps_its_weights(tmp_path, wa
     assert (tmp_path / way / "killed").exists()
     for _ in ("after the kill", "when it is finished"):
         assert "later weights" not in run(tmp_path, way, *words)
-        for name in ("between-1.data", "between-2.data", "final.bin"):
+        for name in ("top-2.data", "between-1.data", "between-2.data", "final.bin"):
             assert not differences(load(tmp_path / "plain" / name), load(tmp_path / way / name)), name
 
     for name in ("epoch-2-end-step-15.pt", "epoch-2-step-10.pt"):
