@@ -29,7 +29,7 @@ from tests.icefall import kit
 def lost_to_the_thread(checkpointer):
     """Seconds for which Python code, which bounds a step on a GPU, is kept waiting by the check and the write."""
     began, worked = time.perf_counter(), time.thread_time()
-    while not checkpointer.has_result:
+    while checkpointer._job is not None and not checkpointer.has_result:  # `save` settles a job that ends at once.
         sum(range(2000))
         os.getcwd()  # gives up the GIL, as each torch call does
     return time.perf_counter() - began - (time.thread_time() - worked)
