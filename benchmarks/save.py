@@ -14,6 +14,8 @@ from collections import defaultdict
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 import safetrain
 from benchmarks.common import default_zipformer
 from benchmarks.figures import seconds, spread
@@ -27,11 +29,15 @@ from tests.icefall import kit
 
 
 def lost_to_the_thread(checkpointer):
-    """Seconds for which Python code, which bounds a step on a GPU, is kept waiting by the check and the write."""
+    """Seconds for which Python code, which bounds a step on a GPU, is kept waiting by the check and the write.
+
+    The loop alternates between Python and a small operator, which gives up the GIL about as long as a kernel launch.
+    """
+    matrix = torch.ones(64, 64)
     began, worked = time.perf_counter(), time.thread_time()
     while checkpointer._job is not None and not checkpointer.has_result:  # `save` settles a job that ends at once.
-        sum(range(2000))
-        os.getcwd()  # gives up the GIL, as each torch call does
+        sum(range(1000))
+        torch.mm(matrix, matrix)
     return time.perf_counter() - began - (time.thread_time() - worked)
 
 
@@ -52,7 +58,9 @@ def measure(rank, ranks, folder, rounds):
 
         def point(name="disk", keep=keep):
             times[name].append(seconds(checkpointer.save, *arguments, keep, wait=False))
+            began = time.perf_counter()
             times[f"{name} thread"].append(lost_to_the_thread(checkpointer))
+            times[f"{name} background"].append(time.perf_counter() - began)
             assert bool(checkpointer.settle().path) == bool(keep) and checkpointer.memory.outlives_process
 
         def in_memory():
@@ -77,6 +85,7 @@ def measure(rank, ranks, folder, rounds):
         f"  the first in each slot: {spread(times['first'], ' s')}",
         f"a point for the disk stalls for {spread(times['disk'], ' s')}",
         f"  against icefall's save: {spread([a / b for a, b in zip(times['disk'], times['icefall'], strict=True)])}",
+        f"  it is written in the background in {spread(times['disk background'], ' s')}",
         f"  Python time lost while it is written: {spread(times['disk thread'], ' s')}",
         f"a point that is waited for, with its sync: {spread(times['waited'][1:], ' s')}",
         f"host memory for both kinds: {held / 1e6:.0f} MB, for a state of {checkpointer.memory.size / 1e6:.0f} MB",
