@@ -38,6 +38,7 @@ def recovery(folder, exp_dir, words):
 
 
 if __name__ == "__main__":
+    os.environ["FRESH_INTERPRETERS"] = "1"  # The tests' own interpreters have imported torch beforehand.
     with tempfile.TemporaryDirectory() as name:
         folder, pairs = Path(name), []
         corpus.prepare(folder)
