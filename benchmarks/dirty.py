@@ -1,8 +1,9 @@
 """The time of each epoch on a corpus with 3% of bad cuts, against the same corpus without the damage.
 
-python -m benchmarks.dirty
+python -m benchmarks.dirty [--rounds 2]
 """
 
+import argparse
 import csv
 import tempfile
 from pathlib import Path
@@ -11,7 +12,7 @@ from benchmarks.figures import spread
 from tests.icefall import kit
 
 SCRIPT = "egs/librispeech/ASR/zipformer/train.py"
-CUTS, EPOCHS, ROUNDS = 1200, 2, 2
+CUTS, EPOCHS = 1200, 2
 
 
 def seconds_by_epoch(data, exp_dir):
@@ -23,12 +24,12 @@ def seconds_by_epoch(data, exp_dir):
     return [each[-1] - each[0] for each in times]
 
 
-def main(folder):
+def main(folder, rounds):
     kit.librispeech_like(folder / "clean", CUTS)
     kit.musan_like(folder / "clean")
     kit.dirty_like(folder / "dirty", CUTS)
     first, later = [], []
-    for number in range(ROUNDS):
+    for number in range(rounds):
         clean, dirty = (seconds_by_epoch(folder / name, folder / f"{name}-{number}") for name in ("clean", "dirty"))
         print(f"clean {[round(each, 1) for each in clean]} s, dirty {[round(each, 1) for each in dirty]} s", flush=True)
         first.append(dirty[0] / clean[0])
@@ -37,5 +38,8 @@ def main(folder):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=2)
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        main(Path(name))
+        main(Path(name), args.rounds)
