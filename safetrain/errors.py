@@ -1,5 +1,7 @@
 """The exceptions that end a run or a command. Each carries its exit code."""
 
+from pathlib import Path
+
 from safetrain.text import printable
 
 
@@ -17,6 +19,16 @@ class UsageError(SafetrainError, ValueError):
     """Bad usage, configuration or input file."""
 
     exit_code = 2
+
+
+class NewerFormat(UsageError):
+    """A later safetrain has written the file. It is never passed over, which would silently throw its contents away."""
+
+    @classmethod
+    def check(cls, path: Path, version: int, newest_known: int) -> None:
+        """Raise the error if the file's version is newer than the newest that this safetrain knows."""
+        if version > newest_known:
+            raise cls(f"{path} has version {version}, and this safetrain reads version {newest_known}. Upgrade it.")
 
 
 class GaveUp(SafetrainError, RuntimeError):

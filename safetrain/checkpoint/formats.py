@@ -11,13 +11,9 @@ from typing import Any
 from safetrain.checkpoint import icefall_files, loading
 from safetrain.checkpoint.point import VERSION, AtFetch, Facts, Point, Position, RankState
 from safetrain.conventions.names import EPOCH, STEP
-from safetrain.errors import UsageError
+from safetrain.errors import NewerFormat, UsageError
 
 KEY = "safetrain"
-
-
-class NewerFormat(UsageError):
-    """A later safetrain has written the file. It is never passed over, which would silently throw training away."""
 
 
 def contents_of(point: Point) -> dict[str, Any]:
@@ -99,8 +95,7 @@ def checked(contents: Mapping[str, Any], path: Path) -> Point:
     version = contents[KEY].get("version") if isinstance(contents[KEY], dict) else None
     if not isinstance(version, int):
         raise UsageError(f"{path} is damaged: it has no format version")
-    if version > VERSION:
-        raise NewerFormat(f"{path} has version {version}, and this safetrain reads version {VERSION}. Upgrade it.")
+    NewerFormat.check(path, version, VERSION)
     try:
         point = point_in(contents)
         if _fits_together(point):

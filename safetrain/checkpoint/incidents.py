@@ -14,7 +14,7 @@ import torch
 
 from safetrain import files
 from safetrain.checkpoint import saving, signatures
-from safetrain.errors import UsageError
+from safetrain.errors import NewerFormat, UsageError
 from safetrain.records import events
 from safetrain.records.folder import Folder
 from safetrain.state import health
@@ -177,6 +177,5 @@ def read_facts(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is not an incident folder: {FACTS}: {error.strerror}") from None
     except (ValueError, TypeError, KeyError):
         raise UsageError(f"{path / FACTS} is damaged") from None
-    if version > VERSION:
-        raise UsageError(f"{path} has version {version}, and this safetrain reads version {VERSION}. Upgrade it.")
+    NewerFormat.check(path, version, VERSION)
     return facts

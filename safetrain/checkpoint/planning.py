@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetrain.checkpoint import changes, formats, lineage, memory, points, saving
-from safetrain.checkpoint.formats import NewerFormat
 from safetrain.checkpoint.lineage import Origin
 from safetrain.checkpoint.point import Point, Position
 from safetrain.commands import Invocation, as_keywords
 from safetrain.conventions import names
 from safetrain.conventions.files import EPOCH_FILES, FIRST_WARNING_FILE, STEP_FILES, is_step_file, step_file
-from safetrain.errors import UsageError
+from safetrain.errors import NewerFormat, UsageError
 from safetrain.records.folder import Folder
 from safetrain.text import some
 

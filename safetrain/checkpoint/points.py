@@ -72,8 +72,9 @@ class Points:
             if not self._leave_free(size):  # filling the disk even for a moment could fail a write of the recipe's
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         path = add(self.folder, point, before_replacing)
+        on_disk = self.entries()
         # The start of the next epoch makes the end of the last one redundant.
-        entries = [entry for entry in self.entries() if not entry.done or entry.path == path]
+        entries = [entry for entry in on_disk if not entry.done or entry.path == path]
         kept = {path, *(entry.path for entry in entries[-keep:])}
         # A rollback may need the start of this epoch, and its message the start of the one before.
         for epoch in (point.position.epoch, point.position.epoch - 1):
@@ -81,9 +82,9 @@ class Points:
             if of_epoch:
                 kept.add(of_epoch[0].path)
         # If the script calls its loop more than once in an epoch, the lines between the calls need these on a resume.
-        ends_of_calls = [entry for entry in self.entries() if entry.done and entry.epoch == point.position.epoch]
+        ends_of_calls = [entry for entry in on_disk if entry.done and entry.epoch == point.position.epoch]
         kept.update(entry.path for entry in ends_of_calls[-keep:])
-        self.delete([entry for entry in self.entries() if entry.path not in kept])
+        self.delete([entry for entry in on_disk if entry.path not in kept])
         self._leave_free(room.HEADROOM * path.stat().st_size, path)
         return path
 

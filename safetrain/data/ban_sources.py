@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from safetrain import files
-from safetrain.errors import UsageError
+from safetrain.errors import NewerFormat
 from safetrain.state import sources
 
 VERSION = 1
@@ -57,10 +57,7 @@ class BanSources:
                 record = json.loads(line)
             except ValueError:  # A kill may have cut the line short.
                 continue
-            if (version := record["version"]) > VERSION:
-                raise UsageError(
-                    f"{self._path} has version {version}, and this safetrain reads version {VERSION}. Upgrade it."
-                )
+            NewerFormat.check(self._path, record["version"], VERSION)
             yield record
 
 

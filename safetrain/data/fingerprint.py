@@ -21,7 +21,7 @@ from safetrain import __version__
 from safetrain.conventions.names import CHANGING_KEYS, EXP_DIR
 from safetrain.data import samplers
 from safetrain.data.inputs import Unknowable
-from safetrain.state import objects, private_rng, sources
+from safetrain.state import bytecode, objects, private_rng, sources
 
 _MAX_OBJECTS = 200_000
 _PRIVATE_SETTINGS = ("_filter_fn", "_transforms", "_orig_items")
@@ -133,10 +133,7 @@ class _Describer(pickle.Pickler):
             return cls.__name__
         members = {}
         for name, member in vars(cls).items():
-            if hasattr(member, "__func__"):  # a static method or a class method counts as its function
-                member = member.__func__
-            elif hasattr(member, "fget"):  # a property counts as its getter
-                member = member.fget
+            member = bytecode.unwrap_method(member)
             is_machinery = name.startswith(("__", "_abc_")) or inspect.isdatadescriptor(member)
             if inspect.isfunction(member) or not is_machinery:
                 members[name] = member

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from safetrain import files
 from safetrain.data.ban_sources import BanSources
-from safetrain.errors import UsageError
+from safetrain.errors import NewerFormat, UsageError
 from safetrain.policy.faults import Culprit
 from safetrain.records.folder import Folder
 from safetrain.text import count, one_line
@@ -140,8 +140,8 @@ def read(path: Path, warn: Callable[[str], None] = lambda message: None) -> dict
     except UnicodeError as error:
         raise UsageError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
     version = re.match(r'"?# safetrain quarantine, version (\d+)', text)
-    if version and int(version[1]) > VERSION:
-        raise UsageError(f"{path} has version {version[1]}, and this safetrain reads version {VERSION}. Upgrade it.")
+    if version:
+        NewerFormat.check(path, int(version[1]), VERSION)
     bans: dict[str, list[Ban]] = {}
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         if line.lstrip('"').startswith("# ") or not line.strip():

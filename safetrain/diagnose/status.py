@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetrain import files
-from safetrain.errors import UsageError
+from safetrain.errors import NewerFormat, UsageError
 from safetrain.records import events, ledger, locks, status_file, validations
 from safetrain.records.folder import POINT_NAME, Folder
 from safetrain.records.status_file import RunState
@@ -77,8 +77,8 @@ def status(folder: Folder) -> dict[str, Any]:
     record = current_record(folder)
     now = files.disk_time(folder.root)
     version = record.get("version")
-    if isinstance(version, int) and version > status_file.VERSION:
-        raise UsageError(f"{folder.status} has version {version}, and this safetrain reads version 1. Upgrade it.")
+    if isinstance(version, int):
+        NewerFormat.check(folder.status, version, status_file.VERSION)
     rows = _last_rows(folder)
     recent = list(events.parse(files.tail(folder.events, _TAIL_BYTES)))
     point = _last_point(folder)

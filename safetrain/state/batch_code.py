@@ -3,12 +3,12 @@
 import inspect
 import itertools
 import types
-from collections.abc import Container
 from typing import Any
 
 from safetrain.state import bytecode, sources
-from safetrain.state.namespaces import Cells, Globals, Namespace
-from safetrain.state.private_rng import parts
+from safetrain.state.namespaces import Cells, Globals, Namespace, unused_name
+from safetrain.state.objects import GENERATOR_TYPES
+from safetrain.state.private_rng import MAX_TRANSFORMS, parts
 from safetrain.state.reach import Kind, Reach
 
 _METHODS_THAT_MAKE_BATCHES = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
@@ -35,6 +35,13 @@ class BatchCode:
         self._part_ids: set[int] = set()
         self._add_parts(dataset, name)
         self._read_methods()
+
+    def hides_generators(self, value: object) -> bool:
+        """Return whether `value` is a container too long to be searched, whose first item has an unseen generator."""
+        if not isinstance(value, (dict, list, tuple)) or len(value) <= MAX_TRANSFORMS:
+            return False
+        first = next(iter(value.values() if isinstance(value, dict) else value))
+        return any(isinstance(part, GENERATOR_TYPES) and id(part) not in self._part_ids for _, part in parts(first, ""))
 
     def _add_parts(self, root: object, name: str) -> None:
         new = {key: part for key, part in parts(root, name) if id(part) not in self._part_ids}
@@ -94,7 +101,7 @@ class BatchCode:
         if isinstance(value, type):
             self._add_parts(value, name)
         elif self._reach.kind(value) in _KINDS_OF_DATA and all(value is not each for each in self.shared.values()):
-            name = _unused(name, self.shared)
+            name = unused_name(name, self.shared)
             self.shared[name] = value
             self._add_parts(value, name)
         else:
@@ -102,11 +109,4 @@ class BatchCode:
 
     def _add_scope(self, name: str, scope: Namespace) -> None:
         if scope.names:
-            self.scopes[_unused(name, self.scopes)] = scope
-
-
-def _unused(name: str, taken: Container[str]) -> str:
-    """Return the name, with as many primes as it takes to make it a new one."""
-    while name in taken:
-        name += "'"
-    return name
+            self.scopes[unused_name(name, self.scopes)] = scope

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, Sampler
 
 from safetrain.backend import internals
 from safetrain.state import bytecode, sources
-from safetrain.state.namespaces import Attributes, Cells, Globals, Namespace
+from safetrain.state.namespaces import Attributes, Cells, Globals, Namespace, unused_name
 from safetrain.state.reach import Kind, Reach
 
 _KINDS_WITH_CODE = (Kind.CODE, Kind.OBJECT, Kind.MODULE)
@@ -62,10 +62,8 @@ class _Search:
         ]
         scopes: dict[str, Namespace] = {}
         for name, scope in (*files, *self._other_scopes):
-            while name in scopes:
-                name += "'"
             if scope.names:
-                scopes[name] = scope
+                scopes[unused_name(name, scopes)] = scope
         return scopes
 
     def follow(self, value: object) -> list[object]:

@@ -50,6 +50,9 @@ class DatasetVariables:
             for key in code.used & getattr(part, "__dict__", {}).keys():
                 named[f"{cls.__name__}.{key}"] = vars(part)[key]
 
+        # To read hundreds of generators would slow every step, so their container counts as changed.
+        self.changed_containers.update(name for name, value in named.items() if code.hides_generators(value))
+
         # Each container is held with its last summary.
         self._containers = {
             name: (value, _summary(value)) for name, value in named.items() if isinstance(value, _CONTAINERS)

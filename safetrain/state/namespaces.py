@@ -1,7 +1,7 @@
 """Variables that can be read and assigned like the entries of a dict: closures' cells, globals and attributes."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Container, Iterable, Iterator, MutableMapping
 from types import CellType, FrameType
 from typing import Any
 
@@ -108,3 +108,10 @@ class ReadOnly(Namespace):
 
     def __delitem__(self, name: str) -> None:
         pass
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    """Return the name, with as many primes as it takes to make it a new one."""
+    while name in taken:
+        name += "'"
+    return name

@@ -83,7 +83,7 @@ class _Slot(NamedTuple):
 
 
 class PrivateGenerators:
-    """The random generators inside one object, and with `pass_counts` also lhotse's counts of passes.
+    """The random generators inside some objects, and with `pass_counts` also lhotse's counts of passes.
 
     An attribute that is None is watched too, since lhotse's transforms make their generators on first use.
     """
@@ -91,13 +91,18 @@ class PrivateGenerators:
     def __init__(self, root: object, name: str, *, pass_counts: bool = False) -> None:
         self._generators: dict[str, _Slot] = {}
         self._counts: dict[str, _Slot] = {}
+        self._pass_counts = pass_counts
+        self.add(root, name)
+
+    def add(self, root: object, name: str) -> None:
+        """Watch the generators inside one more object."""
         for owner_name, owner in parts(root, name):
             holder = members(owner)
             for key, value in holder.items():
                 is_unset_attribute = value is None and holder is _attributes(owner)
                 if isinstance(value, GENERATOR_TYPES) or is_unset_attribute:
                     self._generators[f"{owner_name}.{key}"] = _Slot(holder, key)
-                elif pass_counts and key in _PASS_COUNTS and is_lhotse(owner) and type(value) is int:
+                elif self._pass_counts and key in _PASS_COUNTS and is_lhotse(owner) and type(value) is int:
                     self._counts[f"{owner_name}.{key}"] = _Slot(holder, key)
 
     def capture(self) -> dict[str, Any]:

@@ -200,7 +200,7 @@ def test_a_transform_that_remembers_batches_is_named_as_not_kept(data, tmp_path,
     monkeypatch.setattr(speech, "Jitter", Echo)
     speech.guarded(0, 1, data, tmp_path, stop=3, workers=workers)
     (event,) = [event for event in events(tmp_path) if event["kind"] == "not_exact"]
-    assert "`Echo.last` in the dataset of train_dl has changed" in event["message"]
+    assert "`Echo.last` in the dataset of train_dl can change" in event["message"]
     caplog.clear()
     with caplog.at_level(logging.INFO):
         speech.guarded(0, 1, data, tmp_path, stop=4, workers=workers)

@@ -98,6 +98,17 @@ RNG = random.Random(1)
 NUMPY = np.random.default_rng(2)
 SEEN = []
 TABLE = {"a": 1}
+BY_SPEAKER = {speaker: random.Random(speaker) for speaker in range(200)}
+globals().update({f"TABLE_{number}": [number] for number in range(200)})
+
+
+class Room:
+    def __init__(self, rng):
+        self.rng = rng
+
+
+ROOMS = tuple(Room(random.Random(seed)) for seed in range(200))
+HALLS = [Room(RNG) for _ in range(200)]
 
 
 class Stats:
@@ -164,6 +175,8 @@ KEPT = {
     "a property": "return self.next_number",
     "a base class": "return super().draw()",
     "a global generator": "return RNG.random() + NUMPY.random() + TABLE['a']",
+    "a generator among many globals": "return RNG.random(), " + ", ".join(f"TABLE_{n}" for n in range(200)),
+    "a generator that many objects share": "return RNG.random() + HALLS[150].rng.random()",
     "a global generator made on first use": "return late()",
     "an attribute made on first use": "return self.own_generator()",
     "a global object": "return STATS.add()",
@@ -171,7 +184,13 @@ KEPT = {
     "another file's global": "other_file.count += 1; return other_file.count",
     "another file's function": "return other_file.draw()",
 }
-NOT_KEPT = {"SEEN": "SEEN.append(index)", "Stats.history": "STATS.history.append(index)", "notes": "noter()"}
+NOT_KEPT = {
+    "SEEN": "SEEN.append(index)",
+    "Stats.history": "STATS.history.append(index)",
+    "notes": "noter()",
+    "BY_SPEAKER": "BY_SPEAKER[150].random()",
+    "ROOMS": "ROOMS[150].rng.random()",
+}
 OTHER_FILE = "import random\ncount = 0\nRNG = random.Random(5)\n\ndef draw():\n    return RNG.random()\n"
 
 

@@ -159,7 +159,7 @@ class Feed:
         names = self._generators.variables_not_kept(self.name)
         for worker in workers.values():
             names |= rng.variables_not_kept(worker.get("rng") or {})
-        return [f"`{name}` in the dataset of {self.name} has changed, and would start over" for name in sorted(names)]
+        return [f"`{name}` in the dataset of {self.name} can change, and would start over" for name in sorted(names)]
 
     def take_back(self, saved: FeedState, suspects: int) -> None:
         """Note that a rollback has returned the training to `saved`, while the data goes on.
