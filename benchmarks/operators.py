@@ -6,10 +6,13 @@ It runs the script's own train_one_epoch in fp16, on the same two cuts with the 
 """
 
 import argparse
+import contextlib
+import random
 import tempfile
 from pathlib import Path
 from unittest import mock
 
+import torch
 from lhotse.utils import fix_random_seed
 
 import safetrain
@@ -21,6 +24,19 @@ from tests import gpu, helpers
 from tests.icefall import kit
 
 STEPS = 2
+
+
+@contextlib.contextmanager
+def without_saving():
+    """Leave out resume points, and the check at an epoch's end, which reads each tensor of the optimizer.
+
+    A `Mock` would hold on to those tensors until the next garbage collection, and so change the bytes in use.
+    """
+    with (
+        mock.patch("safetrain.checkpoint.saving.find_poison", lambda *args, **kwargs: []),
+        mock.patch("safetrain.run.point_saver.PointSaver.save", lambda *args, **kwargs: None),
+    ):
+        yield
 
 
 def measure(rank, ranks, folder):
@@ -36,18 +52,21 @@ def measure(rank, ranks, folder):
             params.update(batch_idx_train=5000, exp_dir=folder)
             start.load(exported, loop.device)
             loop.arguments["optimizer"].state.clear()  # ScaledAdam does more on some of its steps
-            # The check at an epoch's end reads each tensor of the optimizer, which has more of them in a longer one.
-            at_the_end = mock.patch("safetrain.checkpoint.saving.find_poison", return_value=[])
-            with mock.patch("safetrain.run.point_saver.PointSaver.save"), at_the_end, counting() as counts:
+            memory_at_start = torch.cuda.memory_allocated()
+            with without_saving(), counting() as counts:
                 function(**{**loop.arguments, "train_dl": [batch] * steps})
+            counts.conditions = {"bytes in use at the start": memory_at_start, "next random number": random.random()}
             return counts
 
-        for function in (loop.function, safetrain.guard(loop.function)):  # a first epoch does more than the others
+        functions = loop.function, safetrain.guard(loop.function)
+        for function in functions:  # a first epoch does more than the others
             epoch(function, 1)
-        plain, guarded = (
-            per_step(epoch(function, 1), epoch(function, 1 + STEPS), STEPS)
-            for function in (loop.function, safetrain.guard(loop.function))
-        )
+        short = [epoch(function, 1) for function in functions]
+        long = [epoch(function, 1 + STEPS) for function in functions]
+        # The zipformer chooses its branches by these, and a single Balancer has more operators than the guard.
+        for plain, guarded in (short, long):
+            assert plain.conditions == guarded.conditions, f"{plain.conditions} differ from {guarded.conditions}"
+        plain, guarded = (per_step(*epochs, STEPS) for epochs in zip(short, long, strict=True))
         size = sum(each.numel() for each in loop.parameters)
         return [f"{size / 1e6:.1f}M parameters, a batch of {tuple(batch['inputs'].shape)}", *report(plain, guarded)]
 
