@@ -9,6 +9,7 @@ BIN := $(VENV)/bin
 # Each is PYTHON-TORCH.
 VERSIONS ?= 3.10-2.1.2 3.12-2.7.1 3.13-2.14.1 3.14-2.10.0
 QUICK_TESTS := tests/oracle tests/run/test_rewrite.py tests/checkpoint/test_formats.py \
+	tests/state/test_dataset_variables.py \
 	tests/diagnose/test_verify.py::test_a_decorated_recipe_with_loader_workers_and_bad_cuts_of_its_own
 VERSION_TESTS ?= $(QUICK_TESTS) tests/run/test_skip.py tests/run/test_api.py tests/run/test_split.py \
 	tests/checkpoint/test_epoch_loop.py
