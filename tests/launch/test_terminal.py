@@ -33,10 +33,12 @@ HUNG_UP = "master, slave = os.openpty(); os.dup2(slave, 1); os.dup2(slave, 2); o
 def test_a_closed_terminal_saves_and_under_nohup_it_goes_on(tmp_path):
     exp_dir = tmp_path / "exp"
     command = toy_command(exp_dir, **SLOW, chatty=1, num_workers=1)
+    # The default is set again, because the tests themselves may run under nohup.
+    terminal = f"{HUNG_UP}; signal.signal(signal.SIGHUP, signal.SIG_DFL)"
     nohup = f"{HUNG_UP}; signal.signal(signal.SIGHUP, signal.SIG_IGN)"
     for prelude, number, code in (
         (CLOSED_PIPE, signal.SIGINT, 75),
-        (HUNG_UP, signal.SIGHUP, 75),
+        (terminal, signal.SIGHUP, 75),
         (nohup, signal.SIGHUP, 0),
     ):
         process = start_after(prelude, *command)
