@@ -50,8 +50,8 @@ class DatasetVariables:
             for key in code.used & getattr(part, "__dict__", {}).keys():
                 named[f"{cls.__name__}.{key}"] = vars(part)[key]
 
-        # To read hundreds of generators would slow every step, so their container counts as changed.
-        self.changed_containers.update(name for name, value in named.items() if code.hides_generators(value))
+        # To read hundreds of generators would slow every step, so their container is named as not kept.
+        self._unread_generators = {name for name, value in named.items() if code.hides_generators(value)}
 
         # Each container is held with its last summary.
         self._containers = {
@@ -71,7 +71,7 @@ class DatasetVariables:
     def capture(self) -> SavedVariables:
         values = {}
         generators = {}
-        not_kept = set(self.changed_containers)
+        not_kept = self.changed_containers | self._unread_generators
         for scope_name, scope in self._scopes.items():
             for key, value in scope.copy().items():
                 if type(value) in objects.SCALARS:
@@ -85,7 +85,7 @@ class DatasetVariables:
 
     def restore(self, saved: SavedVariables) -> None:
         """Set the saved values, but only if they are the whole state. `is_open` must not be set without its file."""
-        if saved["not_kept"]:
+        if set(saved["not_kept"]) - self._unread_generators:  # Those exist in this process too.
             return
         values = saved["values"]
         generators = saved.get("generators", {})

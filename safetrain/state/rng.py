@@ -56,8 +56,11 @@ class Generators:
         """Include the generators and the variables that `dataset` owns from now on."""
         code = BatchCode(dataset, name)
         self._watched[name] = PrivateGenerators(dataset, name)
+        # With a watcher of its own, a global generator is restored in place even if the dataset holds it too.
+        shared = PrivateGenerators({}, f"{name} shared")
         for key, value in code.shared.items():  # They go one by one, since a long dict would be taken for data.
-            self._watched[name].add({key: value}, f"{name} shared")
+            shared.add({key: value}, f"{name} shared")
+        self._watched[f"{name} shared"] = shared
         self._variables[name] = DatasetVariables(code, earlier=self._variables.get(name))
 
     def before_batch(self) -> None:

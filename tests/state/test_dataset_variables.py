@@ -146,6 +146,9 @@ noter = make_noter()
 class Dataset(Base):
     made = 0
 
+    def __init__(self):
+        self.borrowed = None
+
     @staticmethod
     def static():
         global COUNT
@@ -177,6 +180,7 @@ KEPT = {
     "a global generator": "return RNG.random() + NUMPY.random() + TABLE['a']",
     "a generator among many globals": "return RNG.random(), " + ", ".join(f"TABLE_{n}" for n in range(200)),
     "a generator that many objects share": "return RNG.random() + HALLS[150].rng.random()",
+    "a global generator that is also an attribute": "self.borrowed = RNG; return self.borrowed.random()",
     "a global generator made on first use": "return late()",
     "an attribute made on first use": "return self.own_generator()",
     "a global object": "return STATS.add()",
@@ -236,6 +240,19 @@ def test_a_container_outside_the_dataset_that_it_changes_is_named(new_process, n
     dataset[0]
     generators.after_batch()
     assert generators.variables_not_kept("dataset") == {name}
+
+
+def test_a_counter_is_kept_beside_generators_that_are_not(new_process):
+    line = "return self.next_number, len(BY_SPEAKER)"
+    first = new_process(line)
+    generators = watching(first)
+    first[0]
+    generators.after_batch()
+
+    second = new_process(line)
+    watching(second).restore(generators.capture())
+    assert second[1] == (2, 200)
+    assert generators.variables_not_kept("dataset") == {"BY_SPEAKER"}
 
 
 def test_the_installed_package_of_the_training_loop_is_the_users_also_in_a_spawned_worker(new_process, monkeypatch):
