@@ -32,6 +32,13 @@ def broken(owner, name):
     )
 
 
+# The test puts the launcher's temporary folder beside the experiment's. The plain run, which goes on at the same time,
+# must leave it alone. Without a match, `rm` fails.
+CLEANER = """
+def empty_temporary_folder(params):
+    if params.exp_dir.name != "plain":
+        subprocess.run("rm -r safetrain-*", shell=True, cwd=params.exp_dir.parent, check=True)
+"""
 LONG = {"batches": 130, "valid_interval": 999}
 # Each has its lines, and may have flags.
 SITUATIONS = {
@@ -81,7 +88,7 @@ SITUATIONS = {
         at_step_3("import shutil; shutil.rmtree(params.exp_dir / 'safetrain', ignore_errors=True)"),
     ),
     "a cleaner that empties the temporary folder": (
-        at_step_3("subprocess.run('rm -rf \"$TMPDIR\"/safetrain-*', shell=True)"),
+        at_step_3("empty_temporary_folder(params)") + CLEANER,
     ),
     "an early exit with success": (
         "own_epochs = toy.run\ndef run(*args, **named):\n    own_epochs(*args, **named)\n    sys.exit(0)\n"
@@ -93,13 +100,12 @@ SITUATIONS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SITUATIONS)
-def test_the_launcher_finishes_as_the_plain_script_does(tmp_path, monkeypatch, name):
+def test_the_launcher_finishes_as_the_plain_script_does(tmp_path, name):
     lines, values = (*SITUATIONS[name], {"num_epochs": 2})[:2]
     script = edited(tmp_path, lines)
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
     runs = (
         plain(script, tmp_path / "plain", **values),
-        launch(script, tmp_path / "exp", "restart.hang_timeout=1", **values),
+        launch(script, tmp_path / "exp", "restart.hang_timeout=1", env={"TMPDIR": str(tmp_path)}, **values),
     )
     results = list(map(finish, runs))
     assert [result.code for result in results] == [0, 0], [result.output[-3000:] for result in results]
