@@ -59,7 +59,7 @@ def manifest_checksum(choice: Any) -> int:
 
 def generators_of(sampler: object) -> PrivateGenerators:
     """Find the generators and pass counters that the sampler's manifests hold."""
-    return PrivateGenerators(samplers.manifests_of(sampler), "manifests", pass_counts=True)
+    return PrivateGenerators(samplers.manifests_of(sampler), "manifests")
 
 
 class Segments:

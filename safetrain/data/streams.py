@@ -154,7 +154,7 @@ class _TwinStream(DatasetStandIn, IterableDataset[Loaded]):
         return bool(self._progress) and has_iterator and not self._inner.reset_on_iter
 
     def _owned_generators(self) -> private_rng.PrivateGenerators:
-        return private_rng.PrivateGenerators(self._inner, "stream", pass_counts=True)
+        return private_rng.PrivateGenerators(self._inner, "stream", dataset=self._inner.dataset)
 
     def _progress_at_start(self) -> WorkerState:
         return {

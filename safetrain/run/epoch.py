@@ -72,6 +72,7 @@ class Epoch(Hooks):
         session = self._session
         cache = session.folder.cache if self._saves_points else None
         feeds = session.feeds.for_epoch(self._training.train_loaders, self.wiring.bans, self.patches, cache)
+        session.feeds.watch_validation(self._training.valid_loaders)
         self.step.fetcher.feeds = feeds
         for name, feed in feeds.items():
             feed.wanted.blocked = {

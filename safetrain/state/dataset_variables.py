@@ -6,15 +6,15 @@ that a new flag takes effect in a resumed run.
 
 import inspect
 import itertools
-import random
 import types
 from collections import deque
 from typing import Any, TypedDict
 
 from safetrain.state import objects, sources
 from safetrain.state.batch_code import BatchCode
+from safetrain.state.generator_slots import Slot
 from safetrain.state.namespaces import Attributes
-from safetrain.state.private_rng import read_generator, write_generator
+from safetrain.state.private_rng import slots_in
 
 _CONTAINERS = (dict, list, set, deque)
 _ITEMS_COMPARED = 100  # A container counts as unchanged if its length and this many of its items are.
@@ -22,12 +22,17 @@ _ITEMS_COMPARED = 100  # A container counts as unchanged if its length and this 
 
 class SavedVariables(TypedDict):
     values: dict[str, Any]  # the numbers, texts and flags, by dotted name
-    generators: dict[str, Any]  # the states of the random generators, which the code may have made on first use
     not_kept: list[str]  # the variables that have changed and hold anything else, such as a cache or an open file
 
 
+NOTHING_SAVED: SavedVariables = {"values": {}, "not_kept": []}
+
+
 class DatasetVariables:
-    """Saves and restores the plain values among a dataset's variables, and names the others."""
+    """Saves and restores the plain values among a dataset's variables, and names the others.
+
+    The random generators are not saved here. `slots` has every place where the dataset's code can find one.
+    """
 
     def __init__(self, code: BatchCode, earlier: "DatasetVariables | None" = None) -> None:
         """`earlier` is the one that watched the same loader in the last epoch."""
@@ -50,6 +55,9 @@ class DatasetVariables:
             for key in code.used & getattr(part, "__dict__", {}).keys():
                 named[f"{cls.__name__}.{key}"] = vars(part)[key]
 
+        self._assigned = code.assigned.union(*(scope.names for scope in code.scopes.values()))
+        self.slots = self._find_slots(code)
+
         # To read hundreds of generators would slow every step, so their container is named as not kept.
         self._unread_generators = {name for name, value in named.items() if code.hides_generators(value)}
 
@@ -57,6 +65,14 @@ class DatasetVariables:
         self._containers = {
             name: (value, _summary(value)) for name, value in named.items() if isinstance(value, _CONTAINERS)
         }
+
+    def _find_slots(self, code: BatchCode) -> dict[str, Slot]:
+        slots = dict(code.shared_generators)
+        for part_name, part in code.parts.items():
+            slots.update(slots_in(part, part_name))
+        for scope_name, scope in self._scopes.items():
+            slots.update({f"{scope_name}.{key}": Slot(scope, key) for key in scope.names})
+        return {name: slot._replace(is_assigned=slot.key in self._assigned) for name, slot in slots.items()}
 
     def before_batch(self) -> None:
         """Accept the containers as they are now. What the training loop does to one, such as `params`, is kept."""
@@ -70,32 +86,39 @@ class DatasetVariables:
 
     def capture(self) -> SavedVariables:
         values = {}
-        generators = {}
         not_kept = self.changed_containers | self._unread_generators
         for scope_name, scope in self._scopes.items():
             for key, value in scope.copy().items():
                 if type(value) in objects.SCALARS:
                     values[f"{scope_name}.{key}"] = value
-                elif isinstance(value, objects.GENERATOR_TYPES):
-                    if not isinstance(value, random.SystemRandom):  # That one has no state.
-                        generators[f"{scope_name}.{key}"] = read_generator(value)
-                elif not inspect.isdatadescriptor(value):
+                # A generator of a subclass counts as not kept, since a new process could not make it.
+                elif type(value) not in objects.GENERATOR_TYPES and not inspect.isdatadescriptor(value):
                     not_kept.add(key)
-        return {"values": values, "generators": generators, "not_kept": sorted(not_kept)}
+        return {"values": values, "not_kept": sorted(not_kept)}
 
     def restore(self, saved: SavedVariables) -> None:
         """Set the saved values, but only if they are the whole state. `is_open` must not be set without its file."""
         if set(saved["not_kept"]) - self._unread_generators:  # Those exist in this process too.
             return
         values = saved["values"]
-        generators = saved.get("generators", {})
         for scope_name, scope in self._scopes.items():
             for key in scope.names:
                 name = f"{scope_name}.{key}"
-                if name in generators:
-                    scope[key] = write_generator(scope.get(key), generators[name])
-                elif name in values and (key not in scope or scope[key] is not values[name]):
-                    scope[key] = values[name]
+                if name in values:
+                    Slot(scope, key).set(values[name])
+
+    def slots_to_restore(self, saved: SavedVariables) -> dict[str, Slot]:
+        """Return the slots, without those whose generator may be made together with an object that was not kept.
+
+        After `if self.rng is None: self.rng = ...; self.file = ...`, the generator must not be set without the file.
+        """
+        if self._assigned.isdisjoint(saved["not_kept"]):
+            return self.slots
+        return {
+            name: slot
+            for name, slot in self.slots.items()
+            if not slot.is_assigned or isinstance(slot.value, objects.GENERATOR_TYPES)
+        }
 
 
 def _summary(container: Any) -> list[object]:

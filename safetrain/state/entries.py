@@ -34,7 +34,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from safetrain.backend import devices, internals
-from safetrain.state import classes, objects, private_rng, reach
+from safetrain.state import classes, generator_slots, objects, reach
 from safetrain.state.reach import Kind, Reach
 
 # A path has the name of a scope, then a variable's name, then each key, index or attribute on the way to an object.
@@ -147,7 +147,7 @@ class Description:
             data = torch.from_numpy(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
             return "array", {"values": data, "dtype": value.dtype.str, "shape": value.shape}
         if kind is Kind.RANDOM:
-            return "random", private_rng.read_generator(value)
+            return "random", generator_slots.read_generator(value)
         if kind is Kind.MODULE:
             return "module", self._module_payload(value)
         if kind is Kind.STATEFUL:

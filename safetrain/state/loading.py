@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from safetrain.state import classes, entries, private_rng, reach, rewind
+from safetrain.state import classes, entries, generator_slots, reach, rewind
 from safetrain.state.entries import Description, Entries, Path
 from safetrain.state.reach import Kind, Reach
 
@@ -97,7 +97,7 @@ class Merger:
             case "array":
                 return _write_array(live if is_reusable else None, payload)
             case "random":
-                return private_rng.write_generator(live if is_reusable else None, payload)
+                return generator_slots.write_generator(live if is_reusable else None, payload)
             case "module" if is_reusable:
                 self._load_module(live, payload)
                 return live

@@ -2,20 +2,20 @@
 
 import dataclasses
 import functools
-import random
 import types
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 
-from safetrain.state import objects
+from safetrain.state import generator_slots, objects
+from safetrain.state.generator_slots import Slot
 from safetrain.state.namespaces import Cells
 from safetrain.state.objects import GENERATOR_TYPES
 
 MAX_TRANSFORMS = 100  # A longer container holds data, and no transforms.
+METHOD_TYPES = (types.MethodType, types.BuiltinMethodType)
 _MAX_PARTS = 5000
 _PASS_COUNTS = ("epoch", "num_iters", "num_times_iterated")  # Lhotse adds these attributes to its seeds.
 # Torch and lhotse make these attributes anew for each pass.
@@ -55,7 +55,7 @@ def members(value: object) -> dict[Any, Any]:
         return objects.children(value) if len(value) <= MAX_TRANSFORMS else {}
     if isinstance(value, functools.partial):
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
-    if isinstance(value, types.MethodType):
+    if isinstance(value, METHOD_TYPES):
         return {"self": value.__self__}
     if isinstance(value, types.FunctionType):
         return closure_of(value)
@@ -75,103 +75,41 @@ def closure_of(function: types.FunctionType) -> dict[str, Any]:
     return Cells.of(function).copy()
 
 
-class _Slot(NamedTuple):
-    """An attribute or a key, whose value may be replaced."""
+def slots_in(owner: object, owner_name: str) -> dict[str, Slot]:
+    """Return the places in `owner` itself that hold a generator.
 
-    holder: dict[Any, Any]
-    key: object
+    An attribute that is None is among them, since lhotse's transforms make their generators on first use.
+    """
+    holder = members(owner)
+    slots = {}
+    for key, value in holder.items():
+        is_unset_attribute = value is None and holder is _attributes(owner)
+        if isinstance(value, GENERATOR_TYPES) or is_unset_attribute:
+            slots[f"{owner_name}.{key}"] = Slot(holder, key)
+    return slots
 
 
 class PrivateGenerators:
-    """The random generators inside some objects, and with `pass_counts` also lhotse's counts of passes.
+    """The random generators and lhotse's counts of passes inside a loader, a sampler or a manifest."""
 
-    An attribute that is None is watched too, since lhotse's transforms make their generators on first use.
-    """
-
-    def __init__(self, root: object, name: str, *, pass_counts: bool = False) -> None:
-        self._generators: dict[str, _Slot] = {}
-        self._counts: dict[str, _Slot] = {}
-        self._pass_counts = pass_counts
-        self.add(root, name)
-
-    def add(self, root: object, name: str) -> None:
-        """Watch the generators inside one more object."""
+    def __init__(self, root: object, name: str, *, dataset: object = None) -> None:
+        """The generators of `dataset` are left out, since they are saved with its variables."""
+        self._generators: dict[str, Slot] = {}
+        self._counts: dict[str, Slot] = {}
+        in_dataset = {id(part) for _, part in parts(dataset, "")}
         for owner_name, owner in parts(root, name):
-            holder = members(owner)
-            for key, value in holder.items():
-                is_unset_attribute = value is None and holder is _attributes(owner)
-                if isinstance(value, GENERATOR_TYPES) or is_unset_attribute:
-                    self._generators[f"{owner_name}.{key}"] = _Slot(holder, key)
-                elif self._pass_counts and key in _PASS_COUNTS and is_lhotse(owner) and type(value) is int:
-                    self._counts[f"{owner_name}.{key}"] = _Slot(holder, key)
+            if id(owner) not in in_dataset:
+                self._generators.update(slots_in(owner, owner_name))
+            attributes = _attributes(owner) if is_lhotse(owner) else {}
+            for key in _PASS_COUNTS:
+                if type(attributes.get(key)) is int:
+                    self._counts[f"{owner_name}.{key}"] = Slot(attributes, key)
 
     def capture(self) -> dict[str, Any]:
-        """Return the states by name, in plain types. Under a generator's further names stands its first name."""
-        state = {name: holder[key] for name, (holder, key) in self._counts.items()}
-        first_names: dict[int, str] = {}
-        for name, (holder, key) in self._generators.items():
-            value = holder.get(key)
-            if value is None:
-                state[name] = None
-            elif id(value) in first_names:
-                state[name] = first_names[id(value)]
-            elif isinstance(value, GENERATOR_TYPES) and not isinstance(value, random.SystemRandom):
-                state[name] = read_generator(value)
-                first_names[id(value)] = name
-        return state
+        counts = {name: slot.value for name, slot in self._counts.items()}
+        return counts | generator_slots.capture(self._generators)
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Set what `capture` gave. An attribute that has come to hold something other than a generator is left."""
         for name in self._counts.keys() & state.keys():
-            holder, key = self._counts[name]
-            holder[key] = state[name]
-        for name, slot in self._generators.items():
-            live = slot.holder.get(slot.key)
-            if name not in state or not (live is None or isinstance(live, GENERATOR_TYPES)):
-                continue
-            saved = state[name]
-            if not saved:  # There was no generator yet.
-                slot.holder[slot.key] = saved
-            elif isinstance(saved, str):
-                first = self._generators.get(saved, slot)
-                slot.holder[slot.key] = first.holder[first.key]
-            else:
-                slot.holder[slot.key] = write_generator(live, saved)
-
-
-def read_generator(generator: Any) -> object:
-    """Return the state of a generator of Python, torch or NumPy, with no tensor or array in it."""
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    if isinstance(generator, torch.Generator):
-        return {"torch": generator.get_state().numpy().tobytes().hex()}
-    if isinstance(generator, np.random.RandomState):
-        return {"RandomState": _without_arrays(generator.get_state(legacy=False))}
-    return {"Generator": _without_arrays(generator.bit_generator.state)}
-
-
-def _without_arrays(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _without_arrays(each) for key, each in value.items()}
-    if isinstance(value, (np.ndarray, np.generic)):
-        return value.tolist()
-    return value
-
-
-def write_generator(generator: Any, saved: Any) -> object:
-    """Give `generator` a state from `read_generator`, and return it. In place of None, a new generator is made."""
-    if isinstance(saved, tuple):
-        generator = generator or random.Random()
-        generator.setstate(saved)
-    elif "torch" in saved:
-        generator = generator or torch.Generator()
-        generator.set_state(torch.frombuffer(bytearray.fromhex(saved["torch"]), dtype=torch.uint8))
-    elif "RandomState" in saved:
-        generator = generator or np.random.RandomState()
-        generator.set_state(saved["RandomState"])
-    else:
-        state = saved["Generator"]
-        algorithms = {cls.__name__: cls for cls in np.random.BitGenerator.__subclasses__()}
-        generator = generator or np.random.Generator(algorithms[state["bit_generator"]]())
-        generator.bit_generator.state = state
-    return generator
+            self._counts[name].set(state[name])
+        generator_slots.restore(self._generators, state)

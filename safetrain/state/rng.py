@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from safetrain.backend import devices
+from safetrain.state import generator_slots
 from safetrain.state.batch_code import BatchCode
-from safetrain.state.dataset_variables import DatasetVariables
-from safetrain.state.private_rng import PrivateGenerators, closure_of
+from safetrain.state.dataset_variables import NOTHING_SAVED, DatasetVariables
+from safetrain.state.private_rng import closure_of
 
 # The keys are those of `Generators.capture`. It is a plain dict because resume points and incidents store it.
 RngState = dict[str, Any]
@@ -41,7 +42,6 @@ class Generators:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.warm_loaders: set[str] = set()  # the loaders whose persistent workers have drawn their one seed
-        self._watched: dict[str, PrivateGenerators] = {}
         self._variables: dict[str, DatasetVariables] = {}
         self._numpy_cache: _NumpyCache | None = None
 
@@ -54,14 +54,7 @@ class Generators:
 
     def watch(self, name: str, dataset: object) -> None:
         """Include the generators and the variables that `dataset` owns from now on."""
-        code = BatchCode(dataset, name)
-        self._watched[name] = PrivateGenerators(dataset, name)
-        # With a watcher of its own, a global generator is restored in place even if the dataset holds it too.
-        shared = PrivateGenerators({}, f"{name} shared")
-        for key, value in code.shared.items():  # They go one by one, since a long dict would be taken for data.
-            shared.add({key: value}, f"{name} shared")
-        self._watched[f"{name} shared"] = shared
-        self._variables[name] = DatasetVariables(code, earlier=self._variables.get(name))
+        self._variables[name] = DatasetVariables(BatchCode(dataset, name), earlier=self._variables.get(name))
 
     def before_batch(self) -> None:
         """Call this before a batch is made, if other code has run since the last one."""
@@ -80,16 +73,16 @@ class Generators:
     def capture(self) -> RngState:
         """Return the state of every generator. To store it, pass it through `portable`."""
         id_generator = _id_generator()
-        private = {}
-        for owned in self._watched.values():
-            private.update(owned.capture())
+        slots = {}
+        for variables in self._variables.values():
+            slots.update(variables.slots)
         return {
             "python": random.getstate(),
             "numpy": self._numpy_state(),
             "torch": torch.get_rng_state(),
             "cuda": devices.rng_state(self._device),
             "uuid": None if id_generator is None else id_generator.getstate(),
-            "private": private,
+            "private": generator_slots.capture(slots),
             "variables": {name: variables.capture() for name, variables in self._variables.items()},
         }
 
@@ -116,11 +109,12 @@ class Generators:
         id_generator = _id_generator()
         if state.get("uuid") and id_generator is not None:
             id_generator.setstate(state["uuid"])
-        for owned in self._watched.values():
-            owned.restore(state["private"])
-        for name, saved in state.get("variables", {}).items():
-            if name in self._variables:
-                self._variables[name].restore(saved)
+        slots = {}  # The slots of all datasets are restored together, since they may share a generator.
+        for name, variables in self._variables.items():
+            saved = state.get("variables", {}).get(name, NOTHING_SAVED)
+            variables.restore(saved)
+            slots.update(variables.slots_to_restore(saved))
+        generator_slots.restore(slots, state["private"])
 
 
 def _restore_python(state: tuple[Any, ...]) -> None:

@@ -4,6 +4,22 @@
 state into the loss, so that a difference reaches the weights. `inexact` marks those that safetrain must speak up about.
 """
 
+_NOISY_DATA = """\
+NOISE = random.Random(1)
+
+
+class NoisyData(kit.Data):
+    rng, own_rng, made = None, None, 0
+
+    def __getitem__(self, name):
+        self.rng = self.rng or NOISE
+        self.own_rng = self.own_rng or random.Random(2)
+        self.made += 1
+        batch = super().__getitem__(name)
+        noise = self.rng.random() + 2 * NOISE.random() + self.own_rng.random() + self.made
+        return {**batch, "inputs": batch["inputs"] + 0.001 * noise}
+"""
+
 HEADERS = {
     "enumerate": {"header": "for batch_idx, batch in enumerate(train_dl):"},
     "enumerate from 1": {"header": "for batch_idx, batch in enumerate(train_dl, start=1):"},
@@ -372,6 +388,17 @@ EDITS = {
     "a validation after the step": {
         "arguments": {"held_out": "valid_dl_of(rank)"},
         "after": "if batch_idx % 3 == 1:\n    params.late_valid = validate(params, model, held_out, world_size)",
+    },
+    "a validation set that draws and counts": {
+        "helpers": _NOISY_DATA,
+        "arguments": {"dev_dl": "valid_dl_of(rank)"},
+        "setup": "dev_dl.dataset.__class__ = NoisyData",
+        "after": "if batch_idx % 3 == 2:\n    params.noisy_valid = validate(params, model, dev_dl, world_size)",
+    },
+    "a dataset that borrows a global generator": {
+        "helpers": _NOISY_DATA,
+        "setup": "train_dl.dataset.__class__ = NoisyData\ntrain_dl.dataset.rng = None",
+        "no_rollback": True,
     },
     # The epoch loop
     "early stopping": {

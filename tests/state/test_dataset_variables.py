@@ -88,9 +88,12 @@ def test_a_flag_is_not_restored_without_the_object_that_it_stands_for():
 
 
 TOP = """\
+import functools
 import random
 import numpy as np
+import torch
 import other_file
+from lhotse.dataset import PerturbSpeed
 
 COUNT = 0
 LATE = None
@@ -143,11 +146,37 @@ def make_noter():
 noter = make_noter()
 
 
+def draw_from(rng=random.Random(6)):
+    return rng.random()
+
+
+def make_drawer(rng):
+    def drawer():
+        nonlocal rng
+        rng = rng or random.Random(7)
+        return rng.random()
+
+    return drawer
+
+
+class Halved(random.Random):
+    def random(self):
+        return super().random() / 2
+
+
+UNSEEDED, SEEDED = make_drawer(None), make_drawer(random.Random(8))
+DRAW = random.Random(9).random
+ADD = Stats().add
+PARTIAL = functools.partial(draw_from, random.Random(10))
+SPEED = PerturbSpeed(1.1, 0.5, random.Random(11))
+
+
 class Dataset(Base):
     made = 0
 
     def __init__(self):
         self.borrowed = None
+        self.choose = random.Random(12).random
 
     @staticmethod
     def static():
@@ -181,6 +210,23 @@ KEPT = {
     "a generator among many globals": "return RNG.random(), " + ", ".join(f"TABLE_{n}" for n in range(200)),
     "a generator that many objects share": "return RNG.random() + HALLS[150].rng.random()",
     "a global generator that is also an attribute": "self.borrowed = RNG; return self.borrowed.random()",
+    "a global generator that is borrowed once": (
+        "self.borrowed = self.borrowed or RNG; return self.borrowed.random(), RNG.random()"
+    ),
+    "torch's own generator as an attribute": (
+        "self.borrowed = self.borrowed or torch.default_generator; "
+        "return float(torch.rand((), generator=self.borrowed)), float(torch.rand(()))"
+    ),
+    "NumPy's own generator as an attribute": (
+        "self.borrowed = self.borrowed or np.random.mtrand._rand; return self.borrowed.rand(), np.random.rand()"
+    ),
+    "a generator that is a default argument": "return draw_from()",
+    "two closures of one function": "return UNSEEDED(), SEEDED()",
+    "a generator's method as a global": "return DRAW()",
+    "a generator's method as an attribute": "return self.choose()",
+    "an object's method as a global": "return ADD()",
+    "a partial function as a global": "return PARTIAL()",
+    "one of lhotse's transforms as a global": "return SPEED.random.random()",
     "a global generator made on first use": "return late()",
     "an attribute made on first use": "return self.own_generator()",
     "a global object": "return STATS.add()",
@@ -194,6 +240,7 @@ NOT_KEPT = {
     "notes": "noter()",
     "BY_SPEAKER": "BY_SPEAKER[150].random()",
     "ROOMS": "ROOMS[150].rng.random()",
+    "borrowed": "self.borrowed = self.borrowed or Halved(1)",
 }
 OTHER_FILE = "import random\ncount = 0\nRNG = random.Random(5)\n\ndef draw():\n    return RNG.random()\n"
 
@@ -218,12 +265,15 @@ def new_process(tmp_path, monkeypatch):
     forget()
 
 
+@pytest.mark.parametrize("is_later_epoch", [False, True])
 @pytest.mark.parametrize("way", KEPT)
-def test_the_next_batch_after_a_resume_is_the_uninterrupted_one(new_process, way):
+def test_the_next_batch_after_a_resume_is_the_uninterrupted_one(new_process, way, is_later_epoch):
     first = new_process(KEPT[way])
     generators = watching(first)
     earlier = first[0]
     generators.after_batch()
+    if is_later_epoch:
+        generators.watch("dataset", first)
     saved = pickle.dumps(generators.capture())
     expected = first[1]
 
@@ -240,6 +290,35 @@ def test_a_container_outside_the_dataset_that_it_changes_is_named(new_process, n
     dataset[0]
     generators.after_batch()
     assert generators.variables_not_kept("dataset") == {name}
+
+
+def test_a_generator_is_not_made_without_the_object_that_is_made_with_it(new_process):
+    line = (
+        "if not self.borrowed: self.borrowed = random.Random(0); self.table = [7]\n"
+        "        return self.table[0], RNG.random()"
+    )
+    first = new_process(line)
+    generators = watching(first)
+    first[0]
+    saved = generators.capture()
+    expected = first[1]
+
+    second = new_process(line)
+    watching(second).restore(saved)
+    assert second[1] == expected
+    assert rng.variables_not_kept(saved) == {"table"}
+
+
+def test_a_generator_that_is_made_on_first_use_is_kept_beside_a_cache(new_process):
+    line = "SEEN.append(index); return self.own_generator()"
+    first = new_process(line)
+    generators = watching(first)
+    first[0]
+    generators.after_batch()
+
+    second = new_process(line)
+    watching(second).restore(generators.capture())
+    assert second[1] == first[1]
 
 
 def test_a_counter_is_kept_beside_generators_that_are_not(new_process):

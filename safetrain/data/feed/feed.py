@@ -83,7 +83,7 @@ class Feed:
 
     def _owned_generators(self) -> PrivateGenerators:
         """Find the generators and pass counters that the loader, its sampler and its manifests hold."""
-        return PrivateGenerators(None if self.outlasts_epoch else self.loader, "loader", pass_counts=True)
+        return PrivateGenerators(None if self.outlasts_epoch else self.loader, "loader", dataset=self.reader.dataset)
 
     def _cursor(self) -> Cursor:
         return Cursor(self.position, self._cuts, self.reader.state())

@@ -60,6 +60,14 @@ class Feeds:
                 patches.callback(feed.close)
         return feeds
 
+    def watch_validation(self, loaders: dict[str, Any]) -> None:
+        """Keep the generators and variables of the validation datasets that make their batches in this process.
+
+        Call this before a resume point is restored, since the first validation comes too late for that.
+        """
+        for name, loader in loaders.items():
+            Feed(name, loader, self)  # A new feed has its dataset watched.
+
     def _recording(self, cache: Path, name: str) -> Recording:
         if name not in self._recordings:
             self._recordings[name] = Recording(cache, name, self.rank, self.world_size, self.heartbeat)
