@@ -14,7 +14,7 @@ from safetrain.state.private_rng import MAX_TRANSFORMS, METHOD_TYPES, is_lhotse,
 from safetrain.state.reach import Kind, Reach
 
 _METHODS_THAT_MAKE_BATCHES = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
-_KINDS_OF_DATA = (Kind.DICT, Kind.LIST, Kind.TUPLE, Kind.SET, Kind.OBJECT)
+_KINDS_OF_DATA = (Kind.DICT, Kind.LIST, Kind.TUPLE, Kind.SET, Kind.ARRAY, Kind.TENSOR, Kind.OBJECT)
 
 
 class BatchCode:

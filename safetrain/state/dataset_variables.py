@@ -5,19 +5,15 @@ that a new flag takes effect in a resumed run.
 """
 
 import inspect
-import itertools
 import types
-from collections import deque
 from typing import Any, TypedDict
 
 from safetrain.state import objects, sources
+from safetrain.state.batch_changes import BatchChanges
 from safetrain.state.batch_code import BatchCode
 from safetrain.state.generator_slots import Slot
 from safetrain.state.namespaces import Attributes
 from safetrain.state.private_rng import slots_in
-
-_CONTAINERS = (dict, list, set, deque)
-_ITEMS_COMPARED = 100  # A container counts as unchanged if its length and this many of its items are.
 
 
 class SavedVariables(TypedDict):
@@ -37,12 +33,9 @@ class DatasetVariables:
     def __init__(self, code: BatchCode, earlier: "DatasetVariables | None" = None) -> None:
         """`earlier` is the one that watched the same loader in the last epoch."""
         self.dataset = code.dataset
-        self.changed_containers: set[str] = set()
-        if earlier is not None and earlier.dataset is self.dataset:
-            self.changed_containers = earlier.changed_containers
-
         self._scopes = dict(code.scopes)
-        named = dict(code.shared)
+        unassigned: list[tuple[str, Slot]] = []  # the attributes that the code names, and does not seem to assign
+        named = list(code.shared.items())
         for part_name, part in code.parts.items():
             cls = part if isinstance(part, type) else type(part)
             if not sources.is_own(cls.__module__) and cls is not types.SimpleNamespace:
@@ -52,19 +45,22 @@ class DatasetVariables:
             if part is cls:
                 continue
             self._scopes[part_name] = Attributes(part, code.assigned)
-            for key in code.used & getattr(part, "__dict__", {}).keys():
-                named[f"{cls.__name__}.{key}"] = vars(part)[key]
+            attributes = getattr(part, "__dict__", {})
+            for key in code.used & attributes.keys():
+                name = f"{cls.__name__}.{key}"
+                named.append((name, attributes[key]))
+                if key not in code.assigned:
+                    unassigned.append((name, Slot(attributes, key)))
 
         self._assigned = code.assigned.union(*(scope.names for scope in code.scopes.values()))
         self.slots = self._find_slots(code)
 
         # To read hundreds of generators would slow every step, so their container is named as not kept.
-        self._unread_generators = {name for name, value in named.items() if code.hides_generators(value)}
+        self._unread_generators = {name for name, value in named if code.hides_generators(value)}
 
-        # Each container is held with its last summary.
-        self._containers = {
-            name: (value, _summary(value)) for name, value in named.items() if isinstance(value, _CONTAINERS)
-        }
+        self.changes = BatchChanges(named, unassigned)
+        if earlier is not None and earlier.dataset is self.dataset:
+            self.changes.names = earlier.changes.names
 
     def _find_slots(self, code: BatchCode) -> dict[str, Slot]:
         slots = dict(code.shared_generators)
@@ -74,19 +70,9 @@ class DatasetVariables:
             slots.update({f"{scope_name}.{key}": Slot(scope, key) for key in scope.names})
         return {name: slot._replace(is_assigned=slot.key in self._assigned) for name, slot in slots.items()}
 
-    def before_batch(self) -> None:
-        """Accept the containers as they are now. What the training loop does to one, such as `params`, is kept."""
-        self._containers = {name: (container, _summary(container)) for name, (container, _) in self._containers.items()}
-
-    def after_batch(self) -> None:
-        """Note the containers that the making of a batch has changed."""
-        for name, (container, before) in self._containers.items():
-            if not _is_same(_summary(container), before):
-                self.changed_containers.add(name)
-
     def capture(self) -> SavedVariables:
         values = {}
-        not_kept = self.changed_containers | self._unread_generators
+        not_kept = self.changes.names | self._unread_generators
         for scope_name, scope in self._scopes.items():
             for key, value in scope.copy().items():
                 if type(value) in objects.SCALARS:
@@ -119,13 +105,3 @@ class DatasetVariables:
             for name, slot in self.slots.items()
             if not slot.is_assigned or isinstance(slot.value, objects.GENERATOR_TYPES)
         }
-
-
-def _summary(container: Any) -> list[object]:
-    items = container.values() if isinstance(container, dict) else container
-    return [len(container), *itertools.islice(items, _ITEMS_COMPARED)]
-
-
-def _is_same(first: list[object], second: list[object]) -> bool:
-    """Compare two summaries. The items are compared by identity, since they may be tensors."""
-    return first[0] == second[0] and all(one is other for one, other in zip(first[1:], second[1:], strict=True))

@@ -59,12 +59,12 @@ class Generators:
     def before_batch(self) -> None:
         """Call this before a batch is made, if other code has run since the last one."""
         for variables in self._variables.values():
-            variables.before_batch()
+            variables.changes.before_batch()
 
     def after_batch(self) -> None:
         """Call this when a batch has been made, to learn what that has changed in the datasets."""
         for variables in self._variables.values():
-            variables.after_batch()
+            variables.changes.after_batch()
 
     def variables_not_kept(self, name: str) -> set[str]:
         """Return the variables of the dataset `name` that have changed, and that `capture` cannot hold."""

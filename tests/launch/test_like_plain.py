@@ -87,9 +87,7 @@ SITUATIONS = {
     "a cleaner that deletes safetrain's folder": (
         at_step_3("import shutil; shutil.rmtree(params.exp_dir / 'safetrain', ignore_errors=True)"),
     ),
-    "a cleaner that empties the temporary folder": (
-        at_step_3("empty_temporary_folder(params)") + CLEANER,
-    ),
+    "a cleaner that empties the temporary folder": (at_step_3("empty_temporary_folder(params)") + CLEANER,),
     "an early exit with success": (
         "own_epochs = toy.run\ndef run(*args, **named):\n    own_epochs(*args, **named)\n    sys.exit(0)\n"
         "toy.run = run\n" + at_step_3("0"),

@@ -100,6 +100,11 @@ LATE = None
 RNG = random.Random(1)
 NUMPY = np.random.default_rng(2)
 SEEN = []
+BY_LANGUAGE = {"en": {"seen": [0, 0]}}
+BY_WORD = dict.fromkeys(range(5000), 0)
+HISTOGRAM = np.zeros((50, 50))
+TOTALS = torch.zeros(3)
+WEIGHTS = {"mask": np.full(4, np.nan), "scale": torch.ones(2), "names": [["a"], ["b"]]}
 TABLE = {"a": 1}
 BY_SPEAKER = {speaker: random.Random(speaker) for speaker in range(200)}
 globals().update({f"TABLE_{number}": [number] for number in range(200)})
@@ -112,6 +117,11 @@ class Room:
 
 ROOMS = tuple(Room(random.Random(seed)) for seed in range(200))
 HALLS = [Room(RNG) for _ in range(200)]
+
+
+class Shelf:
+    def __init__(self):
+        self.books = []
 
 
 class Stats:
@@ -176,6 +186,8 @@ class Dataset(Base):
 
     def __init__(self):
         self.borrowed = None
+        self.shelves = [Shelf(), Shelf()]
+        self.level = 0
         self.choose = random.Random(12).random
 
     @staticmethod
@@ -229,6 +241,12 @@ KEPT = {
     "one of lhotse's transforms as a global": "return SPEED.random.random()",
     "a global generator made on first use": "return late()",
     "an attribute made on first use": "return self.own_generator()",
+    "a counter beside data that is only read": (
+        "return self.next_number, len(WEIGHTS['mask']), float(WEIGHTS['scale'].sum()), BY_WORD[3], self.level"
+    ),
+    "a generator that is made through another name": (
+        "other = self; other.borrowed = other.borrowed or random.Random(1); return self.borrowed.random()"
+    ),
     "a global object": "return STATS.add()",
     "a named class": "Stats.cuts += 1; return Stats.cuts",
     "another file's global": "other_file.count += 1; return other_file.count",
@@ -236,6 +254,11 @@ KEPT = {
 }
 NOT_KEPT = {
     "SEEN": "SEEN.append(index)",
+    "BY_LANGUAGE": "BY_LANGUAGE['en']['seen'][1] += 1",
+    "BY_WORD": "BY_WORD[4321] += 1",
+    "HISTOGRAM": "HISTOGRAM[40, 2] += 1",
+    "TOTALS": "TOTALS[2] += 1",
+    "Dataset.level": "other = self; other.level = self.level + 1",
     "Stats.history": "STATS.history.append(index)",
     "notes": "noter()",
     "BY_SPEAKER": "BY_SPEAKER[150].random()",
@@ -284,12 +307,20 @@ def test_the_next_batch_after_a_resume_is_the_uninterrupted_one(new_process, way
 
 
 @pytest.mark.parametrize("name", NOT_KEPT)
-def test_a_container_outside_the_dataset_that_it_changes_is_named(new_process, name):
+def test_a_change_that_cannot_be_kept_is_named(new_process, name):
     dataset = new_process(NOT_KEPT[name])
     generators = watching(dataset)
     dataset[0]
     generators.after_batch()
     assert generators.variables_not_kept("dataset") == {name}
+
+
+def test_a_change_in_one_of_several_objects_of_a_class_is_named(new_process):
+    dataset = new_process("self.shelves[0].books.append(index)")
+    generators = watching(dataset)
+    dataset[0]
+    generators.after_batch()
+    assert generators.variables_not_kept("dataset") == {"Dataset.shelves", "Shelf.books"}
 
 
 def test_a_generator_is_not_made_without_the_object_that_is_made_with_it(new_process):
