@@ -400,6 +400,14 @@ EDITS = {
         "setup": "train_dl.dataset.__class__ = NoisyData\ntrain_dl.dataset.rng = None",
         "no_rollback": True,
     },
+    "a dataset that opens a table when it makes its generator": {
+        "helpers": "class LazyData(kit.Data):\n    def __getitem__(self, name):\n        if self.rng is None:\n"
+        "            self.rng, self.table = random.Random(0), [1.0]\n"
+        "        return {**super().__getitem__(name), 'weight': self.table[0]}",
+        "setup": "train_dl.dataset.__class__ = LazyData\ntrain_dl.dataset.rng = None",
+        "inexact": True,
+        "conflicts": ["a new loader for each epoch"],
+    },
     # The epoch loop
     "early stopping": {
         "setup": "best, stale = math.inf, 0",

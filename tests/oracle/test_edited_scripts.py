@@ -51,8 +51,13 @@ def test_a_sample_on_several_ranks(tmp_path, world_size):
     )
 
 
+def with_a_rollback_to_an_epochs_first_step(rank, world_size, folder):
+    names = ["enumerate", "accumulation over the epoch's end", "a history of the returned losses"]
+    return judge.judge(scripts.write(names), "rollback", 518, rank, world_size, folder)
+
+
 def test_a_rollback_to_an_epochs_first_step_empties_the_loops_totals(tmp_path):
-    assert check(on_ranks(1, judge.judge_seeds, tmp_path, [518])[0]) == {"exact": 1}
+    assert on_ranks(1, with_a_rollback_to_an_epochs_first_step, tmp_path)[0].outcome == "exact"
 
 
 def with_a_registry_that_forgets(rank, world_size, folder):
