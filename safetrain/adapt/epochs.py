@@ -21,6 +21,7 @@ from safetrain.run import epoch_loop
 from safetrain.run.caller import calling_frame
 from safetrain.run.epoch_loop import EPOCH_LOOP, EpochLoop
 from safetrain.run.session import Session
+from safetrain.state import bytecode
 from safetrain.state.epoch_state import EpochState
 from safetrain.state.namespaces import Globals, Namespace, ReadOnly
 
@@ -105,7 +106,7 @@ def _plan(guard: "Guard", params: MutableMapping[str, Any], values: list[object]
 
 
 def _parameters(guard: "Guard") -> list[str]:
-    return [name for name in inspect.signature(guard.function).parameters if name != "self"]
+    return [name for name in bytecode.signature_of(guard.function).parameters if name != "self"]
 
 
 def _expressions_given(guard: "Guard", shape: EpochShape) -> dict[str, ast.expr]:

@@ -21,6 +21,7 @@ from safetrain.conventions import names
 from safetrain.conventions.names import COUNTERS, DIVERGENCE_ERRORS, ERROR_DUMPS, LOSS_FUNCTION, VALIDATION_FUNCTION
 from safetrain.errors import UsageError
 from safetrain.patching import Lifetime, Patches, do_nothing
+from safetrain.state import bytecode
 from safetrain.state.training import Training
 from safetrain.text import suggest
 
@@ -48,7 +49,7 @@ class Loop(Training):
         self.original: FunctionType = inspect.unwrap(function)
         self.name = self.original.__name__
         self.namespace = self.original.__globals__
-        self._bound = inspect.signature(function).bind(*args, **kwargs)
+        self._bound = bytecode.signature_of(function).bind(*args, **kwargs)
         self.trainer = self._bound.arguments.get("self")
         self._holders = {} if self.trainer is None else trainers.loader_holders(self.trainer)
         arguments = self._gather_arguments()
@@ -282,5 +283,5 @@ def is_training_call(
 ) -> bool:
     """Return whether this call of the loss function trains, by its `is_training` or else by the model's mode."""
     if args and "is_training" not in kwargs:
-        kwargs = dict(zip(inspect.signature(function).parameters, args, strict=False))
+        kwargs = dict(zip(bytecode.signature_of(function).parameters, args, strict=False))
     return bool(kwargs.get("is_training", model.training and torch.is_grad_enabled()))

@@ -82,7 +82,7 @@ class BatchCode:
         self.used.update(names.attributes)
         self.assigned.update(names.assigned_attributes)
 
-        for name, parameter in inspect.signature(function).parameters.items():
+        for name, parameter in bytecode.signature_of(function).parameters.items():
             if parameter.default is not parameter.empty:
                 self._follow(place, name, parameter.default)
 

@@ -1,11 +1,13 @@
-"""Reading which variables and attributes a function names."""
+"""Reading which parameters, variables and attributes a function names."""
 
 import dis
 import functools
+import inspect
 import itertools
+import sys
 import types
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 
 class Names(NamedTuple):
@@ -38,6 +40,15 @@ def names_in(code: types.CodeType) -> Names:
         elif operation == "STORE_ATTR" and not _loads_another_local(previous, own_name):
             names.assigned_attributes.append(name)
     return Names(*(list(dict.fromkeys(each)) for each in names))
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Return the signature of a user's function, whose annotations may name what only a type checker imports."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 def unwrap_method(member: object) -> object:

@@ -4,7 +4,9 @@ import copy
 import functools
 import linecache
 import logging
+import sys
 import traceback
+from typing import TYPE_CHECKING
 
 import pytest
 import torch
@@ -14,6 +16,9 @@ from safetrain.errors import UsageError
 from tests import toy
 from tests.helpers import SKIPPING, differences, events, needs_ddp_reset, on_ranks, toy_arguments
 from tests.toy import compute_loss
+
+if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
 
 GUARD = safetrain.guard(contiguous=False, **SKIPPING)
 NAN = [{"kind": "nan_loss", "batch": 2}]
@@ -33,6 +38,19 @@ def simple(params, model, optimizer, train_dl):
         optimizer.zero_grad()
         if params.bug is None:
             raise KeyError("after the step")
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="an older Python evaluates annotations at once")
+def test_an_annotation_may_name_a_class_that_only_a_type_checker_imports(tmp_path):
+    def annotated(params, model, optimizer, train_dl: DataLoader):
+        for batch in train_dl:
+            params.batch_idx_train += 1
+            compute_loss(params, model, batch, True)[0].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    GUARD(annotated)(*arguments(tmp_path, faults=NAN))
+    assert toy.fired(tmp_path) and [event["kind"] for event in events(tmp_path)] == ["skip"]
 
 
 def test_a_traceback_shows_the_users_own_line(tmp_path):

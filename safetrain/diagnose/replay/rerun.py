@@ -1,7 +1,6 @@
 """The experiments of a replay on one device. They run in a child process, and post what they know as they go."""
 
 import copy
-import inspect
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -25,7 +24,7 @@ from safetrain.diagnose.replay.verdict import Case, Observed
 from safetrain.errors import UsageError
 from safetrain.patching import Lifetime, Patches
 from safetrain.recipe import tokens
-from safetrain.state import health, rng
+from safetrain.state import bytecode, health, rng
 from safetrain.state.snapshot import ModelState
 from safetrain.step.call import Call, entry_at
 from safetrain.step.passes import Passes
@@ -163,7 +162,7 @@ class _FailedStep:
         function = self.loop.namespace[self.loop.loss_function]
         if recorded := self._facts.get("call"):
             return self._recorded_call(function, recorded, batch)
-        if "batch" not in inspect.signature(function).parameters and (made := self._made_by_loop(batch)):
+        if "batch" not in bytecode.signature_of(function).parameters and (made := self._made_by_loop(batch)):
             args, kwargs = made
             return Call(function, args, kwargs, batch)
         return Call(function, (), self._keywords_by_name(function, batch), batch)
@@ -184,7 +183,7 @@ class _FailedStep:
         """Give each parameter of the loss function the loop's argument of the same name."""
         known = {**self.loop.arguments, "batch": batch, "is_training": True}
         keywords = {}
-        for name, parameter in inspect.signature(function).parameters.items():
+        for name, parameter in bytecode.signature_of(function).parameters.items():
             if name in known:
                 keywords[name] = known[name]
             elif parameter.default is parameter.empty:
