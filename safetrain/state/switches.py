@@ -3,8 +3,10 @@
 A resume in a later epoch does not run that line, and so must set the same value.
 """
 
+import functools
+import types
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
@@ -64,7 +66,21 @@ class Switches:
         self.before_lines(owners)
 
 
+class _Code(NamedTuple):
+    """A function, a hook, a layer or a transform."""
+
+    name: str
+    identity: int
+    settings: str  # the values that a function was made with
+
+    def replaces(self, earlier: "_Code") -> bool:
+        # A closure's values may change while it stays the same function. That is state, which is kept elsewhere.
+        return self.name != earlier.name or (self.identity != earlier.identity and self.settings != earlier.settings)
+
+
 def _differ(first: object, second: object) -> bool:
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return len(first) != len(second) or any(map(_Code.replaces, first, second))
     # By its `repr`, NaN is equal to itself.
     return first is not second and repr(first) != repr(second)
 
@@ -84,7 +100,7 @@ def _holders(owners: Owners) -> Iterator[tuple[str, torch.Tensor | dict[Any, Any
 
 
 def _values(owners: Owners) -> dict[str, object]:
-    """Return the scalar in each attribute, or a tuple that names the code in it. A holder is listed as `()`."""
+    """Return the scalar in each attribute, or a tuple of the code in it. A holder is listed as `()`."""
     values: dict[str, object] = {}
     for holder_name, holder in _holders(owners):
         values.setdefault(holder_name, ())
@@ -99,8 +115,8 @@ def _values(owners: Owners) -> dict[str, object]:
     return values
 
 
-def _code_in(value: object) -> tuple[str, ...] | None:
-    """Return the name of a function, or the names of the hooks, layers or transforms in a container. Data has None."""
+def _code_in(value: object) -> tuple[_Code, ...] | None:
+    """Describe a function, or the hooks, layers or transforms in a container. Data has None."""
     members: Collection[object]
     if isinstance(value, dict):
         members = value.values()
@@ -112,4 +128,22 @@ def _code_in(value: object) -> tuple[str, ...] | None:
         return None
     if len(members) > private_rng.MAX_TRANSFORMS:
         return None
-    return tuple(getattr(each, "__qualname__", type(each).__name__) for each in members if callable(each))
+    return tuple(_Code(_name_of(each), id(each), _settings_of(each)) for each in members if callable(each))
+
+
+def _name_of(value: object) -> str:
+    if isinstance(value, types.FunctionType):  # All the lambdas of a function have one name, so the line is added.
+        return f"{value.__qualname__}:{value.__code__.co_firstlineno}"
+    class_name = type(value).__name__
+    return getattr(value, "__qualname__", class_name) if callable(value) else class_name
+
+
+def _settings_of(function: object) -> str:
+    """Return the values that a closure or a partial function holds. An object among them is given by its name."""
+    if isinstance(function, functools.partial):
+        held = list(function.args)  # Its function and its keywords are compared as its members.
+    elif isinstance(function, types.FunctionType):
+        held = [*private_rng.closure_of(function).values(), *(function.__defaults__ or ())]
+    else:
+        held = []
+    return repr([each if isinstance(each, SCALARS) else _name_of(each) for each in held])
