@@ -64,6 +64,8 @@ class BatchChanges:
         if kind is Kind.TENSOR:
             return _Snapshot(None if value.is_inference() else internals.version(value))
         if kind is Kind.ARRAY:
+            if value.dtype.hasobject:  # Its bytes are addresses, and NumPy mishandles them in a flat slice of texts.
+                return _Snapshot(None)
             return _Snapshot(np.asarray(value).flat[: self._items_each].tobytes())
         items = value.values() if kind is Kind.DICT else value
         return _Snapshot(len(value), list(itertools.islice(items, self._items_each)))

@@ -105,6 +105,7 @@ BY_WORD = dict.fromkeys(range(5000), 0)
 HISTOGRAM = np.zeros((50, 50))
 TOTALS = torch.zeros(3)
 WEIGHTS = {"mask": np.full(4, np.nan), "scale": torch.ones(2), "names": [["a"], ["b"]]}
+WEIGHTS["texts"] = np.array(["a" * 50, "b"], dtype="T" if hasattr(np, "strings") else object)
 TABLE = {"a": 1}
 BY_SPEAKER = {speaker: random.Random(speaker) for speaker in range(200)}
 globals().update({f"TABLE_{number}": [number] for number in range(200)})
