@@ -207,6 +207,7 @@ def _without_random_states(own: RankState) -> RankState:
         rng=None,
         at_fetch=at_fetch,
         feeds={name: _feed_without_generators(feed) for name, feed in own.feeds.items()},
+        validation_feeds={name: _feed_without_generators(feed) for name, feed in own.validation_feeds.items()},
         changed=_entries_without_generators(own.changed),
         above=_entries_without_generators(own.above),
     )
@@ -218,7 +219,7 @@ def _entries_without_generators(saved: Entries) -> Entries:
 
 def _feed_without_generators(feed: dict[str, Any]) -> dict[str, Any]:
     """A stream's workers keep their counts of batches."""
-    kept = {**feed, "rng": None, "owned": None}
+    kept = {**feed, "rng": None, "owned": None, "shared": None}
     if "workers" in feed:
         kept["workers"] = {worker: {"drawn": each.get("drawn", 0)} for worker, each in feed["workers"].items()}
     return kept

@@ -37,18 +37,30 @@ def point_in(contents: Mapping[str, Any]) -> Point:
     position = Position(**{name: ours.pop(name) for name in _names(Position) if name in ours})
     facts = Facts(**{name: ours.pop(name) for name in _names(Facts) if name in ours})
     version = ours.pop("version")
+    ranks = [_rank_in(rank) for rank in ours.pop("ranks")]
+    for name in ours.pop("warm_loaders", ()):
+        for own in ranks:
+            _mark_warm(own, name, done=position.done)
     return Point(
         position,
         objects={key: value for key, value in contents.items() if key != KEY},
         counters=ours.pop("counters"),
         facts=facts,
-        ranks=[_rank_in(rank) for rank in ours.pop("ranks")],
+        ranks=ranks,
         gradients=ours.pop("gradients", None),
         code=ours.pop("code", None),
         version=version,
         holds_arguments=version == 1,
         parts=ours,
     )
+
+
+def _mark_warm(own: RankState, name: str, *, done: bool) -> None:
+    """Convert one entry of the list in which earlier files name the loaders whose persistent workers have started."""
+    if name not in own.feeds:
+        own.validation_feeds[name] = {"warm": True}
+    elif done or not own.feeds[name].get("rng"):  # The list does not say how a pass that is under way had begun.
+        own.feeds[name] = {**own.feeds[name], "warm": True}
 
 
 def reopened(own: RankState) -> RankState:

@@ -65,6 +65,7 @@ class RankState:
     optimizers: dict[str, Any] = field(default_factory=dict)  # those that train weights outside the model
     unfinished: dict[str, Any] | None = None  # the `limits` that ended the loop, and fields for when they are raised
     at_fetch: AtFetch | None = None  # A point that has this has nothing in `changed`.
+    validation_feeds: dict[str, dict[str, Any]] = field(default_factory=dict)  # what their next passes begin with
     feeds_without_workers: list[str] = field(default_factory=list)  # those whose workers' states were not saved
 
 

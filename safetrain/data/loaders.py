@@ -76,6 +76,8 @@ class Reader:
     def __init__(self, heartbeat: Heartbeat) -> None:
         self.heartbeat = heartbeat
         self.passes = 0
+        self.is_warm = False  # an earlier pass has started the loader, in this process or in one that it resumes
+        self.left_pass: int | None = None  # the number of the last pass that the script left before its end
         self.changed = False  # the batches before the saved position are not those that were trained
         self._iterator: Iterator[Any] | None = None
 

@@ -50,6 +50,11 @@ class SampledReader(ReaderWithWorkers):
         self._digest = choices.reach()
         return choices.reached
 
+    def start_workers(self, saved: FeedState) -> None:
+        """Start persistent workers without a pass. The next pass then calls the sampler as any later one would."""
+        self._prepare_workers(saved)
+        self._begin(None, Wanted(), blanks=0)
+
     def _begin(self, choices: Choices | None, wanted: Wanted, blanks: int) -> None:
         """Start the twin. The first `blanks` workers get an empty task first, and answer it with their state."""
         self._twin_sampler.choices = choices

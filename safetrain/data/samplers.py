@@ -66,6 +66,11 @@ def of_loader(loader: object) -> Any:
     return None
 
 
+def is_from_lhotse(sampler: object) -> bool:
+    """Return whether the sampler's class is one of lhotse's, or is derived from one."""
+    return any(cls.__module__.startswith("lhotse.") for cls in type(sampler).__mro__)
+
+
 def is_known(sampler: object) -> bool:
     return private_rng.is_lhotse(sampler) and type(sampler).__name__ in _KNOWN
 

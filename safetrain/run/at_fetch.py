@@ -42,7 +42,9 @@ class PendingFetch:
 
     def as_saved(self, feeds: dict[str, FeedState]) -> RankState:
         """Return this rank's part of a new point, for a run that has trained no step since it resumed."""
-        return RankState(feeds, self.own.rng, self.own.gpu_memory, at_fetch=self.at_fetch)
+        return RankState(
+            feeds, self.own.rng, self.own.gpu_memory, at_fetch=self.at_fetch, validation_feeds=self.own.validation_feeds
+        )
 
 
 def restore_loop_generators(training: Training, at_fetch: AtFetch) -> None:

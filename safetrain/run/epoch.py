@@ -95,7 +95,7 @@ class Epoch(Hooks):
             rolls_back=self._rolls_back,
         )
         self.position = PositionKeeper(
-            first, self.step, self.feeds, session.checkpointer.state, self.protections.not_exact
+            first, self.step, self.feeds, session.feeds, session.checkpointer.state, self.protections.not_exact
         )
         self._points = PointSaver(
             self._saves_points,
@@ -103,6 +103,7 @@ class Epoch(Hooks):
             session.checkpointer,
             self.step,
             self.feeds,
+            session.feeds,
             self.position,
             self.protections,
             session.feeds.accounts,

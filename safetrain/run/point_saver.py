@@ -10,7 +10,7 @@ from safetrain.checkpoint.checkpointer import Checkpointer
 from safetrain.checkpoint.point import RankState
 from safetrain.config import CheckpointConfig
 from safetrain.data.accounts import Accounts
-from safetrain.data.feed import Feed
+from safetrain.data.feed import Feed, Feeds
 from safetrain.data.feed.feed import FeedState
 from safetrain.records import ledger
 from safetrain.records.folder import Folder
@@ -35,6 +35,7 @@ class PointSaver:
     checkpointer: Checkpointer
     step: Step
     feeds: dict[str, Feed]
+    all_feeds: Feeds
     position: PositionKeeper
     protections: Protections
     accounts: Accounts
@@ -91,6 +92,7 @@ class PointSaver:
         epoch_state = step.training.epoch_state
         return RankState(
             feeds,
+            validation_feeds=self.all_feeds.validation_states(),
             rng=rng.portable(step.generators.capture()),
             gpu_memory=None if done else memory,
             changed=export.changed,

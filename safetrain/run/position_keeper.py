@@ -8,7 +8,7 @@ from typing import Any
 
 from safetrain.checkpoint.contents import TrainingState
 from safetrain.checkpoint.point import Point, Position, RankState
-from safetrain.data.feed import Feed
+from safetrain.data.feed import Feed, Feeds
 from safetrain.data.feed.feed import FeedState
 from safetrain.run.at_fetch import PendingFetch, restore_loop_generators
 from safetrain.state import registry
@@ -34,6 +34,7 @@ class PositionKeeper:
     first: Position  # the position at the start of the call
     step: Step
     feeds: dict[str, Feed]
+    all_feeds: Feeds
     state: TrainingState
     not_exact: Callable[[str], None]
 
@@ -71,9 +72,9 @@ class PositionKeeper:
         self.state.load(self.step.training, resume_at.point, resume_at.path)
         self._go_to(resume_at.point, resume_at.index, rolling_back=False)
         self.is_whole = resume_at.index == 0
+        self.all_feeds.carry_validation(self.state.own_part(resume_at.point).validation_feeds)
         for feed in self.feeds.values():
-            if feed.saved is not None and feed.saved["position"]:
-                feed.start_early()
+            feed.resume()
         self.look_ahead()
 
     def roll_back(self, point: Point, suspects: int) -> None:

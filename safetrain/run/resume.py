@@ -14,8 +14,7 @@ from safetrain.checkpoint.lineage import Line
 from safetrain.checkpoint.planning import Plan, Start, first_healthy
 from safetrain.checkpoint.point import Point, Position
 from safetrain.checkpoint.saving import Hold, SafeSaves
-from safetrain.data.accounts import Accounts
-from safetrain.data.feed import Feed
+from safetrain.data.feed import Feed, Feeds
 from safetrain.errors import GpuLost, UsageError
 from safetrain.policy.rollbacks import RollbackHistory
 from safetrain.records.reporter import Reporter
@@ -46,8 +45,7 @@ class Resumer:
     start: Start
     checkpointer: Checkpointer
     saves: SafeSaves
-    generators: rng.Generators
-    accounts: Accounts
+    all_feeds: Feeds
     rollbacks: RollbackHistory
     exactness: Exactness
     progress: Progress
@@ -57,6 +55,7 @@ class Resumer:
         # If it is set, it must be called before the script saves the epoch that the run has resumed at the end of.
         self.before_epoch_save: Callable[[], object] | None = None
         self._state = self.checkpointer.state
+        self._accounts = self.all_feeds.accounts
         self._variables_at_end: Entries = {}  # the loop's variables, from a point at the end of a call
 
     def begin_call(self) -> None:
@@ -137,7 +136,7 @@ class Resumer:
             notes += self._set_later_points_aside(point.position)
         notes += _reopen(point, training)
         position = point.position
-        self.accounts.begin(position.epoch, self._state.own_page(point))
+        self._accounts.begin(position.epoch, self._state.own_page(point))
         if position.done:
             self._go_on_after(training, feeds, point, path)
             restored = Restored(is_finished=True)
@@ -188,11 +187,12 @@ class Resumer:
         own = self._state.own_part(point)
         for name in own.feeds.keys() & feeds.keys():
             feeds[name].carry(own.feeds[name])
+        self.all_feeds.carry_validation(own.validation_feeds)
         self._variables_at_end = own.changed
         if own.at_fetch is not None:
             restore_loop_generators(training, own.at_fetch)
         if own.rng:
-            self.generators.restore(own.rng)
+            self.all_feeds.generators.restore(own.rng)
 
     def _go_on_within(self, training: Training, feeds: dict[str, Feed], point: Point, notes: list[str]) -> int:
         """Prepare the call's arguments and its feeds. Return the index of the batch that the loop goes on with."""
@@ -201,7 +201,7 @@ class Resumer:
             training.assign_arguments(self._state.registry.plain_arguments(own.above | own.changed))
         data = FeedResume(feeds, point, own, notes)
         if data.go_on_with_other_batches(self._state.facts.setup):
-            self.accounts.offer_again()
+            self._accounts.offer_again()
         else:
             data.go_on()
             if self.plan.continues:

@@ -104,8 +104,7 @@ class Session:
             self.start,
             self.checkpointer,
             self.saves,
-            self.generators,
-            self.feeds.accounts,
+            self.feeds,
             self.rollbacks,
             self.exactness,
             self.progress,
@@ -136,7 +135,7 @@ class Session:
         )
 
     def _checkpointer(self, facts: Facts, slots: Sequence[str]) -> Checkpointer:
-        parts: list[Stateful] = [self.generators, self.monitor, self.rollbacks, self.learning]
+        parts: list[Stateful] = [self.monitor, self.rollbacks, self.learning]
         return Checkpointer(
             Points(self.line),
             Memory(self.folder, slots),

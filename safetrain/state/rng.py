@@ -41,16 +41,8 @@ class Generators:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self.warm_loaders: set[str] = set()  # the loaders whose persistent workers have drawn their one seed
         self._variables: dict[str, DatasetVariables] = {}
         self._numpy_cache: _NumpyCache | None = None
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return what is the same on every rank. The generators' own states go through `capture`."""
-        return {"warm_loaders": sorted(self.warm_loaders)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.warm_loaders.update(state.get("warm_loaders", ()))
 
     def watch(self, name: str, dataset: object) -> None:
         """Include the generators and the variables that `dataset` owns from now on."""

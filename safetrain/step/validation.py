@@ -131,7 +131,14 @@ class Validation:
         feed.start()
         self._report.scores.pop(name, None)  # The validation may have started over.
         self._scorer.begin_validation()
-        return self._batches(feed)
+        return self._noting_early_end(feed, feed.reader.passes)
+
+    def _noting_early_end(self, feed: Feed, pass_number: int) -> Iterator[Any]:
+        try:
+            yield from self._batches(feed)
+        except GeneratorExit:
+            feed.reader.left_pass = pass_number
+            raise
 
     def _batches(self, feed: Feed) -> Iterator[Any]:
         if not self._best_before:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from safetrain.checkpoint import incidents, loading
+from safetrain.checkpoint import formats, incidents, loading
 from safetrain.data import quarantine
 from safetrain.diagnose import inspection
 from safetrain.diagnose.report import summary
@@ -50,3 +50,11 @@ def test_a_run_that_an_earlier_release_left_half_done_ends_as_the_plain_run(tmp_
         resumed = train(exp_dir, guarded)
     torch.testing.assert_close(resumed, train(tmp_path / "plain", lambda loop: loop), rtol=1e-4, atol=1e-5)
     assert [event["kind"] for event in events(exp_dir)] == ["resume"]
+
+
+def test_an_earlier_point_still_tells_which_persistent_workers_had_started():
+    contents = loading.load_mapping(max((FORMATS / "v2/safetrain/checkpoints").glob("*.pt")), trust=True)
+    assert contents["safetrain"]["warm_loaders"] == []
+    contents["safetrain"].update(warm_loaders=["train_dl", "valid_dl"], done=True)
+    own = formats.point_in(contents).ranks[0]
+    assert own.feeds["train_dl"]["warm"] and own.validation_feeds == {"valid_dl": {"warm": True}}

@@ -1,6 +1,7 @@
 """Promise 5 with real loaders: the batches, the weights and `train_loss` of the uninterrupted run."""
 
 import logging
+import multiprocessing
 import random
 import shutil
 
@@ -238,3 +239,28 @@ def test_generators_made_on_first_use_and_shared_ones_come_back(plan):
     ]
     watched.restore(untouched)
     assert first == owners()
+
+
+def test_the_end_of_an_epoch_on_a_stream_draws_no_random_number(data, tmp_path):
+    speech.train(0, 1, data, tmp_path / "plain", shape="shar", workers=0, epochs=1)
+    after_plain = torch.get_rng_state()
+    speech.guarded(0, 1, data, tmp_path / "exp", shape="shar", workers=0, epochs=1)
+    assert torch.equal(torch.get_rng_state(), after_plain)
+
+
+def test_the_persistent_workers_of_dropped_loaders_do_not_pile_up(tmp_path):
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    run = safetrain.Run(tmp_path, model=model, optimizer=optimizer)
+    others = set(multiprocessing.active_children())
+    alive = []
+    with speech.ending_workers():
+        for _ in run.epochs(range(1, 7)):
+            loader = torch.utils.data.DataLoader(torch.ones(4, 2), 2, num_workers=1, persistent_workers=True)
+            for _, batch in run.batches(loader):
+                with run.step():
+                    model(batch).sum().backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+            alive.append(len(set(multiprocessing.active_children()) - others))
+    assert min(alive) == 1 and max(alive) <= 2

@@ -37,6 +37,7 @@ class Cursor(NamedTuple):
     position: int = 0  # the batches consumed, skipped ones included
     cuts: int = 0  # the cuts in those batches
     reader: ReaderState = {}
+    shared: dict[str, Any] = {}  # the states of those generators that the loader may share with other code
 
 
 class Feed:
@@ -69,6 +70,8 @@ class Feed:
         self._cuts = 0  # the cuts in the batches before `position`
         self._rng_at_start: rng.RngState | None = None  # the global generators when the pass began
         self._owned_at_start: dict[str, Any] | None = None  # the loader's own generators at that time
+        self._shared = PrivateGenerators(None, "loader")  # see `_shareable_generators`
+        self._began_warm = False  # the reader was warm when the pass began
         self._held: Fetched | None = None  # the batch that was put back
         self._is_first_fetch = False
         self._fell_short = False  # the data ended before the saved position
@@ -85,8 +88,30 @@ class Feed:
         """Find the generators and pass counters that the loader, its sampler and its manifests hold."""
         return PrivateGenerators(None if self.outlasts_epoch else self.loader, "loader", dataset=self.reader.dataset)
 
+    def _shareable_generators(self) -> PrivateGenerators:
+        """Find the generators that other code may draw from during a pass, so that a replay cannot bring them back.
+
+        They are the loader's `generator`, and those of a sampler that is not lhotse's. A lhotse sampler may run
+        behind the position, while a recording stands in for it.
+        """
+        holders = {"generator": getattr(self.loader, "generator", None)}
+        if isinstance(self.reader, SampledReader) and not samplers.is_from_lhotse(self.reader.sampler):
+            holders["sampler"] = self.reader.sampler
+        return PrivateGenerators(holders, "loader", dataset=self.reader.dataset)
+
+    @contextlib.contextmanager
+    def _hiding_draws(self) -> Iterator[None]:
+        """Put the generators back after a block that the plain script would not run."""
+        live_rng = self._generators.capture()
+        live_shared = self._shared.capture()
+        try:
+            yield
+        finally:
+            self._generators.restore(live_rng)
+            self._shared.restore(live_shared)
+
     def _cursor(self) -> Cursor:
-        return Cursor(self.position, self._cuts, self.reader.state())
+        return Cursor(self.position, self._cuts, self.reader.state(), self._shared.capture())
 
     def _second_pass_positions(self) -> list[int] | None:
         return None if self.wanted.only is None else sorted(self.wanted.only)
@@ -96,7 +121,8 @@ class Feed:
     def state_dict(self) -> FeedState:
         """Return what a resume needs to go on from here. A batch that was put back counts as not yet fetched."""
         if self.saved is not None:
-            return self.saved
+            is_under_way = bool(self.saved.get("rng"))
+            return self.saved if is_under_way else {**self.saved, "owned": self._owned_generators().capture()}
         cursor = self.before_last_fetch if self._held else self._cursor()
         return {
             "digest": 0,
@@ -105,15 +131,29 @@ class Feed:
             "cuts": cursor.cuts,
             "rng": rng.portable(self._rng_at_start) if self._rng_at_start else None,
             "owned": self._owned_at_start if self.started else self._owned_generators().capture(),
+            "shared": cursor.shared if self.started else None,
+            "warm": self._began_warm if self.started else self.reader.is_warm,
             "taken_back": sorted(self.taken_back),
             "only": self._second_pass_positions(),
         }
 
+    def state_between_passes(self) -> FeedState:
+        """Return what `carry` needs for a loader whose passes are never resumed, such as a validation loader."""
+        state = {"owned": self._owned_generators().capture(), "warm": self.reader.is_warm}
+        if isinstance(self.reader, SampledReader) and self.reader.outlives_pass:
+            if self.reader.left_pass == self.reader.passes:  # Its workers have loaded batches that were not consumed.
+                self.reader.finish()
+                self.reader.left_pass = None
+            state |= self.reader.portable(self.reader.state())
+        return state
+
     def finish(self) -> None:
         """End the epoch. From now on, `state_dict` returns what `carry` needs."""
         if not self.outlasts_epoch:
-            self.reader.finish()
+            with self._hiding_draws():
+                self.reader.finish()
             self._owned_at_start = self._owned_generators().capture()
+            self._began_warm = self.reader.is_warm
             self._held = None
 
     def carry(self, saved: FeedState) -> None:
@@ -122,11 +162,13 @@ class Feed:
             self.saved = saved
         else:
             self._owned_generators().restore(saved.get("owned") or {})
+            self.reader.is_warm = saved.get("warm", False)
             self.reader.carry(self.loader, saved)
 
     def start_over(self, saved: FeedState) -> None:
         """Resume from the pass's first batch, since the position in `saved` belongs to other data."""
-        self.saved = {"position": 0, "rng": saved.get("rng"), "owned": saved.get("owned")}
+        self.saved = {key: saved[key] for key in ("rng", "owned", "warm") if key in saved}
+        self.saved["position"] = 0
 
     def go_on_with_other_batches(self, saved: FeedState, old_world_size: int, duration_factor: float) -> bool:
         """Resume with another world size or batch size.
@@ -187,10 +229,17 @@ class Feed:
 
     # Beginning and ending a pass
 
-    def start_early(self) -> None:
-        """Get to the saved position now. The loop's own `iter`, if one is still to come, then finds this pass."""
-        self.start()
-        self._started_early = True
+    def resume(self) -> None:
+        """Apply now as much of `saved` as cannot wait for the loop's own `iter`, if one is still to come."""
+        if self.saved is None:
+            return
+        if self.saved["position"]:
+            self.start()
+            self._started_early = True  # The loop's `iter` then finds this pass.
+        elif not self.saved.get("rng"):
+            # The pass had not begun. Until it does, other code may draw from the loader's generators.
+            self._owned_generators().restore(self.saved.get("owned") or {})
+            self.saved = {**self.saved, "owned": None}
 
     def start(self) -> None:
         """Begin a pass, at the `saved` position if there is one."""
@@ -204,14 +253,8 @@ class Feed:
         self.taken_back = set(saved.get("taken_back", ()))
         self.wanted.only = None if saved.get("only") is None else set(saved["only"])
 
-        # Starting a loader draws random numbers. An uninterrupted run drew them earlier, or not at all if its workers
-        # lived on. In those cases the generators are put back afterwards.
-        hides_draws = bool(saved.get("rng"))
-        if self.reader.outlives_pass and self.loader.persistent_workers:
-            if self.name in self._generators.warm_loaders and not self.reader.passes:
-                hides_draws = True
-            self._generators.warm_loaders.add(self.name)
-        live_rng = self._generators.capture() if hides_draws else None
+        # Starting a pass draws random numbers. For one that was under way, the uninterrupted run drew them earlier.
+        live_rng = self._generators.capture() if saved.get("rng") else None
 
         owned = self._owned_generators()
         if saved.get("rng"):
@@ -219,6 +262,8 @@ class Feed:
         owned.restore(saved.get("owned") or {})
         self._rng_at_start = self._generators.capture()
         self._owned_at_start = owned.capture()
+        self._shared = self._shareable_generators()
+        self._began_warm = saved.get("warm", self.reader.is_warm)
 
         self.started = True
         self.exhausted = False
@@ -226,16 +271,37 @@ class Feed:
         self._held = None
         self.reader.changed = False
         with self._heartbeat.during("sampling"):
-            reached = self.reader.start(self.loader, saved, self.wanted)
+            reached = self._start_reader(saved)
         self.reader.passes += 1
+        self.reader.is_warm = True
         self._fell_short = reached < self.position
         if live_rng is not None:
             self._generators.restore(live_rng)
+        # With another number of workers, the sampler is further ahead of the position, or less far.
+        if saved.get("shared") and saved.get("num_workers") == self.reader.state().get("num_workers"):
+            self._shared.restore(saved["shared"])
+
+    def _start_reader(self, saved: FeedState) -> int:
+        """Start the reader's pass, and return the position that it has reached.
+
+        Persistent workers draw their seed only once, so new ones must not draw where the earlier ones lived on.
+        """
+        is_persistent = self.reader.outlives_pass and self.loader.persistent_workers
+        replaces_workers = is_persistent and self._began_warm and not self.reader.passes
+        if not replaces_workers:
+            return self.reader.start(self.loader, saved, self.wanted)
+        with self._hiding_draws():
+            if not isinstance(self.reader, SampledReader):
+                return self.reader.start(self.loader, saved, self.wanted)
+            self.reader.start_workers(saved)
+        return self.reader.start(self.loader, saved, self.wanted)  # The draws of a sampler in this process stand.
 
     def drain(self) -> None:
         """Load a whole pass and drop it, as a test with `in` on the loader itself would."""
         if isinstance(self.reader, SampledReader):
             self.reader.start(self.loader, {}, Wanted())
+            self.reader.passes += 1
+            self.reader.is_warm = True
             for _ in self.reader.rest():
                 self._heartbeat.beat()
 

@@ -1,6 +1,7 @@
 """Making the feeds of each epoch, and choosing the reader for each kind of loader."""
 
 import functools
+import gc
 import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from safetrain.data import stateful, streams, transforms
 from safetrain.data.accounts import Accounts
 from safetrain.data.feed.feed import Feed
-from safetrain.data.loaders import Reader
+from safetrain.data.loaders import FeedState, Reader
 from safetrain.data.quarantine import Bans
 from safetrain.data.recording import Recording
 from safetrain.data.sampled import SampledReader
@@ -34,6 +35,7 @@ class Feeds:
         self.storage = Storage()
         self._lasting_feeds: dict[str, Feed] = {}
         self._lasting_readers: weakref.WeakKeyDictionary[DataLoader[Any], Reader] = weakref.WeakKeyDictionary()
+        self._validation_feeds: dict[str, Feed] = {}  # These make no pass. Each validation has a feed of its own.
         self._recordings: dict[str, Recording] = {}
 
     def for_epoch(self, given: dict[str, Any], bans: Bans, patches: Patches, cache: Path | None) -> dict[str, Feed]:
@@ -61,12 +63,24 @@ class Feeds:
         return feeds
 
     def watch_validation(self, loaders: dict[str, Any]) -> None:
-        """Keep the generators and variables of the validation datasets that make their batches in this process.
+        """Keep what these loaders and their datasets take from one validation to the next.
 
         Call this before a resume point is restored, since the first validation comes too late for that.
         """
-        for name, loader in loaders.items():
-            Feed(name, loader, self)  # A new feed has its dataset watched.
+        self._validation_feeds = {name: Feed(name, loader, self) for name, loader in loaders.items()}
+
+    def validation_states(self) -> dict[str, FeedState]:
+        """Return what the next pass of each validation loader begins with, for a resume point."""
+        return {name: feed.state_between_passes() for name, feed in self._validation_feeds.items()}
+
+    def carry_validation(self, saved: dict[str, FeedState]) -> None:
+        """Go on from the result of `validation_states`."""
+        for name in saved.keys() & self._validation_feeds.keys():
+            feed = self._validation_feeds[name]
+            if feed.reader.passes:  # The script has validated on its way here. Only new workers can take a state.
+                self._lasting_readers.pop(feed.loader, None)
+                feed.reader = self.reader_of(feed.loader, training=False)
+            feed.carry(saved[name])
 
     def _recording(self, cache: Path, name: str) -> Recording:
         if name not in self._recordings:
@@ -102,6 +116,8 @@ class Feeds:
             return self._lasting_readers[loader]
         reader = self._new_reader(loader, training)
         if reader.outlives_pass:
+            if self._lasting_readers:
+                gc.collect()  # The workers of a loader that the script has dropped live until its feed is collected.
             self._lasting_readers[loader] = reader
         return reader
 

@@ -1,0 +1,124 @@
+"""A resume is exact when a loader has a generator of its own, shares one, or keeps its workers between passes."""
+
+import pytest
+
+from tests.data.speech import ending_workers
+from tests.helpers import on_ranks
+from tests.oracle import judge, scripts
+from tests.oracle.edits import EDITS
+
+HELPERS = """\
+from torch.utils.data import DataLoader, SubsetRandomSampler
+
+G = torch.Generator().manual_seed(5)
+
+
+def loader_of(rank, sampler, **options):
+    return DataLoader(kit.Data(rank), None, sampler=sampler, collate_fn=dict, **options)
+
+
+def shuffled(generator):
+    return SubsetRandomSampler(list(kit.Sampler(2, 6)), generator)
+
+
+class Shuffled(kit.Sampler):
+    def __init__(self, source, count, generator):
+        super().__init__(source, count)
+        self.generator = generator
+
+    def __iter__(self):
+        names = list(super().__iter__())
+        return iter([names[each] for each in torch.randperm(len(names), generator=self.generator)])
+
+
+class Drawing(kit.Sampler):
+    def __init__(self, source, count):
+        super().__init__(source, count)
+        self.rng = random.Random(3)
+
+    def __iter__(self):
+        for name in super().__iter__():
+            yield name
+            if self.rng.random() < 0.5:
+                yield (3, *name[1:])
+
+
+def first_two(loader):
+    for number, batch in enumerate(loader):
+        yield batch
+        if number == 1:
+            break
+"""
+
+
+def validating(loader, *, batches="dev_dl", **more):
+    """Every validation loss is kept, so one that differs shows at the end."""
+    return {
+        "helpers": HELPERS,
+        "arguments": {"dev_dl": loader},
+        "after": f"if batch_idx % 3 == 2:\n    scores.append(validate(params, model, {batches}, world_size))",
+        "globals": "scores = []",
+        "seen": "scores",
+        **more,
+    }
+
+
+def training_on(loader):
+    return {"helpers": HELPERS, "setup": f"train_dl = {loader}"}
+
+
+SHARED_WITH_TRAINING = "train_dl = loader_of(rank, train_dl.sampler, generator=G, num_workers=WORKERS)"
+PERSISTENT = "loader_of(rank, kit.Sampler(2, 5), num_workers=1, persistent_workers=True)"
+CASES = {
+    "a validation loader that shuffles with its own generator": validating(
+        "loader_of(rank, shuffled(torch.Generator().manual_seed(1)))", batches="first_two(dev_dl)"
+    ),
+    "one generator for both loaders": validating(
+        "loader_of(rank, shuffled(G), generator=G)", setup=SHARED_WITH_TRAINING.replace("WORKERS", "0")
+    ),
+    "one generator that seeds the workers of both loaders": validating(
+        "loader_of(rank, kit.Sampler(2, 2), generator=G, num_workers=1)",
+        setup=SHARED_WITH_TRAINING.replace("WORKERS", "1"),
+    ),
+    "one generator for the training loader and the loss": {
+        "helpers": HELPERS,
+        "setup": SHARED_WITH_TRAINING.replace("WORKERS", "0"),
+        "between": "loss = loss * (1 + torch.rand((), generator=G))",
+    },
+    "one generator for two training loaders": {
+        "helpers": HELPERS,
+        "arguments": {"other_dl": "loader_of(rank, shuffled(G), generator=G)"},
+        "setup": SHARED_WITH_TRAINING.replace("WORKERS", "0"),
+        "between": "loss = loss * (1 + torch.rand((), generator=G))",
+        "header": "one loader after another",
+    },
+    "a sampler that draws from its own generator for each batch": training_on("loader_of(rank, Drawing(0, 10))"),
+    "that sampler, ahead of its workers": training_on("loader_of(rank, Drawing(0, 10), num_workers=1)"),
+    "persistent training workers, shuffled by torch's generator": training_on(
+        "loader_of(rank, Shuffled(0, 10, None), num_workers=1, persistent_workers=True)"
+    ),
+    "persistent training workers, shuffled by the loader's generator": training_on(
+        "loader_of(rank, Shuffled(0, 10, G), generator=G, num_workers=1, persistent_workers=True)"
+    ),
+    "new persistent workers for each epoch": {
+        "helpers": HELPERS,
+        "epoch_top": "train_dl = loader_of(rank, train_dl.sampler, num_workers=1, persistent_workers=True)",
+    },
+    "persistent validation workers": validating(PERSISTENT),
+    "persistent validation workers that are left early": validating(PERSISTENT, batches="first_two(dev_dl)"),
+}
+
+
+def killed_and_resumed(rank, world_size, folder, name, seeds):
+    judge.run_script = ending_workers()(judge.run_script)
+    judge.launch_script = ending_workers()(judge.launch_script)
+    EDITS[name] = dict(CASES[name])
+    script = scripts.write([EDITS[name].pop("header", "enumerate"), "plain", name])
+    return [judge.judge(script, "kill", seed, rank, world_size, folder, launched=seed % 2) for seed in seeds]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_a_resume_is_exact(tmp_path, name):
+    verdicts = on_ranks(1, killed_and_resumed, tmp_path, name, range(2))[0]
+    assert [verdict.outcome for verdict in verdicts] == ["exact", "exact"], verdicts
