@@ -1,0 +1,80 @@
+"""torch's own samplers, in loaders of every kind: a guarded run and a resumed one train as the plain run does."""
+
+import contextlib
+import itertools
+import random
+
+import pytest
+import torch
+from torch.utils import data
+
+import safetrain
+from tests.data.speech import ending_workers
+
+SIZE = 70  # `RandomSampler` draws with replacement in chunks of 32.
+SAMPLERS = {
+    "shuffled": lambda generator: data.RandomSampler(range(SIZE), generator=generator),
+    "with replacement": lambda generator: data.RandomSampler(range(SIZE), replacement=True, generator=generator),
+    "weighted": lambda generator: data.WeightedRandomSampler(range(1, SIZE + 1), SIZE, generator=generator),
+    "subset": lambda generator: data.SubsetRandomSampler(range(SIZE), generator),
+}
+WORKERS = {
+    "none": {},
+    "new": {"num_workers": 2},
+    "persistent": {"num_workers": 2, "persistent_workers": True},
+}
+EPOCHS = 3
+BATCHES = 7
+
+
+class KilledError(BaseException):
+    pass
+
+
+class Noisy(data.Dataset):
+    def __getitem__(self, index):
+        return torch.tensor([index, random.random(), torch.rand(())])
+
+
+def loop_of(run, loader):
+    """Return the epochs, a function that gives an epoch's batches, and the context of a step."""
+    epochs = range(1, EPOCHS + 1)
+    if run is None:
+        return epochs, lambda: enumerate(loader), contextlib.nullcontext
+    return run.epochs(epochs), lambda: run.batches(loader), run.step
+
+
+@ending_workers()
+def train(sampler, workers, has_generator, exp_dir=None, kill_at=None):
+    random.seed(0)
+    torch.manual_seed(0)
+    generator = torch.Generator().manual_seed(1) if has_generator else None
+    loader = data.DataLoader(
+        Noisy(), SIZE // BATCHES, sampler=SAMPLERS[sampler](generator), generator=generator, **WORKERS[workers]
+    )
+    model = torch.nn.Sequential(torch.nn.Dropout(0.2), torch.nn.Linear(3, 1))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    run = exp_dir and safetrain.Run(exp_dir, model=model, optimizer=optimizer, checkpoint={"every_steps": 1})
+    epochs, batches, step = loop_of(run, loader)
+    for epoch in epochs:
+        for index, batch in batches():
+            with step():
+                if (epoch, index) == kill_at:
+                    raise KilledError
+                model(batch).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    return model[1].weight.tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sampler", "workers", "has_generator"), list(itertools.product(SAMPLERS, WORKERS, [False, True]))
+)
+def test_a_resumed_run_ends_as_the_plain_one(tmp_path, sampler, workers, has_generator):
+    plain = train(sampler, workers, has_generator)
+    assert train(sampler, workers, has_generator, tmp_path / "healthy") == plain
+    for place in [(1, 0), (1, 3), (2, 0), (2, 1), (2, BATCHES - 1), (3, 4)]:
+        with pytest.raises(KilledError):
+            train(sampler, workers, has_generator, tmp_path / "exp", kill_at=place)
+    assert train(sampler, workers, has_generator, tmp_path / "exp") == plain
