@@ -122,6 +122,11 @@ def pass_over_batch(iterator: Any) -> None:
         next(iterator)
 
 
+def keeps_workers(loader: object) -> bool:
+    """Return whether a DataLoader has started persistent workers."""
+    return getattr(loader, "_iterator", None) is not None
+
+
 def is_running_loader(value: object) -> bool:
     """Whether it is what `iter` gives for a DataLoader."""
     return isinstance(value, dataloader._BaseDataLoaderIter)

@@ -90,6 +90,7 @@ class PointSaver:
         memory = step.usual_memory or devices.memory_in_use(step.training.device)
         export = self.protections.export_state()
         epoch_state = step.training.epoch_state
+        train_loaders = step.training.train_loaders.values()
         return RankState(
             feeds,
             validation_feeds=self.all_feeds.validation_states(),
@@ -97,7 +98,7 @@ class PointSaver:
             gpu_memory=None if done else memory,
             changed=export.changed,
             above=export.above,
-            epoch_start=None if epoch_state is None else epoch_state.start,
+            epoch_start=None if epoch_state is None else epoch_state.for_point(train_loaders),
             not_exact=list(self.protections.exactness.reasons),
             ledger=self.accounts.settle().as_dict(),
         )

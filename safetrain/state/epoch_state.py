@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from safetrain.backend import pytree
+from safetrain.backend import internals, pytree
 from safetrain.state import entries, objects, rng
 from safetrain.state.changes import ChangeTracker, size_of
 from safetrain.state.code_scopes import scopes_named_by
@@ -110,7 +110,7 @@ class EpochState:
     def begin_epoch(self, saved: dict[str, Any] | None = None) -> None:
         """Call this before the lines at the top of each epoch.
 
-        To resume, pass as `saved` the `start` that this epoch had in an earlier process.
+        To resume, pass as `saved` what `for_point` gave in this epoch in an earlier process.
         """
         if saved is not None:
             self._load(saved)
@@ -123,7 +123,24 @@ class EpochState:
         self._rebuilt_earlier = set(self._switches.rebuilt)
         self._at_epoch_top = _Bindings(self.variables)
 
+    def for_point(self, train_loaders: Collection[object]) -> dict[str, Any]:
+        """Return `start`, with the names of the loaders whose persistent workers the script itself has started."""
+        warm_loaders = []
+        for name, owner in self._switch_owners().items():
+            is_plain_loader = getattr(type(owner), "__iter__", None) is DataLoader.__iter__
+            is_for_training = any(owner is each for each in train_loaders)
+            if is_plain_loader and not is_for_training and internals.keeps_workers(owner):
+                warm_loaders.append(name)
+        return {**self.start, "warm_loaders": warm_loaders}
+
+    def _start_workers(self, names: Collection[str]) -> None:
+        """Persistent workers draw a seed when they start. That must happen before the generators are restored."""
+        for name, owner in self._switch_owners().items():
+            if name in names and isinstance(owner, DataLoader) and owner.persistent_workers:
+                iter(owner)
+
     def _load(self, saved: dict[str, Any]) -> None:
+        self._start_workers(saved.get("warm_loaders", ()))
         # Failures are ignored here. They are reported later, when the point is restored.
         merger = Merger(saved["changed"], self._describe(), self._reach, self._device(), load_module=lambda *_: None)
         merger.merge(self.scopes)

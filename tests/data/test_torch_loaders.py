@@ -36,16 +36,8 @@ class Noisy(data.Dataset):
         return torch.tensor([index, random.random(), torch.rand(())])
 
 
-def loop_of(run, loader):
-    """Return the epochs, a function that gives an epoch's batches, and the context of a step."""
-    epochs = range(1, EPOCHS + 1)
-    if run is None:
-        return epochs, lambda: enumerate(loader), contextlib.nullcontext
-    return run.epochs(epochs), lambda: run.batches(loader), run.step
-
-
 @ending_workers()
-def train(sampler, workers, has_generator, exp_dir=None, kill_at=None):
+def train(sampler, workers, has_generator, exp_dir=None, kill_at=None, *, validates=False):
     random.seed(0)
     torch.manual_seed(0)
     generator = torch.Generator().manual_seed(1) if has_generator else None
@@ -55,15 +47,19 @@ def train(sampler, workers, has_generator, exp_dir=None, kill_at=None):
     model = torch.nn.Sequential(torch.nn.Dropout(0.2), torch.nn.Linear(3, 1))
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     run = exp_dir and safetrain.Run(exp_dir, model=model, optimizer=optimizer, checkpoint={"every_steps": 1})
-    epochs, batches, step = loop_of(run, loader)
-    for epoch in epochs:
-        for index, batch in batches():
+    valid_loader = data.DataLoader(torch.ones(4, 3), 2, **WORKERS["persistent"])
+    step = run.step if run else contextlib.nullcontext
+    epochs = range(1, EPOCHS + 1)
+    for epoch in run.epochs(epochs) if run else epochs:
+        for index, batch in run.batches(loader) if run else enumerate(loader):
             with step():
                 if (epoch, index) == kill_at:
                     raise KilledError
                 model(batch).square().mean().backward()
                 optimizer.step()
                 optimizer.zero_grad()
+                if validates and index == 2:
+                    assert len(list(valid_loader)) == 2
     return model[1].weight.tolist()
 
 
@@ -78,3 +74,12 @@ def test_a_resumed_run_ends_as_the_plain_one(tmp_path, sampler, workers, has_gen
         with pytest.raises(KilledError):
             train(sampler, workers, has_generator, tmp_path / "exp", kill_at=place)
     assert train(sampler, workers, has_generator, tmp_path / "exp") == plain
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kill_at", [(1, 1), (1, 4), (2, 0), (3, 4)])
+def test_a_validation_with_persistent_workers_leaves_a_resume_exact(tmp_path, kill_at):
+    setup = "shuffled", "none", False
+    with pytest.raises(KilledError):
+        train(*setup, tmp_path, kill_at, validates=True)
+    assert train(*setup, tmp_path, validates=True) == train(*setup, validates=True)

@@ -104,6 +104,11 @@ CASES = {
         "helpers": HELPERS,
         "epoch_top": "train_dl = loader_of(rank, train_dl.sampler, num_workers=1, persistent_workers=True)",
     },
+    "persistent workers of a validation below the call": {
+        "helpers": HELPERS,
+        "setup": f"late_dl = {PERSISTENT}",
+        "epoch_bottom": "validate(params, model, late_dl, world_size)",
+    },
     "persistent validation workers": validating(PERSISTENT),
     "persistent validation workers that are left early": validating(PERSISTENT, batches="first_two(dev_dl)"),
 }
