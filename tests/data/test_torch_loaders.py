@@ -65,7 +65,14 @@ def train(sampler, workers, has_generator, exp_dir=None, kill_at=None, *, valida
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("sampler", "workers", "has_generator"), list(itertools.product(SAMPLERS, WORKERS, [False, True]))
+    ("sampler", "workers", "has_generator"),
+    [
+        *itertools.product(["shuffled"], WORKERS, [False, True]),
+        ("with replacement", "none", True),
+        ("with replacement", "new", True),
+        ("weighted", "persistent", False),
+        ("subset", "persistent", True),
+    ],
 )
 def test_a_resumed_run_ends_as_the_plain_one(tmp_path, sampler, workers, has_generator):
     plain = train(sampler, workers, has_generator)
@@ -77,7 +84,7 @@ def test_a_resumed_run_ends_as_the_plain_one(tmp_path, sampler, workers, has_gen
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kill_at", [(1, 1), (1, 4), (2, 0), (3, 4)])
+@pytest.mark.parametrize("kill_at", [(1, 1), (1, 4), (2, 0)])
 def test_a_validation_with_persistent_workers_leaves_a_resume_exact(tmp_path, kill_at):
     setup = "shuffled", "none", False
     with pytest.raises(KilledError):

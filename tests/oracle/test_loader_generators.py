@@ -14,6 +14,8 @@ G = torch.Generator().manual_seed(5)
 
 
 def loader_of(rank, sampler, **options):
+    if options.get("num_workers"):
+        options["multiprocessing_context"] = "fork"  # Only a forked worker knows the plan of faults.
     return DataLoader(kit.Data(rank), None, sampler=sampler, collate_fn=dict, **options)
 
 
