@@ -103,7 +103,7 @@ CASES = {
         "loader_of(rank, Shuffled(0, 10, G), generator=G, num_workers=1, persistent_workers=True)"
     ),
     "new persistent workers for each epoch": {
-        "helpers": HELPERS,
+        **training_on("loader_of(rank, train_dl.sampler, num_workers=1, persistent_workers=True)"),
         "epoch_top": "train_dl = loader_of(rank, train_dl.sampler, num_workers=1, persistent_workers=True)",
     },
     "persistent workers of a validation below the call": {
