@@ -124,7 +124,12 @@ def pass_over_batch(iterator: Any) -> None:
 
 def keeps_workers(loader: object) -> bool:
     """Return whether a DataLoader has started persistent workers."""
-    return getattr(loader, "_iterator", None) is not None
+    return getattr(loader, "persistent_workers", False) and getattr(loader, "_iterator", None) is not None
+
+
+def replace_first_iterator(loader: Any, make: Callable[[], Iterator[Any]]) -> None:
+    """Have a DataLoader with persistent workers call `make`, where it would start them."""
+    loader._get_iterator = make
 
 
 def is_running_loader(value: object) -> bool:

@@ -62,6 +62,7 @@ class Epoch(Hooks):
         self._watches_loss = self._rolls_back and len(training.optimizers) == 1
 
         self.feeds = self._make_feeds()
+        self._validation_feeds = session.feeds.watch_validation(training.valid_loaders)
         self._make_parts(first)
         session.feeds.accounts.begin(self.number)
         session.budget.begin_epoch()
@@ -72,7 +73,6 @@ class Epoch(Hooks):
         session = self._session
         cache = session.folder.cache if self._saves_points else None
         feeds = session.feeds.for_epoch(self._training.train_loaders, self.wiring.bans, self.patches, cache)
-        session.feeds.watch_validation(self._training.valid_loaders)
         self.step.fetcher.feeds = feeds
         for name, feed in feeds.items():
             feed.wanted.blocked = {
@@ -87,6 +87,7 @@ class Epoch(Hooks):
         self.protections = Protections(
             self._training,
             self.feeds,
+            self._validation_feeds,
             session.registry,
             session.replica,
             session.reporter,

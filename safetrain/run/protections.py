@@ -28,6 +28,7 @@ class Protections:
 
     training: Training
     feeds: dict[str, Feed]
+    validation_feeds: dict[str, Feed]
     registry: Registry
     replica: Replica
     reporter: Reporter
@@ -55,6 +56,9 @@ class Protections:
             problems += self.training.epoch_state.not_kept()
         for feed in self.feeds.values():
             problems += feed.not_kept()
+        for feed in [*self.feeds.values(), *self.validation_feeds.values()]:
+            if feed.has_unfollowed_workers():
+                problems.append(f"the state of the persistent workers of {feed.name} cannot be saved")
         for problem in problems:
             self.not_exact(problem)
         return export

@@ -20,6 +20,7 @@ _MAX_PARTS = 5000
 _PASS_COUNTS = ("epoch", "num_iters", "num_times_iterated")  # Lhotse adds these attributes to its seeds.
 # Torch and lhotse make these attributes anew for each pass.
 _PER_PASS = {"_iterator", "_sampler_iter", "cuts_iter", "_bucketer", "_diagnostics", "_shuffled_items", "_reusable"}
+_NOT_PARTS = {*_PER_PASS, "_get_iterator"}  # The last one is a loader's way to its twin.
 
 
 def is_lhotse(value: object) -> bool:
@@ -45,7 +46,7 @@ def parts(root: object, name: str) -> Iterator[tuple[str, Any]]:
         seen.add(id(part))
         yield part_name, part
         for key, member in members(part).items():
-            if key not in _PER_PASS:
+            if key not in _NOT_PARTS:
                 pending.append((f"{part_name}.{key}", member))
 
 

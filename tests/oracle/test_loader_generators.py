@@ -1,9 +1,11 @@
 """A resume is exact when a loader has a generator of its own, shares one, or keeps its workers between passes."""
 
+import re
+
 import pytest
 
 from tests.data.speech import ending_workers
-from tests.helpers import on_ranks
+from tests.helpers import differences, on_ranks
 from tests.oracle import judge, scripts
 from tests.oracle.edits import EDITS
 
@@ -89,7 +91,7 @@ CASES = {
     },
     "one generator for two training loaders": {
         "helpers": HELPERS,
-        "arguments": {"other_dl": "loader_of(rank, shuffled(G), generator=G)"},
+        "arguments": {"first_dl": "loader_of(rank, Shuffled(1, 3, G), generator=G)"},
         "setup": SHARED_WITH_TRAINING.replace("WORKERS", "0"),
         "between": "loss = loss * (1 + torch.rand((), generator=G))",
         "header": "one loader after another",
@@ -115,12 +117,26 @@ CASES = {
     "persistent validation workers that are left early": validating(PERSISTENT, batches="first_two(dev_dl)"),
 }
 
+PERSISTENT_TRAINING = training_on("loader_of(rank, train_dl.sampler, num_workers=1, persistent_workers=True)")
+LOOK = "next(iter(train_dl))"
+VALIDATION = "validate(params, model, dev_dl, world_size)"
+ALSO_ITERATED_BY_THE_SCRIPT = {
+    "a look at a batch before training": {**PERSISTENT_TRAINING, "setup": f"{PERSISTENT_TRAINING['setup']}\n{LOOK}"},
+    "a look at a batch after each epoch": {**PERSISTENT_TRAINING, "epoch_bottom": LOOK},
+    "a validation before training": validating(PERSISTENT, setup=VALIDATION),
+    "a validation after each epoch": validating(PERSISTENT, epoch_bottom=VALIDATION),
+}
 
-def killed_and_resumed(rank, world_size, folder, name, seeds):
+
+def script_for(name, edit):
     judge.run_script = ending_workers()(judge.run_script)
     judge.launch_script = ending_workers()(judge.launch_script)
-    EDITS[name] = dict(CASES[name])
-    script = scripts.write([EDITS[name].pop("header", "enumerate"), "plain", name])
+    EDITS[name] = dict(edit)
+    return scripts.write([EDITS[name].pop("header", "enumerate"), "plain", name])
+
+
+def killed_and_resumed(rank, world_size, folder, name, seeds):
+    script = script_for(name, CASES[name])
     return [judge.judge(script, "kill", seed, rank, world_size, folder, launched=seed % 2) for seed in seeds]
 
 
@@ -129,3 +145,32 @@ def killed_and_resumed(rank, world_size, folder, name, seeds):
 def test_a_resume_is_exact(tmp_path, name):
     verdicts = on_ranks(1, killed_and_resumed, tmp_path, name, range(2))[0]
     assert [verdict.outcome for verdict in verdicts] == ["exact", "exact"], verdicts
+
+
+def guarded_and_plain(rank, world_size, folder, name):
+    path = folder / "edited_train.py"
+    path.write_text(script_for(name, ALSO_ITERATED_BY_THE_SCRIPT[name]).text)
+    with judge.captured_log() as log:
+        guarded = judge.run_script(path, rank, world_size, folder / "guarded", options={"contiguous": False})
+    plain = judge.run_script(path, rank, world_size, folder / "plain")
+    return differences(plain, guarded), log.getvalue()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ALSO_ITERATED_BY_THE_SCRIPT)
+def test_persistent_workers_that_the_script_uses_too_leave_a_healthy_run_as_it_is(tmp_path, name):
+    different, log = on_ranks(1, guarded_and_plain, tmp_path, name)[0]
+    assert different == []
+    assert re.search(r"(not on: exact|not exact).*persistent workers.* cannot be saved", log), log
+
+
+def killed_with_a_warning_allowed(rank, world_size, folder, name, seeds):
+    script = script_for(name, {**ALSO_ITERATED_BY_THE_SCRIPT[name], "inexact": True})
+    return [judge.judge(script, "kill", seed, rank, world_size, folder, launched=seed % 2) for seed in seeds]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ALSO_ITERATED_BY_THE_SCRIPT)
+def test_a_resume_with_such_workers_is_exact_or_says_that_it_is_not(tmp_path, name):
+    verdicts = on_ranks(1, killed_with_a_warning_allowed, tmp_path, name, range(2))[0]
+    assert {verdict.outcome for verdict in verdicts} <= {"exact", "told"}, verdicts

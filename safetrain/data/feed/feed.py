@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from safetrain.backend import classify
+from safetrain.backend import classify, internals
 from safetrain.data import layouts, samplers
 from safetrain.data.accounts import Account
 from safetrain.data.edits import AsLoaded
@@ -203,6 +203,12 @@ class Feed:
             names |= rng.variables_not_kept(worker.get("rng") or {})
         return [f"`{name}` in the dataset of {self.name} can change, and would start over" for name in sorted(names)]
 
+    def has_unfollowed_workers(self) -> bool:
+        """Whether the loader's persistent workers have made a pass whose effect on them a resume point lacks."""
+        if self.is_training and not self.reader.is_twin:
+            return False  # `why_inexact` says so from the start.
+        return internals.keeps_workers(self.loader)
+
     def take_back(self, saved: FeedState, suspects: int) -> None:
         """Note that a rollback has returned the training to `saved`, while the data goes on.
 
@@ -313,17 +319,16 @@ class Feed:
         is_lasting_stream = self.reader.outlives_pass and not isinstance(self.reader, SampledReader)
         if self.outlasts_epoch or is_lasting_stream:
             return None
-        live_rng = self._generators.capture()
         only = self.wanted.only
         self.wanted.only = ()  # no position is wanted, so the reader need not load any
         try:
-            return sum(1 for _ in with_progress(self.reader.rest(), most, self._heartbeat, quiet=True))
+            with self._hiding_draws():
+                return sum(1 for _ in with_progress(self.reader.rest(), most, self._heartbeat, quiet=True))
         except Exception:  # the error lies in data that was never going to be trained on
             return None
         finally:
             self.wanted.only = only
             self.exhausted = True
-            self._generators.restore(live_rng)
 
     def close(self) -> None:
         self.started = False

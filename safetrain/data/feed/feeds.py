@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from safetrain.backend import internals
 from safetrain.data import stateful, streams, transforms
 from safetrain.data.accounts import Accounts
 from safetrain.data.feed.feed import Feed
@@ -17,6 +18,7 @@ from safetrain.data.quarantine import Bans
 from safetrain.data.recording import Recording
 from safetrain.data.sampled import SampledReader
 from safetrain.data.storage import Storage
+from safetrain.data.twin_iterator import TwinIterator
 from safetrain.patching import Patches
 from safetrain.records import status_file
 from safetrain.records.heartbeat import Heartbeat
@@ -56,18 +58,20 @@ class Feeds:
                 transforms.leave_out_noise(feed.reader.dataset, without_banned, patches)
             if isinstance(feed.reader, SampledReader):
                 feed.reader.recording = self._recording(cache, name) if cache else None
+                patches.callback(setattr, feed.reader, "recording", None)
             if feed.outlasts_epoch:
                 self._lasting_feeds[name] = feed
             else:
                 patches.callback(feed.close)
         return feeds
 
-    def watch_validation(self, loaders: dict[str, Any]) -> None:
-        """Keep what these loaders and their datasets take from one validation to the next.
+    def watch_validation(self, loaders: dict[str, Any]) -> dict[str, Feed]:
+        """Keep what these loaders and their datasets take from one validation to the next. Returns their feeds.
 
         Call this before a resume point is restored, since the first validation comes too late for that.
         """
         self._validation_feeds = {name: Feed(name, loader, self) for name, loader in loaders.items()}
+        return self._validation_feeds
 
     def validation_states(self) -> dict[str, FeedState]:
         """Return what the next pass of each validation loader begins with, for a resume point."""
@@ -119,6 +123,9 @@ class Feeds:
             if self._lasting_readers:
                 gc.collect()  # The workers of a loader that the script has dropped live until its feed is collected.
             self._lasting_readers[loader] = reader
+        if reader.is_twin and loader.persistent_workers:
+            sized: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+            internals.replace_first_iterator(loader, TwinIterator(reader, sized).begin)
         return reader
 
     def _new_reader(self, loader: DataLoader[Any], training: bool) -> Reader:
@@ -126,6 +133,8 @@ class Feeds:
         if has_own_iter:
             if training and stateful.is_stateful(loader):
                 return stateful.StatefulReader(loader, self.heartbeat)
+            return Reader(self.heartbeat)
+        if internals.keeps_workers(loader):  # The script has started them, and a twin's workers would draw otherwise.
             return Reader(self.heartbeat)
         if not isinstance(loader.dataset, IterableDataset):
             return SampledReader(loader, self.heartbeat)
