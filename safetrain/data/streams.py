@@ -60,7 +60,7 @@ class StreamReader(ReaderWithWorkers):
         self._plan.turn = self._turn
         self._plan.catches_up = not self.passes
         # Workers that live on would not hear of later bans, while those of a resumed run would. So they get none.
-        self._plan.wanted = Wanted() if loader.persistent_workers else wanted
+        self._plan.wanted = Wanted() if self._loader.persistent_workers else wanted
         self._begin(only_report=False)
         if self._plan.catches_up:
             # Each worker reports when it has caught up. Those that are not next then pass their turn with another.

@@ -5,7 +5,8 @@ import random
 
 import pytest
 import torch
-from lhotse.dataset import IterableDatasetWrapper
+from lhotse import CutSet, MonoCut
+from lhotse.dataset import IterableDatasetWrapper, SimpleCutSampler
 from torch.utils import data
 
 import safetrain
@@ -23,11 +24,9 @@ class Noisy(data.Dataset):
         return torch.tensor([index, random.random(), torch.rand(())])
 
 
-class Indices(list):
-    """The wrapper takes it for one of lhotse's samplers."""
-
-    rank = 0
-    world_size = 1
+class NoisyCuts(Noisy):
+    def __getitem__(self, cuts):
+        return super().__getitem__(sum(int(cut.id) for cut in cuts))
 
 
 def sampled(indices):
@@ -35,7 +34,8 @@ def sampled(indices):
 
 
 def streamed(indices):
-    return data.DataLoader(IterableDatasetWrapper(Noisy(), Indices(indices)), **PERSISTENT)
+    cuts = CutSet.from_cuts(MonoCut(str(index), start=0, duration=1, channel=0) for index in indices)
+    return data.DataLoader(IterableDatasetWrapper(NoisyCuts(), SimpleCutSampler(cuts, max_cuts=1)), **PERSISTENT)
 
 
 def first_batch(loader):
@@ -69,7 +69,10 @@ def train(loader, look, exp_dir=None):
     return seen, model[1].weight.tolist()
 
 
-@pytest.mark.parametrize(("make_loader", "look"), [(sampled, all_batches), (sampled, length), (streamed, all_batches)])
+@pytest.mark.parametrize(
+    ("make_loader", "look"),
+    [(sampled, all_batches), (sampled, length), (streamed, all_batches), (streamed, first_batch)],
+)
 @ending_workers()
 def test_the_script_sees_and_trains_what_the_plain_one_does(tmp_path, make_loader, look):
     assert train(make_loader(range(8)), look, tmp_path) == train(make_loader(range(8)), look)
