@@ -75,14 +75,19 @@ def test_a_model_that_is_worse_than_before_a_resume_and_the_way_back(data, tmp_p
 @pytest.mark.parametrize("fits", [True, False])
 def test_outputs_that_stay_empty_and_a_healthy_twin(tmp_path, fits):
     class Deaf(train.Model):
-        def forward(self, x, x_lens):
-            return super().forward(torch.zeros_like(x), x_lens)
+        """Only its output's bias learns. A zeroed input would not do: batch norm would blow up the rounding errors."""
+
+        def __init__(self, width):
+            super().__init__(width)
+            self.requires_grad_(False)
+            self.output.weight.zero_()
+            self.output.bias.requires_grad_(True)
 
     cuts = corpus.make_cuts(tmp_path, "cut", 240, corpus.synthetic)
     random.Random(0).shuffle(cuts)
     torch.manual_seed(0)
     model = train.Model(16) if fits else Deaf(4)
-    given = {"model": model, "optimizer": torch.optim.Adam(model.parameters(), 0.01), "epochs": 8}
+    given = {"model": model, "optimizer": torch.optim.Adam(model.parameters(), 0.01 if fits else 0.05), "epochs": 8}
     result = run(tmp_path, loader(CutSet.from_cuts(cuts[:220]), max_cuts=2), loader(cuts[220:], max_cuts=20), **given)
     assert list(result.warned) == ([] if fits else ["empty_outputs"])
     assert fits or "100% of the outputs are empty after 880 steps" in result.warned["empty_outputs"]["message"]
