@@ -135,15 +135,15 @@ def script_for(name, edit):
     return scripts.write([EDITS[name].pop("header", "enumerate"), "plain", name])
 
 
-def killed_and_resumed(rank, world_size, folder, name, seeds):
-    script = script_for(name, CASES[name])
+def killed_and_resumed(rank, world_size, folder, name, edit, seeds):
+    script = script_for(name, edit)
     return [judge.judge(script, "kill", seed, rank, world_size, folder, launched=seed % 2) for seed in seeds]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_resume_is_exact(tmp_path, name):
-    verdicts = on_ranks(1, killed_and_resumed, tmp_path, name, range(2))[0]
+    verdicts = on_ranks(1, killed_and_resumed, tmp_path, name, CASES[name], range(2))[0]
     assert [verdict.outcome for verdict in verdicts] == ["exact", "exact"], verdicts
 
 
@@ -164,13 +164,9 @@ def test_persistent_workers_that_the_script_uses_too_leave_a_healthy_run_as_it_i
     assert re.search(r"(not on: exact|not exact).*persistent workers.* cannot be saved", log), log
 
 
-def killed_with_a_warning_allowed(rank, world_size, folder, name, seeds):
-    script = script_for(name, {**ALSO_ITERATED_BY_THE_SCRIPT[name], "inexact": True})
-    return [judge.judge(script, "kill", seed, rank, world_size, folder, launched=seed % 2) for seed in seeds]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ALSO_ITERATED_BY_THE_SCRIPT)
 def test_a_resume_with_such_workers_is_exact_or_says_that_it_is_not(tmp_path, name):
-    verdicts = on_ranks(1, killed_with_a_warning_allowed, tmp_path, name, range(2))[0]
+    edit = {**ALSO_ITERATED_BY_THE_SCRIPT[name], "inexact": True}
+    verdicts = on_ranks(1, killed_and_resumed, tmp_path, name, edit, range(2))[0]
     assert {verdict.outcome for verdict in verdicts} <= {"exact", "told"}, verdicts
