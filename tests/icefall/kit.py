@@ -170,10 +170,10 @@ def guarded(script, exp_dir, *options, plant=None, gpus=None, expect=0, **args):
     ).output
 
 
-def verified(script, exp_dir, *options, gpus=None, **args):
+def verified(script, exp_dir, *options, gpus=None, deadline=DEADLINE, **args):
     """What `safetrain verify` says of it. No check has failed."""
     path = recipe(script, exp_dir, **args)
-    output = cli("verify", "--json", *options, path, gpus=gpus, deadline=2 * DEADLINE).output  # It is many runs.
+    output = cli("verify", "--json", *options, path, gpus=gpus, deadline=deadline).output
     assert not any(exp_dir.iterdir())
     return json.loads(output[output.index("{") :])
 

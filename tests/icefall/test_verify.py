@@ -40,7 +40,7 @@ def test_the_zipformer_on_two_cpu_ranks_with_its_default_loader_and_a_dirty_corp
     values = {**kit.SMALL_ZIPFORMER, **kit.data_flags(tmp_path / "data"), **kit.DEFAULT_LOADER, "max_duration": 8}
     began = time.monotonic()
     monkeypatch.setenv("FRESH_INTERPRETERS", "1")  # for the time that a user would see
-    result = kit.verified(ZIPFORMER, tmp_path / "exp", **values, world_size=2)
+    result = kit.verified(ZIPFORMER, tmp_path / "exp", deadline=2 * kit.DEADLINE, **values, world_size=2)
     assert kit.not_passed(result) == {"assert"}, result["bug_report"]
     assert result["bad_cuts"] and set(result["bad_cuts"]) <= bad
     print(f"\n{result['bug_report']}\nin {time.monotonic() - began:.0f} s")
